@@ -1,0 +1,1 @@
+"""Crawl as fast as a site can comfortably bear, and no faster."""
