@@ -1,0 +1,1 @@
+"""An ordinary Scrapy project that collects beer recipes, politely."""

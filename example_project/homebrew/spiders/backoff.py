@@ -1,0 +1,29 @@
+"""Four statuses, to watch the waits grow in the log.
+
+200 and 201 succeed. 500 is retried after about 1, 2 and 4 seconds, plus jitter, and then fails.
+501 fails at once, since it is not in Scrapy's RETRY_HTTP_CODES.
+"""
+
+from collections.abc import AsyncIterator
+
+from scrapy import Request
+from scrapy.http import Response
+
+from homebrew.spiders.base import DemoSpider
+
+
+class BackoffSpider(DemoSpider):
+    name = "backoff"
+    custom_settings = {
+        "LOG_LEVEL": "DEBUG",  # scrapy_polite.retry logs each wait at this level.
+        "RETRY_TIMES": 3,
+        # Without 500, whose hold on the whole key would outlast the backoff and hide it.
+        "POLITE_OVERLOAD_HTTP_CODES": [429, 503],
+    }
+
+    async def start(self) -> AsyncIterator[Request]:
+        for status in (200, 201, 500, 501):
+            yield Request(self.url_for(f"/status/{status}"), self.fetched, errback=self.on_error)
+
+    def fetched(self, response: Response) -> None:
+        self.logger.info("Fetched %s: HTTP %d", response.url, response.status)
