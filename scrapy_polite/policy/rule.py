@@ -1,0 +1,42 @@
+"""What the user allows for one key."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import ceil
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """Times are seconds, and ``None`` is off. The defaults here are the package's defaults."""
+
+    interval: float = 0.0
+    jitter: float = 0.0
+    concurrency: int = 8
+    max_load: float | None = 50.0
+    extra_rest: float = 0.0
+    max_delay: float = 120.0
+    overload_pause: float = 5.0
+    max_hold: float | None = 7200.0
+    give_up_after: float | None = 900.0
+    max_wait: float | None = None
+    lock_base: float | None = None
+    lock_max: float = 3600.0
+
+    @cached_property
+    def lanes(self) -> int:
+        """How many requests may be in flight at once."""
+        if self.max_load is None:
+            return self.concurrency
+        return min(ceil(self.max_load / 100), self.concurrency)
+
+    def rest_after(self, took: float) -> float:
+        """``extra_rest + took * (100 - load) / load``, where load is one lane's share."""
+        if self.max_load is None:
+            return self.extra_rest
+        load = min(self.max_load / self.lanes, 100)
+        return self.extra_rest + min(took * (100 - load) / load, self.max_delay)
+
+    def is_too_long(self, stated_wait: float) -> bool:
+        return self.max_hold is not None and stated_wait > self.max_hold

@@ -1,0 +1,82 @@
+"""Everything that is known about one key. Times are on the store's clock."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from scrapy_polite.policy.health import Health
+from scrapy_polite.policy.learning import Learning
+from scrapy_polite.policy.lockout import Exits
+from scrapy_polite.policy.quota import Window
+
+KEEP_FOR = 3600.0
+# A learned rate costs refusals to find, so it is worth keeping from one run to the next.
+KEEP_LEARNED_FOR = 7 * 86400.0
+
+
+class Lane(NamedTuple):
+    """A request in flight. It is a lease, so that a killed worker's lane frees itself."""
+
+    id: str
+    worker: str
+    departed: float
+    expires: float
+
+
+class Turn(NamedTuple):
+    """A worker's reserved place among those that wait for the key."""
+
+    worker: str
+    expires: float
+
+
+class Hold(NamedTuple):
+    until: float = 0.0
+    cause: str = ""
+    status: int = 0
+    stated: float = 0.0  # how much of it the site asked for
+
+
+class Pace(NamedTuple):
+    """Seconds from one departure to the next, and the limit that sets them."""
+
+    seconds: float = 0.0
+    cause: str = ""
+
+
+class KeyState(NamedTuple):
+    born: float = 0.0  # tells a state that a store lost and began again from the one before
+    departed: float = 0.0
+    spacing: Pace = Pace()  # owed after that departure
+    lanes: tuple[Lane, ...] = ()
+    rests: tuple[float, ...] = ()  # when each resting lane is free, in order
+    latency: float = 0.0  # smoothed
+    pace: Pace = Pace()  # the steady pace, with load counted and holds left out
+    turns: tuple[Turn, ...] = ()
+    hold: Hold = Hold()
+    health: Health = Health()
+    quota: tuple[Window, ...] = ()
+    learning: Learning = Learning()
+    exits: Exits = Exits()
+
+    @property
+    def quiet_at(self) -> float:
+        """From then on, forgetting the state cannot make a request early."""
+        return max(
+            self.born,
+            self.departed + self.spacing.seconds,
+            self.hold.until,
+            *self.rests,
+            *(lane.expires for lane in self.lanes),
+            *(turn.expires for turn in self.turns),
+            *(window.resets_at for window in self.quota),
+            *(lockout.until for lockout in self.exits.lockouts),
+        )
+
+    @property
+    def expires_at(self) -> float:
+        return self.quiet_at + (KEEP_LEARNED_FOR if self.learning.interval else KEEP_FOR)
+
+
+def longer(first: Hold, second: Hold) -> Hold:
+    return second if second.until > first.until else first

@@ -1,0 +1,204 @@
+"""When the next request of a key may leave.
+
+Every limit gives an earliest time, and the latest of them binds. A worker that cannot leave
+yet reserves a turn, one step behind each worker that reserved before it, and asks again then.
+A turn is only an order: each limit is checked again at departure, and a worker whose turn has
+come does not wait for one ahead of it that is late or dead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import inf
+from typing import NamedTuple
+
+from scrapy_polite.policy import quota
+from scrapy_polite.policy.rule import Rule
+from scrapy_polite.policy.state import Hold, KeyState, Lane, Pace, Turn, longer
+
+# How long the worker ahead has to take a contested lane, and how late it may be for its turn.
+LEAST_STEP = 0.02
+TURN_SLACK = 1.0
+# No worker is told when another's transfer ends, so it looks: less often as the transfer lasts.
+LEAST_POLL, MOST_POLL = 0.005, 0.5
+
+
+class Ask(NamedTuple):
+    """A worker's request to send the head of its line."""
+
+    lane: str = ""
+    worker: str = ""
+    lease: float = inf  # infinite where no other worker shares the store
+    uptime: float = inf
+    floors: tuple[Pace, ...] = ()  # robots.txt or slot limits, one for each state that is passed
+    exits: Sequence[str] = ()
+    luck: float = 0.0  # a random number from 0 to 1
+
+
+class Go(NamedTuple):
+    departed: float
+    pace: float
+    exit: str | None = None
+
+
+class Wait(NamedTuple):
+    turn_in: float  # a forecast while it waits on an answer
+    cause: str
+    ask_again_in: float  # infinite if only this worker's own answers can change anything
+    step: float  # the forecast from one turn to the next
+
+
+class GiveUp(NamedTuple):
+    reason: str
+    retry_in: float
+    is_news: bool = False
+
+
+class Outlook(NamedTuple):
+    free_at: float
+    cause: str
+    in_flight: Sequence[Lane]
+    spare_lanes: int  # at 0, free_at is only a forecast
+
+
+def steady_pace(rule: Rule, spacing: Pace, latency: float) -> Pace:
+    by_load = (latency + rule.rest_after(latency)) / rule.lanes
+    is_limited = rule.max_load is not None or rule.extra_rest
+    return Pace(by_load, "load") if is_limited and by_load > spacing.seconds else spacing
+
+
+def outlook(rule: Rule, state: KeyState, now: float, exits: Sequence[str] = ()) -> Outlook:
+    """When the key is next free, and why not sooner."""
+    in_flight = [lane for lane in state.lanes if lane.expires > now]
+    health = state.health
+    goes_alone = (
+        not health.answered
+        or health.down_since is not None
+        or (state.quota and quota.is_unknown(state.quota, now))
+    )
+    spare = max((1 if goes_alone else rule.lanes) - len(in_flight), 0)
+
+    spacing = max(state.spacing, _spacing(rule, state))
+    limits = [(state.departed + spacing.seconds, spacing.cause), state.hold[:2]]
+    if not spare:
+        ends = max(in_flight[0].departed + state.latency, now)
+        limits.append((ends + rule.rest_after(state.latency), "load"))
+    elif len(state.rests) >= spare:
+        limits.append((state.rests[-spare], "load"))
+    if state.quota:
+        limits.append((quota.spent_until(state.quota, len(in_flight)), "quota"))
+    if state.exits.lockouts:
+        limits.append((state.exits.first_free_at(exits, now), "lockout"))
+    return Outlook(*max(limits), in_flight, spare)
+
+
+def given_up(rule: Rule, state: KeyState, now: float, uptime: float = inf) -> GiveUp | None:
+    hold, gave_up_at = state.hold, state.health.gave_up_at
+    if hold.until <= now:
+        return None
+    if rule.is_too_long(hold.stated):
+        return GiveUp("max_hold", hold.until - now)
+    # A run that began later probes for itself: it was probably started because the site is back.
+    if gave_up_at is not None and now - gave_up_at <= uptime:
+        return GiveUp("give_up_after", hold.until - now)
+    return None
+
+
+def depart(
+    rule: Rule, states: Sequence[KeyState], ask: Ask, now: float
+) -> tuple[Sequence[KeyState], Go | Wait | GiveUp]:
+    """Take a lane, or reserve a turn.
+
+    The first state is the key's. Any others belong to the request's host or slot, whose floors
+    bind it under any key.
+    """
+    state, *others = states
+    if refusal := given_up(rule, state, now, ask.uptime):
+        return states, refusal
+    for floor in ask.floors:
+        if floor.cause == "crawl-delay" and rule.is_too_long(floor.seconds):
+            hold = longer(state.hold, Hold(now + floor.seconds, floor.cause, 0, floor.seconds))
+            return (state._replace(hold=hold), *others), GiveUp("max_hold", floor.seconds, True)
+
+    if state.lanes and any(lane.id == ask.lane for lane in state.lanes):
+        # The store took this departure before, but its reply was lost.
+        state = state._replace(lanes=tuple(lane for lane in state.lanes if lane.id != ask.lane))
+    free_at, cause, in_flight, spare = outlook(rule, state, now, ask.exits)
+    spacing = _spacing(rule, state)
+    if ask.floors:
+        spacing = max(spacing, ask.floors[0])
+        for floored, floor in zip(states, ask.floors, strict=True):
+            free_at, cause = max((free_at, cause), (floored.departed + floor.seconds, floor.cause))
+
+    turns = [turn for turn in state.turns if turn.expires > now]
+    ahead = next((n for n, turn in enumerate(turns) if turn.worker == ask.worker), len(turns))
+    pace = steady_pace(rule, spacing, state.latency)
+    step = spacing.seconds if ahead and spare > ahead else pace.seconds
+    behind = ahead * (step if spare > ahead else max(step, LEAST_STEP))
+    turn_in = free_at + behind - now
+
+    if turn_in > 0 or not spare:
+        again = turn_in if spare else _poll_in(state, in_flight, ask, now, turn_in, behind, cause)
+        if ask.lease != inf:
+            expires = now + (ask.lease if again == inf else again) + TURN_SLACK
+            turns[ahead : ahead + 1] = [Turn(ask.worker, expires)]
+            state = state._replace(turns=tuple(turns))
+        return (state, *others), Wait(max(turn_in, 0), cause or "load", again, pace.seconds)
+
+    del turns[ahead : ahead + 1]
+    if rule.jitter:
+        spacing = max(spacing, Pace(rule.interval * (1 + rule.jitter * ask.luck), "interval"))
+    state = state._replace(
+        departed=now,
+        spacing=spacing,
+        lanes=(*in_flight, Lane(ask.lane, ask.worker, now, now + ask.lease)),
+        turns=tuple(turns),
+    )
+    floored_states = (
+        other._replace(departed=now, spacing=floor)
+        for other, floor in zip(others, ask.floors[1:], strict=True)
+    )
+    return (state, *floored_states), Go(now, pace.seconds, _pick_exit(state, ask, now))
+
+
+def note_departure(state: KeyState, at: float) -> KeyState:
+    """Count the interval from when a request really left, if that was after its lane was given."""
+    return state._replace(departed=at) if at > state.departed else state
+
+
+def renew(state: KeyState, lane_ids: Sequence[str], until: float) -> KeyState:
+    lanes = (lane._replace(expires=until) if lane.id in lane_ids else lane for lane in state.lanes)
+    return state._replace(lanes=tuple(lanes))
+
+
+def withdraw(state: KeyState, worker: str) -> KeyState:
+    """Leave a worker's turn for the next."""
+    return state._replace(turns=tuple(turn for turn in state.turns if turn.worker != worker))
+
+
+def _spacing(rule: Rule, state: KeyState) -> Pace:
+    if state.learning.interval > rule.interval:
+        return Pace(state.learning.interval, "learned")
+    return Pace(rule.interval, "interval" if rule.interval else "")
+
+
+def _poll_in(
+    state: KeyState,
+    in_flight: Sequence[Lane],
+    ask: Ask,
+    now: float,
+    turn_in: float,
+    behind: float,
+    cause: str,
+) -> float:
+    theirs = [lane for lane in in_flight if lane.worker != ask.worker]
+    if not theirs:
+        return inf
+    lasted = now - theirs[0].departed
+    expected = state.latency - lasted + behind if cause == "load" else turn_in
+    return max(expected, min(max(lasted / 4, LEAST_POLL), MOST_POLL))
+
+
+def _pick_exit(state: KeyState, ask: Ask, now: float) -> str | None:
+    free = state.exits.free(ask.exits, now) if ask.exits else ()
+    return free[min(int(ask.luck * len(free)), len(free) - 1)] if free else None
