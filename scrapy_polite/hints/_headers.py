@@ -1,0 +1,29 @@
+"""From a response's headers to its hints."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+
+from scrapy_polite.hints._fields import Fields
+from scrapy_polite.hints._quota import read_quotas
+from scrapy_polite.hints._records import NO_HINTS, Hints
+from scrapy_polite.hints._retry_after import read_retry_after
+
+_OF_INTEREST = re.compile(rb"r(?:etry-after|ate-?limit)")
+
+
+def read_hints(headers: Mapping[bytes, Sequence[bytes]], now: float) -> Hints:
+    """Read the waits and quotas in `headers`, which maps names in any case to all their lines.
+
+    Absolute times are measured against the Date header, or against `now` (epoch seconds) when
+    there is no readable one. This never raises, and takes linear time.
+    """
+    # Most responses state nothing, and one search of all the names is the cheapest way to tell.
+    if not _OF_INTEREST.search(b" ".join(headers).lower()):
+        return NO_HINTS
+    fields = Fields(headers, now)
+    retry_after, quotas = read_retry_after(fields), read_quotas(fields)
+    if retry_after is None and not quotas and not fields.unreadable:
+        return NO_HINTS
+    return Hints(retry_after, quotas, fields.unreadable)

@@ -1,0 +1,47 @@
+"""What one response's headers amount to."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Quota(NamedTuple):
+    """The requests left under one policy, and the seconds until it is refilled."""
+
+    remaining: int
+    reset: float | None
+
+
+def tightness(quota: Quota) -> tuple[int, float]:
+    """Sort key that puts the binding quota first: the fewest left, then the latest reset."""
+    return quota.remaining, 1.0 if quota.reset is None else -quota.reset
+
+
+class Hints(NamedTuple):
+    """The limits that a response states. Times are seconds from its receipt."""
+
+    retry_after: float | None = None
+    quotas: tuple[Quota, ...] = ()
+    unreadable: int = 0
+    """How many values were ignored as malformed or too long."""
+
+    @property
+    def wait(self) -> float | None:
+        """How long nothing may be sent: until Retry-After and every exhausted quota allow it."""
+        waits = [q.reset for q in self.quotas if q.remaining == 0 and q.reset is not None]
+        if self.retry_after is not None:
+            waits.append(self.retry_after)
+        return max(waits, default=None)
+
+    @property
+    def remaining(self) -> int | None:
+        """The requests left under the quota that binds."""
+        return min(self.quotas, key=tightness).remaining if self.quotas else None
+
+    @property
+    def reset(self) -> float | None:
+        """The seconds until the quota that binds is refilled."""
+        return min(self.quotas, key=tightness).reset if self.quotas else None
+
+
+NO_HINTS = Hints()
