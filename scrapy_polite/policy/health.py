@@ -68,15 +68,16 @@ def _after_failure(
     if health.down_since is None:
         return health, flat
 
-    patience = _patience(rule, health)
-    time_left = health.down_since + patience - now
+    limit = patience(rule, health.answered)
+    time_left = health.down_since + limit - now
     if time_left > 0:
         # The last probe goes when time is up, rather than a whole hold later.
         return health, min(flat, max(time_left, rule.overload_pause))
-    return health._replace(gave_up_at=now), max(flat, min(patience, GIVEN_UP_PROBE_EVERY))
+    return health._replace(gave_up_at=now), max(flat, min(limit, GIVEN_UP_PROBE_EVERY))
 
 
-def _patience(rule: Rule, health: Health) -> float:
+def patience(rule: Rule, has_answered: bool) -> float:
+    """How long something may stay down before it is given up."""
     if rule.give_up_after is None:
         return inf
-    return rule.give_up_after if health.answered else min(rule.give_up_after, NEVER_ANSWERED_LIMIT)
+    return rule.give_up_after if has_answered else min(rule.give_up_after, NEVER_ANSWERED_LIMIT)

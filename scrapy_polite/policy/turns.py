@@ -21,6 +21,7 @@ LEAST_STEP = 0.02
 TURN_SLACK = 1.0
 # No worker is told when another's transfer ends, so it looks: less often as the transfer lasts.
 LEAST_POLL, MOST_POLL = 0.005, 0.5
+GOLDEN_RATIO = 1.618034  # its multiples spread most evenly
 
 
 class Ask(NamedTuple):
@@ -39,6 +40,7 @@ class Go(NamedTuple):
     departed: float
     pace: float
     exit: str | None = None
+    spacing: float = 0.0  # the longest gap that is counted from this departure
 
 
 class Wait(NamedTuple):
@@ -104,6 +106,16 @@ def given_up(rule: Rule, state: KeyState, now: float, uptime: float = inf) -> Gi
     return None
 
 
+def probe_position(state: KeyState | None) -> float | None:
+    """Where in the line, from 0 to 1, to take a probe from. None if no probe is called for.
+
+    Broken pages come in runs, so the probe comes from elsewhere, and each from a new place.
+    """
+    if state is None or state.health.down_since is None or state.hold.stated:
+        return None
+    return (state.health.incidents * GOLDEN_RATIO) % 1
+
+
 def depart(
     rule: Rule, states: Sequence[KeyState], ask: Ask, now: float
 ) -> tuple[Sequence[KeyState], Go | Wait | GiveUp]:
@@ -158,7 +170,10 @@ def depart(
         other._replace(departed=now, spacing=floor)
         for other, floor in zip(others, ask.floors[1:], strict=True)
     )
-    return (state, *floored_states), Go(now, pace.seconds, _pick_exit(state, ask, now))
+    exit = _pick_exit(state, ask, now)
+    return (state, *floored_states), Go(
+        now, pace.seconds, exit, max((spacing, *ask.floors)).seconds
+    )
 
 
 def note_departure(state: KeyState, at: float) -> KeyState:
