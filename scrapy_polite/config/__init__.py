@@ -1,0 +1,79 @@
+"""Settings in, validated frozen values out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, get_args
+
+from scrapy.settings import BaseSettings
+from scrapy.utils.misc import load_object
+
+from scrapy_polite.config import values
+from scrapy_polite.config.keys import RULE_FIELDS, Keys
+from scrapy_polite.policy.backoff import Backoff, Jitter
+
+_Readers = dict[str, tuple[str, Callable[[str, Any], Any]]]
+
+
+def _text(name: str, value: Any) -> str | None:
+    return None if values.is_unset(value) else str(value)
+
+
+_BACKOFF: _Readers = {
+    "base": ("POLITE_BACKOFF_BASE", values.seconds),
+    "factor": ("POLITE_BACKOFF_FACTOR", partial(values.number, allowed="1 or more", least=1)),
+    "max": ("POLITE_BACKOFF_MAX", values.seconds),
+    "jitter": ("POLITE_BACKOFF_JITTER", partial(values.one_of, choices=get_args(Jitter))),
+}
+_CRAWL: _Readers = {
+    "overload_codes": ("POLITE_OVERLOAD_HTTP_CODES", values.statuses),
+    "max_parked": ("POLITE_MAX_PARKED", values.whole_number),
+    "shutdown_grace": ("POLITE_SHUTDOWN_GRACE", values.seconds),
+    "store": ("POLITE_STORE", _text),
+    "store_prefix": ("POLITE_STORE_PREFIX", lambda _, value: str(value or "")),
+    "lease": ("POLITE_LEASE", partial(values.number, allowed="0.1 seconds or more", least=0.1)),
+}
+SETTINGS = frozenset(
+    name
+    for name, _ in (*_BACKOFF.values(), *_CRAWL.values(), *RULE_FIELDS.values())
+    if name and name.startswith("POLITE_")
+) | {"POLITE_KEYS"}
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)  # a repr would show the store's password
+class Config:
+    keys: Keys
+    backoff: Backoff
+    retry_codes: frozenset[int]
+    retry_exceptions: tuple[type[BaseException], ...]
+    overload_codes: frozenset[int] = frozenset({429, 500, 503})
+    max_parked: int = 5000
+    shutdown_grace: float = 10.0
+    store: str | None = None
+    store_prefix: str = "polite:"
+    lease: float = 30.0
+
+    @classmethod
+    def from_settings(cls, settings: BaseSettings) -> Config:
+        """Raises SettingError for the first setting that is misspelt or out of range."""
+        for name in settings:
+            if isinstance(name, str) and name.startswith("POLITE_"):
+                values.check_known("a setting of scrapy-polite", name, SETTINGS)
+        keys = Keys(settings)
+        return cls(
+            keys=keys,
+            backoff=Backoff(download_delay=keys.default.rule.interval, **_read(settings, _BACKOFF)),
+            retry_codes=values.statuses("RETRY_HTTP_CODES", settings["RETRY_HTTP_CODES"]),
+            retry_exceptions=tuple(map(load_object, settings.getlist("RETRY_EXCEPTIONS"))),
+            **_read(settings, _CRAWL),
+        )
+
+
+def _read(settings: BaseSettings, readers: _Readers) -> dict[str, Any]:
+    return {
+        field: read(name, settings[name])
+        for field, (name, read) in readers.items()
+        if name in settings
+    }

@@ -1,0 +1,118 @@
+"""Readers for single values. Each takes the string from ``-s`` too, and names what it refuses."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from difflib import get_close_matches
+from math import isfinite, nan
+from typing import Any
+
+from scrapy_polite.errors import SettingError
+
+_PERIODS = {
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86400),
+}
+_RATE = re.compile(r"(\d+(?:\.\d+)?) ?(?:/|per) ?(\d+(?:\.\d+)?)? ?([a-z]+)")
+
+
+def is_unset(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.strip().lower() in ("", "none", "null", "off", "false")
+    return value is None or value is False
+
+
+def number(name: str, value: Any, allowed: str, least: float = 0) -> float:
+    try:
+        result = nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        result = nan
+    if not (isfinite(result) and result >= least):
+        raise SettingError.bad_value(name, value, allowed)
+    return result
+
+
+def seconds(name: str, value: Any) -> float:
+    return number(name, value, "a number of seconds, 0 or more")
+
+
+def seconds_or_off(name: str, value: Any) -> float | None:
+    if is_unset(value):
+        return None
+    return number(name, value, "a number of seconds, or 0 or None for off") or None
+
+
+def whole_number(name: str, value: Any, least: int = 0) -> int:
+    allowed = f"a whole number, {least} or more"
+    result = number(name, value, allowed, least)
+    if not result.is_integer():
+        raise SettingError.bad_value(name, value, allowed)
+    return int(result)
+
+
+def percent_or_off(name: str, value: Any) -> float | None:
+    allowed = "a percentage of 1 or more, or 0 or None for off"
+    result = 0 if is_unset(value) else number(name, value, allowed)
+    if 0 < result < 1:
+        raise SettingError.bad_value(name, value, f"{allowed}. Did you mean {100 * result:g}?")
+    return result or None
+
+
+def interval_of_rate(name: str, value: Any) -> float:
+    match = _RATE.fullmatch(" ".join(value.lower().split())) if isinstance(value, str) else None
+    if not match or match[3] not in _PERIODS or not float(match[1]) or not float(match[2] or 1):
+        raise SettingError.bad_value(name, value, 'a rate such as "100/min", "2/s" or "5/10s"')
+    return float(match[2] or 1) * _PERIODS[match[3]] / float(match[1])
+
+
+def one_of(name: str, value: Any, choices: Collection[str]) -> Any:
+    if not isinstance(value, str) or value not in choices:
+        raise SettingError.bad_value(name, value, f"one of {', '.join(map(repr, choices))}")
+    return value
+
+
+def statuses(name: str, value: Any) -> frozenset[int]:
+    if is_unset(value):
+        return frozenset()
+    items = re.findall(r"[^\s,\[\]()]+", value) if isinstance(value, str) else value
+    codes = [str(item) for item in (items if isinstance(items, Collection) else [items])]
+    if not all(re.fullmatch("[1-9][0-9][0-9]", code) for code in codes):
+        raise SettingError.bad_value(name, value, "a list of HTTP statuses, such as [429, 503]")
+    return frozenset(map(int, codes))
+
+
+def from_json(name: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        # The text may hold a password, so only the place is given.
+        raise SettingError(f"{name} is not valid JSON: {error}") from None
+
+
+def mapping(name: str, value: Any) -> Mapping[str, Any]:
+    if is_unset(value):
+        return {}
+    result = from_json(name, value) if isinstance(value, str) else value
+    if not isinstance(result, Mapping) or not all(isinstance(key, str) for key in result):
+        kind = type(result).__name__
+        raise SettingError(f"{name} is a {kind}, but it must be a dict whose keys are strings")
+    return result
+
+
+def check_known(what: str, name: str, known: Collection[str]) -> None:
+    if name in known:
+        return
+    by_folded_name = {candidate.lower(): candidate for candidate in known}
+    nearest = get_close_matches(name.lower(), by_folded_name, n=1, cutoff=0.5)
+    hint = f"Did you mean {by_folded_name[nearest[0]]}? " if nearest else ""
+    raise SettingError(f"{name} is not {what}. {hint}Allowed: {', '.join(sorted(known))}")
+
+
+def hide_password(url: str) -> str:
+    """Safe on a malformed URL too, where a parser would take the password for something else."""
+    url = re.sub(r"(?s)^((?:[^:/@]*:/+)?).*@", r"\1***@", url)
+    return re.sub(r"(?s)\?.*", "?***", url)

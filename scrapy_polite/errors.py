@@ -1,0 +1,57 @@
+"""The exceptions that users meet."""
+
+from __future__ import annotations
+
+from typing import Any
+
+_EXPLANATIONS = {
+    "max_wait": "its turn is further away than max_wait",
+    "max_hold": "the site asked for a longer wait than max_hold",
+    "give_up_after": "the site has been down for too long",
+    "no_exit": "every proxy in the pool has been unreachable for too long",
+    "closing": "the crawl is closing",
+}
+
+
+class Throttled(Exception):
+    """The request was never sent.
+
+    It is not an ``IgnoreRequest``, which Scrapy would drop without a word.
+
+    :ivar key: the budget that the request drew on.
+    :ivar reason: ``max_wait``, ``max_hold``, ``give_up_after``, ``no_exit`` or ``closing``.
+    :ivar retry_in: seconds until it is worth asking again.
+    """
+
+    def __init__(self, key: str, reason: str, retry_in: float) -> None:
+        super().__init__(key, reason, retry_in)
+        self.key = key
+        self.reason = reason
+        self.retry_in = retry_in
+
+    def __str__(self) -> str:
+        why = _EXPLANATIONS.get(self.reason, self.reason)
+        return f"not sent to {self.key!r} because {why}; try again in {self.retry_in:.1f} s"
+
+
+class SettingError(ValueError):
+    """A setting that the crawl cannot start with."""
+
+    @classmethod
+    def bad_value(cls, name: str, value: Any, allowed: str) -> SettingError:
+        return cls(f"{name} is {value!r}, but it must be {allowed}")
+
+
+class FormatError(Exception):
+    """Saved state that this version cannot read. It is left as it was."""
+
+    @classmethod
+    def newer(cls, what: str, found: object, known: int) -> FormatError:
+        return cls(
+            f"{what} is in format {found}, and this version of scrapy-polite reads format {known}."
+            " Upgrade scrapy-polite."
+        )
+
+
+class TransferAbandoned(Exception):
+    """The request was sent, but the crawl closed before its response was complete."""
