@@ -1,0 +1,61 @@
+"""A key's state as JSON. Fields go by name, and those at their default are left out."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import Any, get_args, get_origin, get_type_hints
+
+from scrapy_polite.errors import FormatError
+from scrapy_polite.policy.state import KeyState
+
+FORMAT = 1
+
+
+def encode(state: KeyState, **labels: str) -> str:
+    return json.dumps({"format": FORMAT, **labels, **_plain(state)}, separators=(",", ":"))
+
+
+def decode(text: str | bytes, what: str) -> KeyState:
+    return decode_labelled(text, what)[0]
+
+
+def decode_labelled(text: str | bytes, what: str) -> tuple[KeyState, dict[str, Any]]:
+    """Return the state and the whole record. *what* names the record in a FormatError."""
+    try:
+        record = json.loads(text)
+        if record["format"] != FORMAT:
+            raise FormatError.newer(what, record["format"], FORMAT)
+        return _read_state(record), record
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise FormatError(f"{what} was not written by scrapy-polite, or is damaged") from error
+
+
+def _plain(value: Any) -> Any:
+    if not isinstance(value, tuple):
+        return value
+    if not hasattr(value, "_fields"):
+        return [_plain(item) for item in value]
+    defaults = value._field_defaults  # type: ignore[attr-defined]
+    return {
+        name: _plain(item)
+        for name, item in zip(value._fields, value, strict=True)
+        if name not in defaults or item != defaults[name]
+    }
+
+
+def _reader(kind: Any) -> Callable[[Any], Any]:
+    if get_origin(kind) is tuple:
+        read_item = _reader(get_args(kind)[0])
+        return lambda items: tuple(map(read_item, items))
+    if hasattr(kind, "_fields"):
+        fields = {name: _reader(hint) for name, hint in get_type_hints(kind).items()}
+        return lambda record: kind(
+            **{name: fields[name](value) for name, value in record.items() if name in fields}
+        )
+    if kind is float:
+        return float
+    return lambda value: value
+
+
+_read_state: Callable[[Any], KeyState] = _reader(KeyState)

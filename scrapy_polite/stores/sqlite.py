@@ -1,0 +1,95 @@
+"""A SQLite file, shared by the processes of one machine and kept from run to run."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from scrapy_polite.errors import FormatError, SettingError
+from scrapy_polite.stores.swapping import Swap, Swapped, Unreachable
+
+FORMAT = 1
+BUSY_TIMEOUT = 2.0
+PURGE_EVERY = 60.0
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS polite_format (version INTEGER PRIMARY KEY);
+CREATE TABLE IF NOT EXISTS polite_keys (
+    key TEXT PRIMARY KEY, state TEXT NOT NULL, expires REAL NOT NULL
+) WITHOUT ROWID;
+"""
+_NOW = "SELECT (julianday('now') - 2440587.5) * 86400.0"
+
+
+class SqliteBackend:
+    def __init__(self, path: Path, prefix: str) -> None:
+        self.name = f"sqlite:///{path}"
+        self._prefix = prefix
+        self._purged_at = 0.0
+        self._is_prepared = False
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._db = sqlite3.connect(
+                path, timeout=BUSY_TIMEOUT, isolation_level=None, check_same_thread=False
+            )
+        except (OSError, sqlite3.Error) as error:
+            raise SettingError(f"POLITE_STORE: cannot open {path}: {error}") from None
+        try:
+            self._prepare()
+        except FormatError:
+            self.close()
+            raise
+        except sqlite3.Error as error:
+            if "locked" not in str(error):  # a busy file is prepared on first use
+                self.close()
+                raise SettingError(f"POLITE_STORE: cannot use {path}: {error}") from None
+
+    def swap(self, swaps: Sequence[Swap], earliest: float, latest: float) -> Swapped:
+        with self._transaction() as now:
+            found = [self._read(swap.key, now) for swap in swaps]
+            if not earliest <= now <= latest or found != [swap.expected for swap in swaps]:
+                return Swapped(now, found)
+            self._db.executemany(
+                "INSERT OR REPLACE INTO polite_keys VALUES (?, ?, ?)",
+                [(self._prefix + s.key, s.new, now + s.keep_for) for s in swaps if s.new],
+            )
+            if now - self._purged_at > PURGE_EVERY:
+                self._db.execute("DELETE FROM polite_keys WHERE expires <= ?", (now,))
+                self._purged_at = now
+            return Swapped(now, None)
+
+    def keys(self) -> list[str]:
+        with self._transaction() as now:
+            rows = self._db.execute("SELECT key FROM polite_keys WHERE expires > ?", (now,))
+            return [key[len(self._prefix) :] for (key,) in rows if key.startswith(self._prefix)]
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _prepare(self) -> None:
+        self._db.execute("PRAGMA journal_mode = WAL")
+        self._db.execute("PRAGMA synchronous = NORMAL")
+        self._db.executescript(_SCHEMA)
+        (version,) = self._db.execute("SELECT max(version) FROM polite_format").fetchone()
+        if version is None:
+            self._db.execute("INSERT OR IGNORE INTO polite_format VALUES (?)", (FORMAT,))
+        elif version != FORMAT:
+            raise FormatError.newer(self.name, version, FORMAT)
+        self._is_prepared = True
+
+    def _read(self, key: str, now: float) -> str:
+        query = "SELECT state FROM polite_keys WHERE key = ? AND expires > ?"
+        row = self._db.execute(query, (self._prefix + key, now)).fetchone()
+        return str(row[0]) if row else ""
+
+    @contextmanager
+    def _transaction(self) -> Iterator[float]:
+        try:
+            if not self._is_prepared:
+                self._prepare()
+            with self._db:
+                self._db.execute("BEGIN IMMEDIATE")
+                yield self._db.execute(_NOW).fetchone()[0]
+        except sqlite3.Error as error:
+            raise Unreachable(str(error)) from None

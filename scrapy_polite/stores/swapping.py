@@ -1,0 +1,140 @@
+"""Atomic updates on any backend that can compare and swap text.
+
+The policy runs here, on the state that this worker last saw. The backend takes the result only
+if that state is still current and the time that the policy was given is still the time, so a
+call that was held up, by a frozen server for one, cannot take effect late.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from scrapy_polite.policy.settling import recover
+from scrapy_polite.policy.state import KeyState
+from scrapy_polite.stores import codec
+from scrapy_polite.stores.base import Change
+from scrapy_polite.stores.table import StateTable
+
+# How far the time that the policy was given may lie behind, beyond a round trip, and ahead.
+MOST_LAG, MOST_LEAD = 0.25, 0.005
+MOST_ATTEMPTS = 50
+CACHED_TEXTS = 10_000
+
+
+class Unreachable(ConnectionError):
+    """The backend did not answer. The message is safe to log."""
+
+
+class Swap(NamedTuple):
+    key: str
+    expected: str  # empty where there is no state
+    new: str  # empty to leave it as it is
+    keep_for: float
+
+
+class Swapped(NamedTuple):
+    now: float
+    found: Sequence[str] | None  # None if it was done; otherwise what each key holds
+
+
+class Backend(Protocol):
+    """Every method blocks, and raises Unreachable when the store is away."""
+
+    name: str
+
+    def swap(self, swaps: Sequence[Swap], earliest: float, latest: float) -> Swapped:
+        """Write all, if every key holds what is expected and the time is in the range; or none."""
+
+    def keys(self) -> list[str]: ...
+
+    def close(self) -> None: ...
+
+
+Update = tuple[Sequence[str], Change[Any]]
+
+
+class Swapper:
+    """Blocks, so in a crawl it runs in a thread. The loop may call now() and read ``seen``."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.seen = StateTable()
+        self._texts: dict[str, tuple[str, KeyState | None]] = {}
+        self._offset: float | None = None
+        self._round_trip = 0.0
+
+    def now(self) -> float:
+        return time.time() if self._offset is None else time.monotonic() + self._offset
+
+    def apply(self, updates: Sequence[Update]) -> list[Any]:
+        """Apply the updates in order, as one atomic step, and return their results."""
+        keys = list(dict.fromkeys(key for update_keys, _ in updates for key in update_keys))
+        if len(self._texts) > CACHED_TEXTS:
+            self._texts.clear()
+        if self._offset is None:
+            self._swap([Swap(key, self._text(key), "", 0) for key in keys], 0.0)
+        is_current = False
+        for _ in range(MOST_ATTEMPTS):
+            now = self.now()
+            states = {key: self._state(key, now) for key in keys}
+            changed = {key for key in keys if self._was_lost(key, now)}
+            results = []
+            for update_keys, change in updates:
+                after, result = change([states[key] for key in update_keys], now)
+                results.append(result)
+                for key, state in zip(update_keys, after, strict=True):
+                    if state != states[key]:
+                        states[key] = state
+                        changed.add(key)
+            swaps = [
+                Swap(key, self._text(key), codec.encode(state), state.expires_at - now)
+                if key in changed
+                else Swap(key, self._text(key), "", 0)
+                for key, state in states.items()
+            ]
+            if (is_current and not changed) or self._swap(swaps, now):
+                for swap in swaps:
+                    if swap.new:
+                        self._texts[swap.key] = swap.new, states[swap.key]
+                    if swap.new or swap.expected:
+                        self.seen.put(swap.key, states[swap.key], now)
+                return results
+            is_current = True
+        raise Unreachable(f"{MOST_ATTEMPTS} updates in a row came too late")
+
+    def _text(self, key: str) -> str:
+        return self._texts.get(key, ("", None))[0]
+
+    def _stored(self, key: str) -> KeyState | None:
+        return self._texts.get(key, ("", None))[1]
+
+    def _was_lost(self, key: str, now: float) -> bool:
+        remembered, stored = self.seen.get(key), self._stored(key)
+        if remembered is None or remembered.expires_at <= now:
+            return False
+        return stored is None or stored.born != remembered.born
+
+    def _state(self, key: str, now: float) -> KeyState:
+        state = self._stored(key) or KeyState(now)
+        return recover(self.seen[key], state, now) if self._was_lost(key, now) else state
+
+    def _swap(self, swaps: Sequence[Swap], now: float) -> bool:
+        began = time.monotonic()
+        latest = now + MOST_LAG + 2 * self._round_trip
+        reply = self.backend.swap(swaps, now - MOST_LEAD, latest)
+        ended = time.monotonic()
+        self._round_trip += 0.2 * (min(ended - began, 1.0) - self._round_trip)
+        # The store read its clock between those two moments. Of the offsets that all replies
+        # allow, the lowest is kept: a limit is never over sooner by our estimate than in truth.
+        lowest, highest = reply.now - ended, reply.now - began
+        if self._offset is None or not lowest <= self._offset <= highest + MOST_LEAD / 2:
+            self._offset = lowest
+        if reply.found is None:
+            return True
+        for swap, text in zip(swaps, reply.found, strict=True):
+            if text != swap.expected:
+                what = f"The state of {swap.key!r} in {self.backend.name}"
+                self._texts[swap.key] = text, codec.decode(text, what) if text else None
+        return False

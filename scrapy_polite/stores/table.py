@@ -1,0 +1,29 @@
+"""Key states in a dict that stays bounded."""
+
+from __future__ import annotations
+
+from scrapy_polite.policy.state import KeyState
+
+MOST_KEYS = 50_000
+
+
+class StateTable(dict[str, KeyState]):
+    """Past its size it forgets the keys that have been quiet longest, and never one that binds."""
+
+    def __init__(self, most_keys: int = MOST_KEYS) -> None:
+        super().__init__()
+        self._most_keys = self._sweep_at = most_keys
+
+    def put(self, key: str, state: KeyState, now: float) -> None:
+        self[key] = state
+        if len(self) > self._sweep_at:
+            self._sweep(now)
+
+    def _sweep(self, now: float) -> None:
+        quiet = sorted(
+            (state.expires_at, key) for key, state in self.items() if state.quiet_at < now
+        )
+        for _, key in quiet[: len(self) - self._most_keys // 2]:
+            del self[key]
+        # A table that is full of binding keys must not be swept on every write.
+        self._sweep_at = max(self._most_keys, len(self) * 3 // 2)
