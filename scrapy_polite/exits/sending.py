@@ -1,0 +1,121 @@
+"""Puts an exit on a request for just the length of its transfer.
+
+No middleware, retry, redirect or saved queue ever sees the proxy or its login.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from urllib.parse import quote
+
+from scrapy import Request
+from scrapy.exceptions import NotSupported
+from scrapy.settings import BaseSettings
+from scrapy.utils.httpobj import urlparse_cached
+
+from scrapy_polite.config.keys import Keys
+from scrapy_polite.config.proxies import Exit
+from scrapy_polite.errors import SettingError
+
+_HEADER = b"Proxy-Authorization"
+# By name, since they differ between Scrapy's versions and download handlers.
+_CANNOT_CONNECT = frozenset(
+    {"CannotResolveHostError", "ConnectError", "DNSLookupError", "DownloadConnectionRefusedError"}
+)
+_WITHOUT_SOCKS = re.compile("HTTP1[01]?DownloadHandler|H2DownloadHandler|Aiohttp|ScrapyPlaywright")
+_TUNNEL_STATUS = re.compile(r"(?:^|'status': )([1-5][0-9][0-9])\b")
+
+
+class ExitSender:
+    def __init__(self, settings: BaseSettings, keys: Keys) -> None:
+        self._encoding: str = settings["HTTPPROXY_AUTH_ENCODING"] or "latin-1"
+        handlers = settings.getwithbase("DOWNLOAD_HANDLERS")
+        for exit in {exit for terms in keys.all_terms() for exit in terms.pool.values()}:
+            self._check_usable(exit, [str(handlers[scheme]) for scheme in ("http", "https")])
+
+    def _check_usable(self, exit: Exit, handlers: list[str]) -> None:
+        for handler in handlers:
+            if (exit.url or "").startswith("socks") and _WITHOUT_SOCKS.search(handler):
+                raise SettingError(
+                    f"The pool has the SOCKS proxy {exit.name}, which {handler} cannot use. Set "
+                    "DOWNLOAD_HANDLERS to a handler that can, such as Scrapy's httpx handler."
+                )
+        try:
+            exit.authorization(self._encoding)
+        except UnicodeError:
+            raise SettingError(
+                f"The login of the proxy {exit.name} cannot be written in {self._encoding}. "
+                'Set HTTPPROXY_AUTH_ENCODING to "utf-8".'
+            ) from None
+
+    def check_request(self, request: Request) -> None:
+        """Refuse what would go around the pool, and might show a proxy's login to the site."""
+        if request.meta.get("playwright"):
+            what = "A Playwright request"
+        elif (scheme := urlparse_cached(request).scheme) not in ("http", "https", "s3"):
+            what = f"A {scheme}: URL"
+        else:
+            return
+        raise NotSupported(
+            f"{what} cannot use an exit from the pool, and is not sent around it. "
+            'Give it a key whose rule has "proxies": None.'
+        )
+
+    @contextmanager
+    def through(self, exit: Exit, request: Request) -> Iterator[None]:
+        meta, headers = request.meta, request.headers
+        had_proxy, proxy, header = "proxy" in meta, meta.get("proxy"), headers.pop(_HEADER, None)
+        meta["proxy"] = exit.url
+        if authorization := exit.authorization(self._encoding):
+            headers[_HEADER] = authorization
+        try:
+            yield
+        except Exception as error:
+            if authorization:
+                _hide_login(error, exit, authorization.decode())
+            raise
+        finally:
+            headers.pop(_HEADER, None)
+            if header:
+                headers[_HEADER] = header
+            if had_proxy:
+                meta["proxy"] = proxy
+            else:
+                del meta["proxy"]
+
+
+def is_exit_fault(error: BaseException) -> bool:
+    """Whether the proxy itself failed: through one, we connect to nothing else."""
+    for cause in _chain(error):
+        name = type(cause).__name__
+        if name in ("TunnelError", "ClientHttpProxyError", "ProxyError"):
+            # The proxy answered. Any status but 407 is about the site that it tried to reach.
+            status = _TUNNEL_STATUS.search(str(cause))
+            return status[1] == "407" if status else "auth" in str(cause).lower()
+    return any(kind.__name__ in _CANNOT_CONNECT for kind in type(error).__mro__)
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _hide_login(error: BaseException, exit: Exit, authorization: str) -> None:
+    """Some HTTP clients quote the proxy's URL, login and all, in their errors."""
+    secrets = [authorization.split()[1], f":{exit.password}@", f":{quote(exit.password)}@"]
+    pattern = re.compile("|".join([r"(?<=://)[^/\s@]*:[^\s@]*@", *map(re.escape, secrets)]))
+    if any(pattern.search(str(cause)) for cause in _chain(error)):
+        is_fault = is_exit_fault(error)
+        error.args = (pattern.sub("***@", str(error)),)
+        # The causes would be printed too. What they told us is kept as a plain one.
+        error.__context__ = None
+        error.__cause__ = ProxyError("407" if is_fault else "The proxy could not reach the site")
+
+
+class ProxyError(Exception):
+    pass

@@ -1,0 +1,75 @@
+"""What is said at start: the policy in force, and set-ups that will not work as meant."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from scrapy.downloadermiddlewares.httpcache import HttpCacheMiddleware
+from scrapy.downloadermiddlewares.retry import RetryMiddleware
+from scrapy.settings import BaseSettings
+
+from scrapy_polite.config import Config
+from scrapy_polite.config.keys import Terms, is_set_by_user
+
+logger = logging.getLogger("scrapy_polite")
+
+
+def announce(config: Config, *, retries: bool, store: str | None) -> None:
+    """*store* is None when there is no throttle."""
+    terms, backoff = config.keys.default, config.backoff
+    rule = terms.rule
+    parts = []
+    if store:
+        parts += [
+            f"max_load {rule.max_load:g}%" if rule.max_load else "max_load off",
+            f"{rule.lanes} in flight per key",
+            f"interval {rule.interval:g} s",
+            f"extra_rest {rule.extra_rest:g} s",
+            f"overload_pause {rule.overload_pause:g} s",
+            f"store {store}",
+        ]
+        parts += [f"{len(terms.pool)} exits"] if terms.pool else []
+    if retries:
+        parts.append(
+            f"backoff {backoff.base:g} s x{backoff.factor:g} up to {backoff.max:g} s "
+            f"with jitter {backoff.jitter}"
+        )
+    logger.info("Polite policy: %s", ", ".join(parts))
+
+
+def check_throttle(settings: BaseSettings, config: Config, later: Sequence[Any]) -> None:
+    """*later* is the middlewares that come after the throttle."""
+    if any(isinstance(middleware, HttpCacheMiddleware) for middleware in later):
+        logger.warning(
+            "ThrottleMiddleware sits before the HTTP cache, so cache hits wait too. "
+            "Give it 950 in DOWNLOADER_MIDDLEWARES."
+        )
+    if settings.getbool("AUTOTHROTTLE_ENABLED"):
+        logger.info("ThrottleMiddleware sets every slot's delay, so AutoThrottle has no effect")
+    if terms := next((t for t in config.keys.all_terms() if _load_binds_first(settings, t)), None):
+        rule = terms.rule
+        logger.info(
+            "max_load %g%% allows %d in flight per key, fewer than the %d of %s. "
+            "POLITE_MAX_LOAD = %d would use them all.",
+            rule.max_load,
+            rule.lanes,
+            rule.concurrency,
+            terms.given["concurrency"].source,
+            100 * rule.concurrency,
+        )
+
+
+def check_retry(middlewares: Sequence[Any]) -> None:
+    if any(isinstance(middleware, RetryMiddleware) for middleware in middlewares):
+        logger.warning(
+            "Scrapy's RetryMiddleware is still on, and retries with no backoff. Set "
+            '"scrapy.downloadermiddlewares.retry.RetryMiddleware": None in '
+            "DOWNLOADER_MIDDLEWARES, and use scrapy_polite.BackoffRetryMiddleware."
+        )
+
+
+def _load_binds_first(settings: BaseSettings, terms: Terms) -> bool:
+    source = terms.given["concurrency"].source.partition("[")[0]
+    return terms.rule.lanes < terms.rule.concurrency and is_set_by_user(settings, source)
