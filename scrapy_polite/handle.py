@@ -1,0 +1,172 @@
+"""Looks at one key, or steers it, from a running crawler or from outside one."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from scrapy.crawler import Crawler
+from scrapy.settings import BaseSettings, Settings
+from scrapy.utils.defer import maybe_deferred_to_future
+from twisted.internet.defer import Deferred
+
+from scrapy_polite.config import Config, values
+from scrapy_polite.config.keys import Terms
+from scrapy_polite.config.proxies import name_in_pool
+from scrapy_polite.errors import SettingError
+from scrapy_polite.policy import settling, turns
+from scrapy_polite.policy.lockout import DIRECT
+from scrapy_polite.policy.state import KeyState
+from scrapy_polite.runtime import Runtime
+from scrapy_polite.stores import open_backend
+from scrapy_polite.stores.base import Change
+from scrapy_polite.stores.swapping import Swapper
+
+T = TypeVar("T")
+
+
+class Throttle:
+    """One key in a shared store. Each call blocks, so inside a crawl use :meth:`from_crawler`.
+
+    A call raises ``ConnectionError`` if the store is unreachable.
+    """
+
+    def __init__(self, swapper: Swapper, key: str, terms: Terms) -> None:
+        self.key = key
+        self._swapper = swapper
+        self._changes = _Changes(terms)
+
+    @classmethod
+    def from_settings(cls, settings: BaseSettings | Mapping[str, Any], key: str) -> Throttle:
+        """*key* is a key's name, or a host."""
+        if not isinstance(settings, Settings):
+            settings = Settings(settings if isinstance(settings, BaseSettings) else dict(settings))
+        config = Config.from_settings(settings)
+        backend = open_backend(settings, config)
+        if backend is None:
+            raise SettingError(
+                "The memory store can be seen only from inside its own crawl. Set POLITE_STORE to "
+                "sqlite:///PATH or redis://HOST:PORT/DB, both for the crawl and here."
+            )
+        key = config.keys.key_of(key)
+        return cls(Swapper(backend), key, config.keys.terms(key))
+
+    @staticmethod
+    def from_crawler(crawler: Crawler, key: str) -> CrawlerThrottle:
+        """A handle with the same methods, each of which returns an awaitable."""
+        return CrawlerThrottle(crawler, key)
+
+    def locked_out(self) -> dict[str, float]:
+        """The name of each exit that is locked out of the key, with the seconds that are left."""
+        return self._apply(self._changes.locked_out())
+
+    def available(self, exit: str | Mapping[str, str] = DIRECT) -> bool:
+        """Whether an exit, given by its name or as in the pool, is free of any lockout."""
+        return self._apply(self._changes.available(exit))
+
+    def next_free_in(self) -> float:
+        """Seconds until every limit allows the next request."""
+        return self._apply(self._changes.next_free_in())
+
+    def will_pause_till(self) -> float | None:
+        """When the running hold ends, in epoch seconds, or None if there is none."""
+        return self._apply(self._changes.will_pause_till())
+
+    def hold(self, seconds: float) -> None:
+        """Stop the key for that long. A longer hold stays."""
+        self._apply(self._changes.hold(seconds))
+
+    def forget(self) -> None:
+        """Drop the key's hold, quota, lockouts, outage and learned rate."""
+        self._apply(self._changes.forget())
+
+    def close(self) -> None:
+        self._swapper.backend.close()
+
+    def __enter__(self) -> Throttle:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _apply(self, change: Change[T]) -> T:
+        result: T = self._swapper.apply([((self.key,), change)])[0]
+        return result
+
+
+class CrawlerThrottle:
+    """:class:`Throttle` for a running crawl. A hold or a forget takes effect unawaited too."""
+
+    def __init__(self, crawler: Crawler, key: str) -> None:
+        self._runtime = Runtime.of(crawler)
+        self.key = self._runtime.config.keys.key_of(key)
+        self._changes = _Changes(self._runtime.config.keys.terms(self.key))
+
+    def locked_out(self) -> Awaitable[dict[str, float]]:
+        return self._apply(self._changes.locked_out())
+
+    def available(self, exit: str | Mapping[str, str] = DIRECT) -> Awaitable[bool]:
+        return self._apply(self._changes.available(exit))
+
+    def next_free_in(self) -> Awaitable[float]:
+        return self._apply(self._changes.next_free_in())
+
+    def will_pause_till(self) -> Awaitable[float | None]:
+        return self._apply(self._changes.will_pause_till())
+
+    def hold(self, seconds: float) -> Awaitable[None]:
+        return self._apply(self._changes.hold(seconds))
+
+    def forget(self) -> Awaitable[None]:
+        return self._apply(self._changes.forget())
+
+    def _apply(self, change: Change[T]) -> Awaitable[T]:
+        if self._runtime.store is None:
+            raise SettingError("Throttle.from_crawler needs a running ThrottleMiddleware")
+        result: Deferred[T] = Deferred()
+
+        def applied(value: T) -> None:
+            self._runtime.key_changed(self.key)
+            result.callback(value)
+
+        self._runtime.store.update((self.key,), change, applied)
+        return maybe_deferred_to_future(result)
+
+
+class _Changes:
+    """What each method of a handle does to the key's state."""
+
+    def __init__(self, terms: Terms) -> None:
+        self._terms = terms
+
+    def locked_out(self) -> Change[dict[str, float]]:
+        return _reading(
+            lambda state, now: {name: end - now for name, end in state.exits.locked(now).items()}
+        )
+
+    def available(self, exit: str | Mapping[str, str]) -> Change[bool]:
+        name = name_in_pool(exit, self._terms.pool)
+        return _reading(lambda state, now: name not in state.exits.locked(now))
+
+    def next_free_in(self) -> Change[float]:
+        rule, exits = self._terms.rule, self._terms.exits
+        return _reading(
+            lambda state, now: max(turns.outlook(rule, state, now, exits).free_at - now, 0.0)
+        )
+
+    def will_pause_till(self) -> Change[float | None]:
+        return _reading(lambda state, now: state.hold.until if state.hold.until > now else None)
+
+    def hold(self, seconds: float) -> Change[None]:
+        seconds = values.seconds("The length of a hold", seconds)
+        return lambda states, now: ((settling.impose_hold(states[0], seconds, now),), None)
+
+    def forget(self) -> Change[None]:
+        return lambda states, _: ((settling.forget(states[0]),), None)
+
+
+def _reading(read: Callable[[KeyState, float], T]) -> Change[T]:
+    def change(states: Sequence[KeyState], now: float) -> tuple[Sequence[KeyState], T]:
+        return states, read(states[0], now)
+
+    return change
