@@ -1,0 +1,26 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+# The tests mostly wait, so more of them run at once than there are cores.
+PYTEST := $(BIN)/python -m pytest -q -n 4
+
+.PHONY: demo test lint
+
+demo: $(VENV)/.installed
+	cd example_project && $(BIN)/scrapy crawl recipes
+
+# Every test on the asyncio reactor, then those that run on it again on the default one.
+test: $(VENV)/.installed
+	$(PYTEST) --reactor=asyncio
+	$(PYTEST) --reactor=default -m reactor
+
+lint: $(VENV)/.installed
+	$(BIN)/python -m pip install -q -e ".[lint]"
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -e ".[test]" $(PINS)
+	touch $@

@@ -1,0 +1,85 @@
+"""A real crawl in this process, on whichever reactor pytest-twisted installed."""
+
+import scrapy
+from scrapy.crawler import CrawlerRunner
+from twisted.internet.task import deferLater
+
+NO_STOCK_RETRY = {"scrapy.downloadermiddlewares.retry.RetryMiddleware": None}
+RETRY = {**NO_STOCK_RETRY, "scrapy_polite.BackoffRetryMiddleware": 550}
+THROTTLE = {**NO_STOCK_RETRY, "scrapy_polite.ThrottleMiddleware": 950}
+PAIR = {**RETRY, **THROTTLE}
+
+QUIET = {"TELNETCONSOLE_ENABLED": False, "REMOTE_CONTROL_ENABLED": False}
+# The real rules, with waits short enough for a test.
+QUICK = {"POLITE_BACKOFF_BASE": 0.02, "POLITE_OVERLOAD_PAUSE": 0.05}
+TIME_LIMIT = 30
+
+
+class Recorder(scrapy.Spider):
+    """Fetches URLs or Requests, follows the URLs in each body, and records every outcome."""
+
+    name = "recorder"
+
+    def __init__(self, requests=(), **kwargs):
+        super().__init__(**kwargs)
+        self.requests = requests
+        self.responses = []
+        self.failures = []
+
+    async def start(self):
+        for request in self.requests:
+            if isinstance(request, str):
+                request = scrapy.Request(request)
+            yield request.replace(errback=request.errback or self.failed)
+
+    def parse(self, response):
+        self.responses.append(response)
+        for line in response.body.decode(errors="replace").splitlines():
+            if line.startswith("http://"):
+                yield scrapy.Request(line, errback=self.failed)
+
+    def failed(self, failure):
+        self.failures.append(failure)
+
+    @property
+    def pages(self):
+        return [response.url for response in self.responses]
+
+    @property
+    def errors(self):
+        return [failure.value for failure in self.failures]
+
+    @property
+    def stats(self):
+        return self.crawler.stats.get_stats()
+
+
+def sleep(seconds):
+    from twisted.internet import reactor
+
+    return deferLater(reactor, seconds)
+
+
+async def until(condition):
+    for _ in range(TIME_LIMIT * 100):
+        if condition():
+            return
+        await sleep(0.01)
+    raise TimeoutError("the condition never came true")
+
+
+def start(requests=(), spider=Recorder, **settings):
+    """Return the crawler, and a Deferred that fires with its spider once the crawl has ended."""
+    from twisted.internet import reactor
+
+    base = {**QUIET, **QUICK, "TWISTED_REACTOR": None}
+    if "ADDONS" not in settings:
+        base["DOWNLOADER_MIDDLEWARES"] = PAIR
+    runner = CrawlerRunner({**base, **settings})
+    crawler = runner.create_crawler(spider)
+    done = runner.crawl(crawler, requests=requests).addTimeout(TIME_LIMIT, reactor)
+    return crawler, done.addCallback(lambda _: crawler.spider)
+
+
+def run(requests=(), spider=Recorder, **settings):
+    return start(requests, spider, **settings)[1]
