@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, get_args
 
 from scrapy.settings import BaseSettings
-from scrapy.utils.misc import load_object
 
 from scrapy_polite.config import values
 from scrapy_polite.config.keys import RULE_FIELDS, Keys
@@ -66,7 +65,9 @@ class Config:
             keys=keys,
             backoff=Backoff(download_delay=keys.default.rule.interval, **_read(settings, _BACKOFF)),
             retry_codes=values.statuses("RETRY_HTTP_CODES", settings["RETRY_HTTP_CODES"]),
-            retry_exceptions=tuple(map(load_object, settings.getlist("RETRY_EXCEPTIONS"))),
+            retry_exceptions=values.exception_classes(
+                "RETRY_EXCEPTIONS", settings.getlist("RETRY_EXCEPTIONS")
+            ),
             **_read(settings, _CRAWL),
         )
 

@@ -9,6 +9,8 @@ from difflib import get_close_matches
 from math import isfinite, nan
 from typing import Any
 
+from scrapy.utils.misc import load_object
+
 from scrapy_polite.errors import SettingError
 
 _PERIODS = {
@@ -46,8 +48,8 @@ def seconds_or_off(name: str, value: Any) -> float | None:
     return number(name, value, "a number of seconds, or 0 or None for off") or None
 
 
-def whole_number(name: str, value: Any, least: int = 0) -> int:
-    allowed = f"a whole number, {least} or more"
+def whole_number(name: str, value: Any, least: float = 0) -> int:
+    allowed = f"a whole number, {least} or more" if isfinite(least) else "a whole number"
     result = number(name, value, allowed, least)
     if not result.is_integer():
         raise SettingError.bad_value(name, value, allowed)
@@ -79,10 +81,25 @@ def statuses(name: str, value: Any) -> frozenset[int]:
     if is_unset(value):
         return frozenset()
     items = re.findall(r"[^\s,\[\]()]+", value) if isinstance(value, str) else value
-    codes = [str(item) for item in (items if isinstance(items, Collection) else [items])]
+    # Before Python 3.11, str() of an HTTPStatus is its name.
+    codes = [format(item) for item in (items if isinstance(items, Collection) else [items])]
     if not all(re.fullmatch("[1-9][0-9][0-9]", code) for code in codes):
         raise SettingError.bad_value(name, value, "a list of HTTP statuses, such as [429, 503]")
     return frozenset(map(int, codes))
+
+
+def exception_classes(name: str, paths: Collection[Any]) -> tuple[type[BaseException], ...]:
+    classes = []
+    for path in paths:
+        try:
+            found = load_object(path)
+        except (ImportError, NameError, TypeError, ValueError):
+            found = None
+        if not (isinstance(found, type) and issubclass(found, BaseException)):
+            allowed = "an exception class or the import path of one"
+            raise SettingError.bad_value(f"An entry of {name}", path, allowed)
+        classes.append(found)
+    return tuple(classes)
 
 
 def from_json(name: str, text: str) -> Any:
