@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from scrapy import Request, signals
 from scrapy.crawler import Crawler
@@ -20,8 +21,12 @@ from scrapy_polite.exits import ExitSender
 from scrapy_polite.reporting.journal import Journal
 from scrapy_polite.stores.base import Store
 
+if TYPE_CHECKING:
+    from scrapy_polite.frontier.base import Frontier
+
 logger = logging.getLogger("scrapy_polite")
 
+QUEUE_FILE = "polite-queue.sqlite"
 _ATTRIBUTE = "_scrapy_polite"
 _UNTHROTTLED_SCHEMES = ("file", "data")
 
@@ -36,6 +41,7 @@ class Runtime:
         self.journal = Journal(crawler, self.clock)
         self.retry: Any = None
         self.throttle: Any = None
+        self.frontier: Frontier | None = None
         self.store: Store | None = None
         self.exit_sender = ExitSender(crawler.settings, self.config.keys)
         self._crawl: Crawl | None = None
@@ -79,6 +85,10 @@ class Runtime:
             deferred_from_coro(engine.close_spider_async(reason=reason))
 
     def _spider_opened(self) -> None:
+        jobdir = self.crawler.settings["JOBDIR"]
+        if jobdir and self.frontier is None and Path(jobdir, QUEUE_FILE).exists():
+            explanation = f"{jobdir} holds requests that only scrapy_polite.Scheduler can resume"
+            self.clock.callLater(0, self.stop, "polite_wrong_scheduler", explanation)
         try:
             self.crawl.announce()
         except UnsupportedScrapy as error:

@@ -1,0 +1,179 @@
+"""A queue of requests for each key, in one SQLite file under JOBDIR.
+
+A row is deleted only once its callback's output is queued, so a killed crawl resumes with it.
+Requests are pickled, as in Scrapy's own disk queues.
+"""
+
+from __future__ import annotations
+
+import logging
+import pickle
+import sqlite3
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from math import inf
+from pathlib import Path
+from typing import Any
+
+from scrapy import Request, Spider
+from scrapy.utils.request import request_from_dict
+
+from scrapy_polite import meta
+from scrapy_polite.errors import FormatError
+from scrapy_polite.policy.probes import PROBE_DEPTH, pick_probe
+from scrapy_polite.reporting.text import printable
+
+logger = logging.getLogger("scrapy_polite")
+
+FORMAT = 1
+_MOST_RANK = 2**62
+# due is NULL in a key's queue, a time while the request is delayed, and 0 once it is handed out.
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE requests (
+    id INTEGER PRIMARY KEY, key TEXT NOT NULL, rank INTEGER NOT NULL, position INTEGER NOT NULL,
+    due REAL, tries INTEGER NOT NULL, request BLOB NOT NULL
+);
+CREATE INDEX queued ON requests (key, rank, position) WHERE due IS NULL;
+CREATE INDEX delayed ON requests (due) WHERE due IS NOT NULL;
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+_FIRST_IN_QUEUE = """
+SELECT id, rank, tries FROM requests WHERE key = ? AND due IS NULL ORDER BY rank, position LIMIT ?
+"""
+
+
+class Unserializable(ValueError):
+    pass
+
+
+class DiskQueues:
+    place = "disk"
+
+    def __init__(self, path: Path, spider: Spider) -> None:
+        self._path = path
+        self._spider = spider
+        self._db = _open(path)
+        self._handed_out: dict[Request, int] = {}
+        self._best_ranks: dict[str, int] = {}
+        self._lengths: Counter[str] = Counter()
+        self._db.execute("UPDATE requests SET due = NULL WHERE due = 0")
+        query = "SELECT key, min(rank), count(*) FROM requests WHERE due IS NULL GROUP BY key"
+        for key, rank, length in self._db.execute(query):
+            self._best_ranks[key], self._lengths[key] = rank, length
+        self._size: int = self._one("SELECT count(*) FROM requests")
+        self.last_number: int = self._one("SELECT coalesce(max(id), 0) FROM requests")
+        self._next_due = self._find_next_due()
+
+    def __len__(self) -> int:
+        return self._size
+
+    def push(self, key: str, request: Request, order: int, due: float | None, number: int) -> None:
+        try:
+            data = pickle.dumps(request.to_dict(spider=self._spider), protocol=4)
+        except (ValueError, TypeError, AttributeError, pickle.PicklingError) as error:
+            raise Unserializable(str(error)) from error
+        rank = max(-_MOST_RANK, min(-request.priority, _MOST_RANK))
+        row = (number, key, rank, order, due, meta.tries(request), data)
+        self._db.execute("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+        self._size += 1
+        if due is None:
+            self._note_queued(key, rank)
+        else:
+            self._next_due = min(self._next_due, due)
+
+    def best_rank(self, key: str) -> float:
+        return self._best_ranks.get(key, inf)
+
+    def pop(self, key: str, probe_position: float | None) -> Request | None:
+        """None if the request cannot be read. It then stays in the file, for the next run."""
+        depth = 2 if probe_position is None else PROBE_DEPTH
+        rows = self._db.execute(_FIRST_IN_QUEUE, (key, depth)).fetchall()
+        row = rows[0] if probe_position is None else pick_probe(rows, _tries, probe_position)
+        rows.remove(row)
+        self._db.execute("UPDATE requests SET due = 0 WHERE id = ?", row[:1])
+        self._size -= 1
+        self._lengths[key] -= 1
+        if rows:
+            self._best_ranks[key] = rows[0][1]
+        else:
+            del self._best_ranks[key], self._lengths[key]
+        data = self._one("SELECT request FROM requests WHERE id = ?", row[0])
+        try:
+            request = request_from_dict(pickle.loads(data), spider=self._spider)
+        except Exception as error:
+            message = "A saved request for %s cannot be read, and stays in %s: %s"
+            logger.error(message, printable(key), self._path, printable(error))
+            return None
+        self._handed_out[request] = row[0]
+        return request
+
+    def done(self, request: Request) -> None:
+        if (row_id := self._handed_out.pop(request, None)) is not None:
+            self._db.execute("DELETE FROM requests WHERE id = ?", (row_id,))
+
+    def next_due(self) -> float:
+        return self._next_due
+
+    def release(self, now: float) -> Iterator[str]:
+        if self._next_due <= now:
+            where = "WHERE due > 0 AND due <= ?"
+            rows = self._db.execute(f"SELECT key, rank FROM requests {where}", (now,)).fetchall()
+            self._db.execute(f"UPDATE requests SET due = NULL {where}", (now,))
+            self._next_due = self._find_next_due()
+            for key, rank in rows:
+                self._note_queued(key, rank)
+                yield key
+
+    def lengths(self) -> Iterable[tuple[str, int]]:
+        return self._lengths.items()
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        with self._db:
+            self._db.execute("BEGIN")
+            yield
+
+    def close(self) -> None:
+        is_empty = not self._one("SELECT EXISTS (SELECT 1 FROM requests)")
+        self._db.close()
+        if is_empty:
+            self._path.unlink()
+
+    def _note_queued(self, key: str, rank: int) -> None:
+        self._best_ranks[key] = min(rank, self._best_ranks.get(key, rank))
+        self._lengths[key] += 1
+
+    def _find_next_due(self) -> float:
+        return self._one("SELECT min(due) FROM requests WHERE due > 0") or inf
+
+    def _one(self, query: str, *values: object) -> Any:
+        return self._db.execute(query, values).fetchone()[0]
+
+
+def _tries(row: tuple[int, int, int]) -> int:
+    return row[2]
+
+
+def _open(path: Path) -> sqlite3.Connection:
+    db = sqlite3.connect(path, isolation_level=None, timeout=0)
+    try:
+        db.execute("PRAGMA locking_mode = EXCLUSIVE")
+        (version,) = db.execute("PRAGMA user_version").fetchone()
+        if version not in (0, FORMAT):
+            raise FormatError.newer(str(path), version, FORMAT)
+        # Each change reaches the operating system at once, and so outlives a killed process.
+        db.execute("PRAGMA journal_mode = WAL")
+        db.execute("PRAGMA synchronous = NORMAL")
+        db.execute("PRAGMA wal_autocheckpoint = 10000")
+        if not version:
+            db.executescript(_SCHEMA)
+    except (FormatError, sqlite3.Error) as error:
+        db.close()
+        if isinstance(error, FormatError):
+            raise
+        hint = " Is another crawl using this JOBDIR?" if "locked" in str(error) else ""
+        raise FormatError(f"{path} cannot be opened: {error}.{hint}") from None
+    return db

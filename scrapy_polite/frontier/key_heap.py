@@ -1,0 +1,51 @@
+"""A queue of keys, in which a key can be moved at a cost of O(log keys)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from heapq import heapify, heappop, heappush
+from itertools import count
+from math import inf
+
+_Entry = tuple[float, int, str]
+
+
+class KeyHeap:
+    """Keys by a score, lowest first, and in turn where scores are equal."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, _Entry] = {}
+        self._heap: list[_Entry] = []  # with entries that were replaced, until they surface
+        self._turns = count()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._entries
+
+    def put(self, key: str, score: float) -> None:
+        if key not in self._entries or self._entries[key][0] != score:
+            entry = self._entries[key] = (score, next(self._turns), key)
+            heappush(self._heap, entry)
+            if len(self._heap) > 2 * len(self._entries) + 64:
+                self._heap = list(self._entries.values())
+                heapify(self._heap)
+
+    def discard(self, key: str) -> None:
+        self._entries.pop(key, None)
+
+    def lowest_score(self) -> float:
+        while self._heap and self._entries.get(self._heap[0][2]) is not self._heap[0]:
+            heappop(self._heap)
+        return self._heap[0][0] if self._heap else inf
+
+    def pop(self) -> str:
+        self.lowest_score()
+        key = heappop(self._heap)[2]
+        del self._entries[key]
+        return key
+
+    def pop_up_to(self, score: float) -> Iterator[str]:
+        while self.lowest_score() <= score:
+            yield self.pop()

@@ -1,0 +1,221 @@
+"""The frontier of one process, in memory or under JOBDIR."""
+
+from __future__ import annotations
+
+import logging
+import shutil
+from collections import Counter
+from collections.abc import Iterable
+from itertools import count
+from math import inf
+from pathlib import Path
+
+from scrapy import Request, Spider
+from scrapy.crawler import Crawler
+from scrapy.dupefilters import BaseDupeFilter
+from scrapy.utils.httpobj import urlparse_cached
+from scrapy.utils.job import job_dir
+from scrapy.utils.misc import build_from_crawler, load_object
+from twisted.internet.defer import Deferred
+
+from scrapy_polite._scrapy import stock_disk_requests
+from scrapy_polite.clock import Alarm
+from scrapy_polite.frontier.base import UNTHROTTLED, Frontier
+from scrapy_polite.frontier.disk_queues import DiskQueues, Unserializable
+from scrapy_polite.frontier.key_heap import KeyHeap
+from scrapy_polite.frontier.memory_queues import MemoryQueues
+from scrapy_polite.runtime import QUEUE_FILE
+from scrapy_polite.watch import LOOK_EVERY
+
+logger = logging.getLogger("scrapy_polite")
+
+# As in Scrapy, start requests go after the others of their priority.
+_AFTER_THE_REST = 2**60
+
+
+class Scheduler(Frontier):
+    """Replaces Scrapy's scheduler. Each key's requests wait here until the key is free."""
+
+    def __init__(self, crawler: Crawler) -> None:
+        super().__init__(crawler)
+        settings = crawler.settings
+        self.df: BaseDupeFilter = build_from_crawler(
+            load_object(settings["DUPEFILTER_CLASS"]), crawler
+        )
+        self._jobdir = job_dir(settings)
+        self._directions = {
+            (place, is_start): _direction(settings[f"SCHEDULER_{start}{place.upper()}_QUEUE"])
+            for place in ("memory", "disk")
+            for is_start, start in ((False, ""), (True, "START_"))
+        }
+        self._memory = MemoryQueues()
+        self._disk: DiskQueues | None = None
+        self._queues: list[MemoryQueues | DiskQueues] = [self._memory]
+        self._numbers = count(1)
+        # A key with requests is in at most one of these three. If in none, it awaits an answer.
+        self._unplaced: set[str] = set()
+        self._free = KeyHeap()
+        self._waiting = KeyHeap()
+        self._keys: set[str] = set()
+        self._given_up: set[str] = set()
+        self._alarm = Alarm(self._clock, lambda: self._crawl.engine.wake())
+
+    def open(self, spider: Spider) -> Deferred[None] | None:
+        self.spider = spider
+        if self._jobdir:
+            self._disk = disk = DiskQueues(Path(self._jobdir, QUEUE_FILE), spider)
+            self._queues.append(disk)
+            self._numbers = count(disk.last_number + 1)
+            self._take_over(Path(self._jobdir, "requests.queue"), disk)
+            self._unplaced = {key for key, _ in disk.lengths()}
+            self._keys.update(self._unplaced)
+            if len(disk):
+                logger.info("Resuming crawl (%d requests scheduled)", len(disk))
+        return self.df.open()
+
+    def close(self, reason: str) -> Deferred[None] | None:
+        self._alarm.cancel()
+        if self._disk is not None:
+            self._disk.close()
+        return self.df.close(reason)
+
+    def __len__(self) -> int:
+        return sum(map(len, self._queues))
+
+    def has_pending_requests(self) -> bool:
+        """Not counting the requests of given-up keys, which stay for another run."""
+        return len(self._keys) > len(self._given_up) or self._next_due() != inf
+
+    def enqueue_request(self, request: Request) -> bool:
+        if not request.dont_filter and self.df.request_seen(request):
+            self.df.log(request, self.spider)
+            return False
+        key, due = self._key_of(request), None
+        if (delay := self._take_delay(request)) > 0 and not self._is_cache_hit(request, key):
+            due = self._clock.seconds() + delay
+        self._count("enqueued", self._push(key, request, due))
+        if due is None:
+            self._queue_grew(key)
+        return True
+
+    def next_request(self) -> Request | None:
+        now = self._clock.seconds()
+        for queues in self._queues:
+            for key in queues.release(now):
+                self._queue_grew(key)
+        while self._unplaced:
+            self._place(self._unplaced.pop())
+        for key in list(self._waiting.pop_up_to(now)):
+            self._place(key)
+        while self._free and (self._gate is None or self._gate.spare_places() > 0):
+            if (request := self._pop(self._free.pop())) is not None:
+                return request
+        if (next_free := min(self._waiting.lowest_score(), self._next_due())) != inf:
+            self._alarm.ring_within(next_free - now)
+        return None
+
+    def unsaved_count(self) -> int:
+        return len(self._memory)
+
+    def queue_lengths(self) -> Iterable[tuple[str, int]]:
+        if self._disk is None or not len(self._memory):
+            return self._queues[-1].lengths()
+        return (Counter(dict(self._memory.lengths())) + Counter(dict(self._disk.lengths()))).items()
+
+    def _is_cache_hit(self, request: Request, key: str) -> bool:
+        return key == UNTHROTTLED and self._gate is not None and bool(self._runtime.route(request))
+
+    def _push(self, key: str, request: Request, due: float | None) -> str:
+        number = next(self._numbers)
+        if self._disk is not None:
+            try:
+                self._disk.push(key, request, self._order("disk", request, number), due, number)
+            except Unserializable as error:
+                self._note_unserializable(request, error)
+            else:
+                return self._disk.place
+        self._memory.push(key, request, self._order("memory", request, number), due)
+        return self._memory.place
+
+    def _order(self, place: str, request: Request, number: int) -> int:
+        if request.meta.get("is_start_request") and (direction := self._directions[place, True]):
+            return _AFTER_THE_REST + direction * number
+        return self._directions[place, False] * number
+
+    def _pop(self, key: str) -> Request | None:
+        queues = min(self._queues, key=lambda queues: queues.best_rank(key))
+        request = queues.pop(key, self._probe_position(key))
+        if request is not None:
+            self._count("dequeued", queues.place)
+            self._mark_out(request, key)
+        if self._best_rank(key) == inf:
+            self._keys.discard(key)
+        self._place(key)
+        return request
+
+    def _queue_grew(self, key: str) -> None:
+        if key not in self._keys:
+            self._keys.add(key)
+            self._place(key)
+        elif key in self._free:
+            self._free.put(key, self._best_rank(key))
+
+    def _place(self, key: str) -> None:
+        """Put a key among the free ones, or in the order of next free times."""
+        self._given_up.discard(key)
+        if key not in self._keys or key in self._out_by_key:
+            return
+        free_in, _, is_given_up = self._prospect(key)
+        if is_given_up:
+            self._given_up.add(key)
+        # No one tells us of another worker's answer, so that wait is left to the gate.
+        if free_in <= 0 or (free_in == inf and self._gate and self._gate.store.is_shared):
+            self._waiting.discard(key)
+            self._free.put(key, self._best_rank(key))
+            return
+        self._free.discard(key)
+        if free_in == inf:
+            self._waiting.discard(key)
+            return
+        self._waiting.put(key, self._clock.seconds() + free_in)
+        if self._gate and free_in > LOOK_EVERY:
+            self._gate.watch.add(key)
+
+    def _key_changed(self, key: str) -> None:
+        self._place(key)
+        if self._keys and not self._crawl.closing.has_begun:
+            self._crawl.engine.wake()
+
+    def _done(self, request: Request) -> None:
+        if self._disk is not None:
+            self._disk.done(request)
+
+    def _best_rank(self, key: str) -> float:
+        rank = self._memory.best_rank(key)
+        return rank if self._disk is None else min(rank, self._disk.best_rank(key))
+
+    def _next_due(self) -> float:
+        return min(queues.next_due() for queues in self._queues)
+
+    def _take_over(self, folder: Path, disk: DiskQueues) -> None:
+        """Move in the requests that Scrapy's own scheduler left."""
+        if not (folder / "active.json").exists():
+            return
+        with disk.all_or_nothing():
+            for request in stock_disk_requests(self.crawler, folder):
+                if request.meta.get("download_slot") == urlparse_cached(request).hostname:
+                    del request.meta["download_slot"]  # Scrapy wrote that, not the user
+                route, number = self._runtime.route(request), next(self._numbers)
+                delay, is_start = self._take_delay(request), request.meta.get("is_start_request")
+                due = self._clock.seconds() + delay if delay > 0 else None
+                order = number + _AFTER_THE_REST * bool(is_start)
+                disk.push(route.key if route else UNTHROTTLED, request, order, due, number)
+        (folder / "active.json").unlink()
+        shutil.rmtree(folder)
+
+
+def _direction(queue_class: str | type | None) -> int:
+    """1 for first in, first out; -1 for last in, first out; 0 for no queue."""
+    if not queue_class:
+        return 0
+    return 1 if any("Fifo" in kind.__name__ for kind in load_object(queue_class).__mro__) else -1
