@@ -74,6 +74,12 @@ class Journal:
         self._count("polite/exit_set_aside/count")
         logger.warning("Exit %s is set aside for %.0f s: %s", exit, seconds, printable(why))
 
+    def set_aside(self, request: Request | None, why: str, place: str) -> None:
+        """A request was taken out of the shared queue for good. None if it cannot be read."""
+        self._count("polite/set_aside/count")
+        what = printable(request or "A request")
+        logger.error("%s is set aside in %s, because %s", what, place, printable(why))
+
     def _count(self, name: str, count: int = 1) -> None:
         assert self._crawler.stats
         self._crawler.stats.inc_value(name, count)

@@ -1,0 +1,308 @@
+"""The frontier of a fleet, in Redis. No call to it is made on the loop."""
+
+from __future__ import annotations
+
+import logging
+import random
+import time
+from collections import deque
+from collections.abc import Iterable
+from functools import partial
+from importlib import import_module
+from math import inf
+from typing import Any
+
+from scrapy import Request, Spider, signals
+from scrapy.crawler import Crawler
+from scrapy.dupefilters import RFPDupeFilter as LocalDupeFilter
+from scrapy.exceptions import CloseSpider
+from scrapy.utils.defer import deferred_from_coro
+from scrapy.utils.misc import build_from_crawler, load_object
+from scrapy.utils.request import request_from_dict
+from scrapy_redis import picklecompat
+from scrapy_redis.dupefilter import RFPDupeFilter
+from scrapy_redis.queue import LifoQueue
+from scrapy_redis.spiders import RedisMixin
+from twisted.internet.defer import Deferred
+
+from scrapy_polite import meta
+from scrapy_polite.clock import Alarm
+from scrapy_polite.frontier.base import UNTHROTTLED, Frontier
+from scrapy_polite.frontier.exchange import Done, Exchange, Leased, Names, Push, Reply, Report
+from scrapy_polite.frontier.start_urls import StartUrls
+from scrapy_polite.stores.link import Link
+from scrapy_polite.stores.redis import Connection
+from scrapy_polite.throttle import STORE_LOST
+
+logger = logging.getLogger("scrapy_polite")
+
+QUEUE_LOST = "polite_queue_lost"
+MOST_WANTED = 32
+# How often a worker with room to spare looks for work that others have queued.
+POLL_EVERY = 0.4
+# News that can wait this long shares a call with whatever comes next.
+GATHER_FOR = 0.02
+# The worker that last used a key wakes this much later for it, so that its peers get their share.
+HANDICAP = 0.002
+# A request that would wait longer than this at the gate goes back, for any worker to take.
+MOST_GATE_WAIT = 2.0
+# How long a key stays with this worker while it awaits an answer, unless it says more.
+AWAITING_ANSWER = 1.0
+
+
+class RedisScheduler(Frontier):
+    """Replaces scrapy-redis's scheduler, and keeps its settings. Delivery is at least once."""
+
+    def __init__(self, crawler: Crawler) -> None:
+        super().__init__(crawler)
+        serializer = crawler.settings["SCHEDULER_SERIALIZER"] or picklecompat
+        self._serializer = import_module(serializer) if isinstance(serializer, str) else serializer
+        self._connection = Connection.from_settings(crawler.settings)
+        self._logs_unserializable = True  # other workers cannot take it, and nothing saves it
+        self._at_hand: deque[Request] = deque()
+        self._leases: dict[Request, str] = {}
+        self._unconfirmed = 0
+        self._latest: Reply | None = None
+        self._has_lost_queue = False
+        self._start_urls: StartUrls | None = None
+        self._is_open = False
+        crawler.signals.connect(self._start, signals.spider_opened)
+
+    def open(self, spider: Spider) -> None:
+        settings, config = self.crawler.settings, self._runtime.config
+        self.spider = spider
+        self.df = _dupefilter(self.crawler, spider)
+        # Only with this one can marking a request as seen and queueing it be one step.
+        self._is_df_in_script = type(self.df).request_seen is RFPDupeFilter.request_seen
+        names = Names.of(settings, config.store_prefix, spider.name)
+        queue_class = load_object(settings["SCHEDULER_QUEUE_CLASS"] or object)
+        self._exchange = Exchange(
+            self._connection,
+            names._replace(seen=self.df.key) if self._is_df_in_script else names,
+            None if self._is_df_in_script else self.df,
+            {
+                "lease": config.lease,
+                "persist": settings.getbool("SCHEDULER_PERSIST"),
+                "flush": settings.getbool("SCHEDULER_FLUSH_ON_START"),
+                "lifo": issubclass(queue_class, LifoQueue),
+            },
+        )
+        self._link = Link(
+            f"The queue in {self._connection.name}",
+            self._work,
+            self._connection.close,
+            self._clock,
+            config.keys.default.rule.give_up_after,
+            partial(self._runtime.stop, STORE_LOST),
+        )
+        self._send = Alarm(self._clock, self._link.nudge)
+        if isinstance(spider, RedisMixin) and spider.server is not None:
+            self._start_urls = StartUrls(spider)
+
+    def close(self, reason: str) -> Deferred[None]:
+        return deferred_from_coro(self._close())
+
+    def __len__(self) -> int:
+        in_redis = self._latest.total - len(self._leases) if self._latest else 0
+        return max(in_redis, 0) + self._unconfirmed + len(self._at_hand)
+
+    def has_pending_requests(self) -> bool:
+        """True also while a peer holds a lease, and while Redis cannot be asked."""
+        if self._latest is None or self._link.is_away:
+            return True
+        return bool(self._latest.pending or self._unconfirmed or self._at_hand or self._start_urls)
+
+    def enqueue_request(self, request: Request) -> bool:
+        """Whether it is a duplicate is known only later, and request_dropped is sent then."""
+        push = Push(request, b"", self._key_of(request), self._take_delay(request))
+        try:
+            data = self._serializer.dumps(request.to_dict(spider=self.spider))
+            push.data = data.encode() if isinstance(data, str) else data
+        except Exception as error:
+            self._note_unserializable(request, error)
+            meta.delay_until(request, self._clock.seconds() + push.delay)
+        if not request.dont_filter and self._is_df_in_script:
+            push.fingerprint = self.df.request_fingerprint(request)
+        push.needs_check = not request.dont_filter and not self._is_df_in_script
+        self._push(push)
+        return True
+
+    def next_request(self) -> Request | None:
+        if self._at_hand:
+            request = self._at_hand.popleft()
+            self._count("dequeued", "redis" if request in self._leases else "memory")
+            return request
+        crawl = self._crawl
+        room = crawl.engine.concurrency - crawl.engine.active + len(crawl.room)
+        room = min(room, self._gate.spare_places() if self._gate else inf, MOST_WANTED)
+        was_full, self._exchange.want = not self._exchange.want, max(int(room), 0)
+        latest = self._latest
+        if was_full and room > 0 and latest:
+            self._tell_within(0 if latest.free_keys else min(latest.next_in or inf, POLL_EVERY))
+        return None
+
+    def unsaved_count(self) -> int:
+        if self._crawl.is_queue_saved or (self._latest and self._latest.peers):
+            return sum(request not in self._leases for request in self._at_hand)
+        return len(self)
+
+    def queue_lengths(self) -> Iterable[tuple[str, int]]:
+        return ()  # only Redis knows, and `scrapy polite status` asks it
+
+    def _start(self) -> None:
+        self._is_open = True
+        self._link.nudge()
+
+    async def _close(self) -> None:
+        self._is_open = False
+        self._send.cancel()
+        for request in self._at_hand:
+            self._passed(request)
+        self._exchange.is_leaving = True
+        await self._link.close()
+        if self._unconfirmed:
+            logger.warning(
+                "Redis is away, and %d requests did not reach it. Those that came from a callback "
+                "will come again, since the request before them is still leased.",
+                self._unconfirmed,
+            )
+
+    def _push(self, push: Push) -> None:
+        self._unconfirmed += 1
+        self._exchange.outbox.append(push)
+        self._tell_within(0)
+
+    def _tell_within(self, seconds: float) -> None:
+        if self._is_open:
+            self._send.ring_within(seconds)
+
+    def _key_changed(self, key: str) -> None:
+        free_in, _, is_given_up = self._prospect(key)
+        is_long = MOST_GATE_WAIT < free_in < inf or is_given_up
+        if out := self._out_by_key.get(key):
+            if not is_long:
+                if self._is_open:
+                    self._crawl.engine.wake()  # a place that it held at the gate may be free
+                return
+            for request in list(out):
+                self._recall(request)
+        if is_long and self._gate:
+            self._gate.watch.add(key)
+        free_at = time.monotonic() + (AWAITING_ANSWER if free_in == inf else free_in)
+        self._exchange.outbox.append(Report(key, free_at, is_given_up, self._probe_position(key)))
+        if free_in != inf:
+            self._tell_within(min(free_in, GATHER_FOR))
+
+    def _recall(self, request: Request) -> None:
+        trips = self._crawl.trips
+        if trips and request in self._leases and (trip := trips.get(request)):
+            trips.gate.recall(trip)
+
+    def _done(self, request: Request) -> None:
+        if (lease := self._leases.pop(request, None)) is not None:
+            self._exchange.outbox.append(Done(lease))
+            self._tell_within(GATHER_FOR)
+
+    def _work(self) -> float | None:
+        """Runs in the link's thread. Returns how long it may rest."""
+        exchange = self._exchange
+        while not exchange.has_left:
+            reply = exchange.sync()
+            is_hungry = exchange.want > 0 or not reply.pending
+            if self._start_urls is not None and is_hungry and not exchange.is_leaving:
+                self._start_urls.fetch(is_urgent=not reply.pending)
+            self._link.tell_loop(self._receive, reply)
+            if not (exchange.is_leaving or exchange.is_behind):
+                return self._rest_after(reply)
+        return None
+
+    def _rest_after(self, reply: Reply) -> float:
+        rest = min(POLL_EVERY * random.uniform(0.5, 1.5), self._runtime.config.lease / 4)
+        if self._exchange.want and reply.free_keys:
+            return 0.0
+        if self._exchange.want and reply.next_in is not None:
+            return min(rest, reply.next_in + (HANDICAP if reply.had_news and reply.peers else 0))
+        return rest
+
+    def _receive(self, reply: Reply) -> None:
+        self._unconfirmed -= len(reply.pushes)
+        for push in reply.pushes:
+            self._confirm(push)
+        if not self._is_open:
+            return
+        if self._latest is None and reply.total:
+            logger.info("Resuming crawl (%d requests scheduled)", reply.total)
+        self._latest = reply
+        self._report_trouble(reply)
+        for leased in reply.leased:
+            self._accept(leased)
+        for kind, data in reply.inherited:
+            request = self._decode(data)
+            key = self._key_of(request) if request else UNTHROTTLED
+            self._push(Push(request, data, key, inherited=kind))
+        if self._gate:
+            for key in reply.held_keys:
+                self._gate.watch.add(key)
+        if not self._crawl.closing.has_begun:
+            self._crawl.engine.wake()
+        if self._start_urls is not None:
+            self._start_urls.schedule()
+
+    def _confirm(self, push: Push) -> None:
+        request = push.request
+        if push.inherited or request is None:
+            self._exchange.wants_inherited = True
+        elif push.is_duplicate:
+            self.df.log(request, self.spider)
+            self.crawler.signals.send_catch_log(
+                signals.request_dropped, request=request, spider=self.spider
+            )
+        else:
+            self._count("enqueued", "redis" if push.data else "memory")
+            if not push.data:
+                self._at_hand.append(request)
+
+    def _accept(self, leased: Leased) -> None:
+        if (request := self._decode(leased.data)) is None:
+            self._exchange.outbox.append(Done(leased.id, is_readable=False))
+            self._key_changed(leased.key)
+            return
+        self._leases[request] = leased.id
+        self._mark_out(request, leased.key)
+        self._at_hand.append(request)
+
+    def _decode(self, data: bytes) -> Request | None:
+        try:
+            return request_from_dict(self._serializer.loads(data), spider=self.spider)
+        except Exception as error:
+            self._note_set_aside(None, f"it cannot be read: {error}")
+            return None
+
+    def _report_trouble(self, reply: Reply) -> None:
+        if reply.reclaimed:
+            logger.warning("Took back %d requests from a worker that fell silent", reply.reclaimed)
+        for data in reply.set_aside:
+            if request := self._decode(data):
+                self._note_set_aside(request, "three workers died while they held it")
+        if reply.was_emptied:
+            self._has_lost_queue = True
+            logger.error("Redis has lost the queue. Turn on its persistence: appendonly yes")
+
+    def _note_set_aside(self, request: Request | None, why: str) -> None:
+        self._runtime.journal.set_aside(request, why, f"{self._exchange.names.prefix}set_aside")
+
+    def _spider_idle(self) -> None:
+        if self._has_lost_queue:
+            raise CloseSpider(QUEUE_LOST)
+        super()._spider_idle()
+
+
+def _dupefilter(crawler: Crawler, spider: Spider) -> Any:
+    kind = load_object(crawler.settings["DUPEFILTER_CLASS"])
+    if kind is LocalDupeFilter:  # Scrapy's default, which each worker would keep to itself
+        kind = RFPDupeFilter
+    return (
+        kind.from_spider(spider)
+        if hasattr(kind, "from_spider")
+        else build_from_crawler(kind, crawler)
+    )

@@ -1,0 +1,45 @@
+"""Feeds a RedisSpider its start URLs from the link's thread.
+
+By itself it reads them on the loop, which a frozen Redis would stall, and only when idle, which a
+worker never is while a held key has a queue.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from redis import RedisError
+
+FETCH_EVERY = 1.0
+
+
+class StartUrls:
+    def __init__(self, spider: Any) -> None:
+        self._spider = spider
+        self._fetch_data = spider.fetch_data
+        self._fetched: deque[bytes] = deque()
+        self._fetched_at = 0.0
+        spider.fetch_data = self._take
+        spider.count_size = lambda _key: len(self._fetched)
+
+    def __bool__(self) -> bool:
+        return bool(self._fetched)
+
+    def fetch(self, *, is_urgent: bool) -> None:
+        """Blocks."""
+        if not self._fetched and (is_urgent or time.monotonic() - self._fetched_at > FETCH_EVERY):
+            self._fetched_at = time.monotonic()
+            with suppress(RedisError):  # the next exchange reports it
+                spider = self._spider
+                self._fetched.extend(self._fetch_data(spider.redis_key, spider.redis_batch_size))
+
+    def schedule(self) -> None:
+        if self._fetched:
+            self._spider.spider_idle_start_time = int(time.time())
+            self._spider.schedule_next_requests()
+
+    def _take(self, _key: str, _count: int) -> list[bytes]:
+        return [self._fetched.popleft() for _ in range(len(self._fetched))]
