@@ -125,7 +125,9 @@ def _hold(
     stated = hints.wait or 0.0
     length = stated or flat or 0.0
     if is_overload:
-        length += rest + min(2 * answer.took, rule.max_delay)
+        # max_delay caps all that we compute, and nothing that the user or the site states.
+        room = rule.max_delay if stated else max(rule.max_delay - length, 0)
+        length += rule.extra_rest + min(rest - rule.extra_rest + 2 * answer.took, room)
     if stated:
         cause = "retry-after" if stated == hints.retry_after else "quota"
     else:
