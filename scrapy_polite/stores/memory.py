@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import json
+import logging
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -10,6 +13,8 @@ from scrapy_polite.policy.state import KeyState
 from scrapy_polite.stores import codec
 from scrapy_polite.stores.base import Change, Store, T
 from scrapy_polite.stores.table import StateTable
+
+logger = logging.getLogger(__name__)
 
 STATE_FILE = "polite-state.jsonl"
 
@@ -34,9 +39,7 @@ class MemoryStore(Store):
             if new is not old:
                 self._states.put(key, new, now)
                 if self._file and new.hold is not old.hold:
-                    # Written at once, so that a hold outlives even a process that is killed.
-                    with self._file.open("a", encoding="ascii") as file:
-                        file.write(_line(key, new))
+                    _append(self._file, key, new)
         then(result)
 
     def peek(self, key: str) -> KeyState | None:
@@ -64,11 +67,29 @@ def _line(key: str, state: KeyState) -> str:
     return codec.encode(state._replace(lanes=()), key=key) + "\n"
 
 
+def _append(path: Path, key: str, state: KeyState) -> None:
+    """Written at once, so that a hold outlives even a process that is killed."""
+    try:
+        with path.open("a", encoding="ascii") as file:
+            file.write(_line(key, state))
+    except OSError as error:
+        logger.warning("A hold could not be saved, so only this run knows of it: %s", error)
+
+
+def _is_torn(line: bytes) -> bool:
+    if line.endswith(b"\n"):
+        return False
+    try:
+        json.loads(line)
+    except ValueError:
+        return True
+    return False
+
+
 def _load(path: Path) -> Iterator[tuple[str, KeyState]]:
     """A later line replaces an earlier one. A last line that a crash tore is passed over."""
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
-            is_torn = not line.endswith(b"\n") and line.count(b"{") != line.count(b"}")
-            if line.strip() and not is_torn:
+            if line.removeprefix(BOM_UTF8).strip() and not _is_torn(line):
                 state, record = codec.decode_labelled(line, f"Line {number} of {path}")
                 yield str(record.get("key")), state
