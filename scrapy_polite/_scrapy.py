@@ -26,6 +26,7 @@ from scrapy.http import Response
 from scrapy.utils.deprecate import argument_is_required
 from scrapy.utils.httpobj import urlparse_cached
 from scrapy.utils.misc import build_from_crawler, load_object
+from twisted.internet.defer import Deferred
 
 logger = logging.getLogger(__name__)
 
@@ -90,13 +91,17 @@ class Engine:
         engine: Any = crawler.engine
         for path in _REQUIRED:
             _require(engine, path, "ExecutionEngine")
+        self.middlewares: tuple[Any, ...] = tuple(engine.downloader.middleware.middlewares)
+        # Checked before anything is hooked, so that a refusal leaves the engine able to close.
+        if robots := self.middleware(RobotsTxtMiddleware):
+            for path in ("_parsers", "robot_parser"):
+                _require(robots, path, "RobotsTxtMiddleware")
         self._engine = engine
         self._slot = engine._slot
         self._downloader = engine.downloader
         self._listener = listener
         self._scheduled: set[Request] = set()
         self.scheduler: Any = self._slot.scheduler
-        self.middlewares: tuple[Any, ...] = tuple(self._downloader.middleware.middlewares)
         self.wake: Callable[[], None] = self._slot.nextcall.schedule
         self._hook_scheduler()
         self._hook_downloader()
@@ -138,6 +143,8 @@ class Engine:
         def next_scheduled_request() -> Request | None:
             request: Request | None = next_request()
             if request is not None:
+                if request in self._scheduled:
+                    request = request.copy()  # yielded twice, and all tracking is by identity
                 self._scheduled.add(request)
             return request
 
@@ -206,16 +213,29 @@ class Slots:
             slot.lastseen -= pace
             slot.close()
         except (AttributeError, TypeError) as error:
-            self._is_usable = False
-            logger.warning(
-                "Scrapy's downloader slots are out of reach (%s). Every limit still holds, but "
-                "slots will not show the pace, and may add a delay of their own.",
-                error,
-            )
+            self._do_without(error)
 
     def show(self, name: str, pace: float) -> None:
-        if self._is_usable and (slot := self._downloader.slots.get(name)) is not None:
-            slot.delay = pace
+        try:
+            if self._is_usable and (slot := self._downloader.slots.get(name)) is not None:
+                slot.delay = pace
+        except (AttributeError, TypeError) as error:
+            self._do_without(error)
+
+    def _do_without(self, error: Exception) -> None:
+        self._is_usable = False
+        logger.warning(
+            "Scrapy's downloader slots are out of reach (%s). Every limit still holds, but "
+            "slots will not show the pace, and may add a delay of their own.",
+            error,
+        )
+
+
+def spider_download_delay(crawler: Crawler) -> float:
+    """Scrapy 2.14 reads this attribute in the slot. Later versions copy it to DOWNLOAD_DELAY."""
+    if hasattr(crawler, "_apply_deprecated_spider_attr"):
+        return 0.0
+    return float(getattr(crawler.spider, "download_delay", None) or 0)
 
 
 def earlier_request_hooks(crawler: Crawler, earlier: list[Any]) -> list[Callable[[Request], Any]]:
@@ -250,11 +270,13 @@ class RobotsParsers:
     """Scrapy's table of robots.txt files, and the place where pages wait for one."""
 
     def __init__(self, middleware: Any, wait: Callable[[Request], Awaitable[Any]]) -> None:
-        for path in ("_parsers", "robot_parser"):
-            _require(middleware, path, "RobotsTxtMiddleware")
         self._parsers: dict[str, Any] = middleware._parsers
         self.get: Callable[[Request], Awaitable[Any]] = middleware.robot_parser
         middleware.robot_parser = wait
+
+    def underway(self) -> list[str]:
+        """The netlocs whose robots.txt is on its way."""
+        return [netloc for netloc, found in self._parsers.items() if isinstance(found, Deferred)]
 
     def has(self, request: Request) -> bool:
         return urlparse_cached(request).netloc in self._parsers

@@ -63,7 +63,7 @@ class Crawl:
         self.on_passed: Callable[[Request], None] = lambda _: None
         self._is_watching_tries = False
 
-        if self.cache and runtime.retry:
+        if self.cache:
             cache.hide_from_retries(self.cache)
         if robots_middleware and self.trips:
             crawler.signals.connect(self.robots.response_received, signals.response_received)
@@ -105,12 +105,26 @@ class Crawl:
             raise Throttled(self.key_of(request), "closing", left)
         return delay > 0
 
+    async def regain_place(self, request: Request) -> None:
+        """For a request that has slept, and that no gate will count. May raise Throttled."""
+        if self.engine.is_scheduled(request):
+            await self.room.regain_place(request)
+            if self.closing.has_begun:
+                raise Throttled(self.key_of(request), "closing", 0)
+
     async def admit_without_throttle(self, request: Request) -> Request | None:
+        spider = self.runtime.crawler.spider
+        assert spider
+        # The retry middleware comes before the cache, whose hits are not to wait.
+        if (
+            self.cache
+            and meta.has_delay(request)
+            and cache.will_answer(self.cache, spider, request)
+        ):
+            meta.take_notes(request)
         try:
-            await self.wait_out_delay(request)
-            if self.engine.is_scheduled(request) and not self.closing.has_begun:
-                await self.room.regain_place(request)
-                await self.wait_out_delay(request)  # closing may have begun meanwhile
+            if await self.wait_out_delay(request):
+                await self.regain_place(request)
         except Throttled as refusal:
             return await self.turn_away(request, refusal)
         meta.take_notes(request)

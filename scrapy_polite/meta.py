@@ -33,11 +33,15 @@ def delay_until(request: Request, moment: float) -> None:
     request.meta[_NOT_BEFORE] = moment
 
 
+def has_delay(request: Request) -> bool:
+    return DELAY in request.meta or _NOT_BEFORE in request.meta
+
+
 def take_delay(request: Request, now: float) -> float:
     """Return the seconds that the request has yet to wait, and make them the caller's to keep."""
-    meta = request.meta
-    if DELAY not in meta and _NOT_BEFORE not in meta:
+    if not has_delay(request):
         return 0.0
+    meta = request.meta
     asked = values.seconds(f"The meta key {DELAY}", meta.get(DELAY) or 0)
     meta.pop(DELAY, None)
     return max(asked, float(meta.pop(_NOT_BEFORE, now)) - now)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import random
+from math import inf
 from typing import Any
 
 from scrapy import Request, Spider
@@ -34,17 +35,18 @@ def get_retry_request(
     spider: Spider,
     reason: Reason = "unspecified",
     wait: float | None = None,
-    max_retry_times: int | None = None,
-    priority_adjust: int | None = None,
+    **options: Any,
 ) -> Request | None:
     """Return a retry that waits out its backoff, or None if the request has no tries left.
 
-    It is Scrapy's function of the same name, for callbacks and errbacks. The retry waits for
-    *wait* seconds instead if that is longer.
+    It is Scrapy's function of the same name, for callbacks and errbacks, and takes its *options*,
+    such as ``max_retry_times``. The retry waits for *wait* seconds instead if that is longer.
     """
     at_least = values.seconds("wait", wait or 0)
     runtime = Runtime.of(spider.crawler)
-    retry = _count_try(runtime, request, reason, max_retry_times, priority_adjust)
+    if not (runtime.retry or runtime.throttle):
+        logger.warning("Neither middleware of scrapy-polite is on, so the retry will not wait")
+    retry = _count_try(runtime, request, reason, **options)
     return retry and _back_off(runtime, retry, at_least)
 
 
@@ -56,6 +58,7 @@ class BackoffRetryMiddleware:
         if not settings.getbool("RETRY_ENABLED"):
             raise NotConfigured
         values.whole_number("RETRY_TIMES", settings["RETRY_TIMES"])
+        values.whole_number("RETRY_PRIORITY_ADJUST", settings["RETRY_PRIORITY_ADJUST"], -inf)
         if isinstance(level := settings["RETRY_GIVE_UP_LOG_LEVEL"], str):
             values.one_of("RETRY_GIVE_UP_LOG_LEVEL", level, _LOG_LEVELS)
         self._runtime = Runtime.of(crawler)
@@ -137,34 +140,23 @@ class BackoffRetryMiddleware:
     def _next_try(
         self, request: Request, reason: Reason, max_retry_times: int | None = None
     ) -> Request | None:
-        return _count_try(self._runtime, request, reason, max_retry_times)
+        return _count_try(self._runtime, request, reason, max_retry_times=max_retry_times)
 
 
 _LOG_LEVELS = ("CRITICAL", "FATAL", "ERROR", "WARNING", "WARN", "INFO", "DEBUG", "NOTSET")
+_META_OPTIONS = ["priority_adjust"] + ["give_up_log_level"] * HAS_GIVE_UP_LOG_LEVEL
 
 
 def _count_try(
-    runtime: Runtime,
-    request: Request,
-    reason: Reason,
-    max_retry_times: int | None = None,
-    priority_adjust: int | None = None,
+    runtime: Runtime, request: Request, reason: Reason, **options: Any
 ) -> Request | None:
     """Scrapy does the counting, so its limits, log lines and retry/* stats stay as they are."""
-    options: dict[str, Any] = {}
-    if HAS_GIVE_UP_LOG_LEVEL:
-        options["give_up_log_level"] = request.meta.get("give_up_log_level")
-    if priority_adjust is None:
-        priority_adjust = request.meta.get("priority_adjust")
-    assert runtime.crawler.spider
-    return stock.get_retry_request(
-        request,
-        spider=runtime.crawler.spider,
-        reason=reason,
-        max_retry_times=max_retry_times,
-        priority_adjust=priority_adjust,
-        **options,
-    )
+    for name in _META_OPTIONS:
+        if options.get(name) is None and name in request.meta:
+            options[name] = request.meta[name]
+    spider = runtime.crawler.spider
+    assert spider
+    return stock.get_retry_request(request, spider=spider, reason=reason, **options)
 
 
 def _back_off(runtime: Runtime, retry: Request, at_least: float) -> Request:

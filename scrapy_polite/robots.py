@@ -46,7 +46,14 @@ class Robots:
         self._fetches: dict[str, Fetch] = {}
         self._refusals: dict[Request, Throttled] = {}
         self._delays: dict[str, dict[str, RobotsDelays]] = {}  # by host, then by port
+        self._to_ask_again: set[str] = set()
         self._parsers = RobotsParsers(middleware, self._wait_for_parser) if middleware else None
+        # A download from a pipeline's open_spider has asked for its robots.txt before we exist.
+        for netloc in self._parsers.underway() if self._parsers else ():
+            request = Request(f"http://{netloc}/")
+            host = urlparse_cached(request).hostname or ""
+            fetch = self._fetches[netloc] = Fetch(host, netloc, has_direct_page=True)
+            deferred_from_coro(self._fetch(request, fetch))
 
     def fetch_of(self, request: Request) -> Fetch | None:
         """The fetch, if *request* is Scrapy's own request for a robots.txt or a redirect of it."""
@@ -76,6 +83,9 @@ class Robots:
     async def _wait_for_parser(self, request: Request) -> Any:
         assert self._parsers
         url = urlparse_cached(request)
+        if url.netloc in self._to_ask_again:
+            self._to_ask_again.remove(url.netloc)
+            self._parsers.forget(request)
         fetch = self._fetches.get(url.netloc)
         if fetch is None and self._parsers.has(request):
             return await self._parsers.get(request)
@@ -92,12 +102,14 @@ class Robots:
         assert self._parsers
         parser, failure = None, None
         try:
+            await self._parsers.get(request)
+            # Of those that wait on one fetch, Scrapy gives only the first the parser.
             parser = await self._parsers.get(request)
         except Exception as error:
             failure = error
         del self._fetches[fetch.netloc]
         if fetch.refusal or failure:
-            self._parsers.forget(request)
+            self._to_ask_again.add(fetch.netloc)
         for page, arrival in fetch.pages.items():
             if fetch.refusal:
                 self._refusals[page] = Throttled(*fetch.refusal.args)

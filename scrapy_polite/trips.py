@@ -50,9 +50,9 @@ class Trips:
         self._trips: dict[Request, Trip] = {}
         self._results: dict[Request, Response | Exception] = {}
         self._chosen_slots: dict[Request, Any] = {}
-        self.gate = Gate(
-            runtime.config, store, self._clock, runtime.journal, lambda: engine.concurrency
-        )
+        self._unthrottled: set[Request] = set()
+        self._spider_delay = _scrapy.spider_download_delay(runtime.crawler)
+        self.gate = Gate(runtime.config, store, self._clock, runtime.journal, self._places)
         self.gate.on_change.append(self._key_changed)
 
     def get(self, request: Request) -> Trip | None:
@@ -95,11 +95,9 @@ class Trips:
             with self._sender.through(exit, request) if exit else nullcontext():
                 response = await self._crawl.closing.transfer(request, send)
         except Exception as error:
-            self._results[request] = error
+            self._transferred(trip, error, began)
             raise
-        finally:
-            trip.took = self._clock.seconds() - began
-        self._results[request] = response
+        self._transferred(trip, response, began)
         return response
 
     def settle(self, request: Request, result: Response | Exception | None) -> Request | None:
@@ -112,9 +110,22 @@ class Trips:
         real = self._results.pop(request, None)
         if isinstance(real, Exception) or not isinstance(result, Response) or is_cached(result):
             result = real
-        if result is None:
+        if result is not None:
+            return self._settle(trip, result)
+        if trip.sent_at is None:  # or else its transfer is still running, and will settle it
             self._give_lane_back(trip)
-            return None
+        return None
+
+    def _transferred(self, trip: Trip, result: Response | Exception, began: float) -> None:
+        trip.took = self._clock.seconds() - began
+        if self._trips.get(trip.request) is trip:
+            self._results[trip.request] = result
+        elif not trip.reading:  # its caller cancelled the download, but the site still got it
+            self._settle(trip, result)
+
+    def _settle(self, trip: Trip, result: Response | Exception) -> Request | None:
+        assert isinstance(trip.outcome, Go)
+        request = trip.request
         if trip.took is None:  # a later middleware fetched it by its own means
             trip.took = max(self.gate.store.now() - trip.outcome.departed, 0)
         if self._blames_exit(trip, trip.outcome.exit, result):
@@ -136,20 +147,30 @@ class Trips:
         self.settle(request, None)
         if trip := self._trips.pop(request, None):
             self.gate.recall(trip)
+        elif request in self._unthrottled:
+            self._unthrottled.remove(request)
+            self.gate.changed(self._crawl.key_of(request))  # a line may be waiting for its place
+
+    def _places(self) -> float:
+        return self._crawl.engine.concurrency - len(self._unthrottled)
 
     def _new_trip(self, request: Request, route: Route, exit_faults: int) -> Trip:
         crawl, terms = self._crawl, route.terms
-        floors = {}
+        floors, is_robots = {}, bool(crawl.robots.fetch_of(request))
         if route.slot_delay and route.slot != route.key:
             floors[route.slot] = Pace(route.slot_delay, "interval")
+        elif self._spider_delay and not route.slot_delay:
+            floors[route.key] = Pace(self._spider_delay, "interval")
         host = urlparse_cached(request).hostname or ""
-        if crawl_delay := crawl.robots.crawl_delay(host, request):
-            floors[host] = max(floors.get(host, Pace()), Pace(crawl_delay, "crawl-delay"))
+        # A Crawl-delay counts from the robots.txt that states it, whichever key that draws on.
+        if (crawl_delay := crawl.robots.crawl_delay(host, request)) or is_robots:
+            pace = Pace(crawl_delay, "crawl-delay") if crawl_delay else Pace()
+            floors[host] = max(floors.get(host, pace), pace)
         exits = () if terms.exits and _scrapy.has_own_proxy(request) else terms.exits
         if exits and terms.pool:
             self._sender.check_request(request)
         trip = Trip(request, route, meta.tries(request), floors, exits, exit_faults)
-        if terms.rule.max_wait and not crawl.robots.fetch_of(request):
+        if terms.rule.max_wait and not is_robots:
             trip.deadline = self._clock.seconds() + terms.rule.max_wait
             crawl.on_passed(request)
         if crawl.closing.has_begun and crawl.last_moment(request) < trip.deadline:
@@ -163,6 +184,7 @@ class Trips:
             raise Throttled(trip.route.key, trip.deadline_reason, 0)
         self.gate.enter(trip, at_front=at_front)
         if trip.is_in_line:
+            trip.has_waited |= self.gate.spare_places() < 0
             trip.decided = Deferred()
             await self._crawl.room.park(trip.request, trip.decided)
         if isinstance(trip.outcome, Throttled):
@@ -176,8 +198,11 @@ class Trips:
     async def _admit_unthrottled(
         self, request: Request, has_slept: bool
     ) -> Request | Response | None:
-        if has_slept and (instead := await self._refresh(request, None)) is not None:
-            return instead
+        if has_slept:
+            await self._crawl.regain_place(request)
+            if (instead := await self._refresh(request, None)) is not None:
+                return instead
+        self._unthrottled.add(request)
         # A slot of its own, since the key's slot holds the key's pace.
         self._open_slot(request, f"{self._crawl.key_of(request)} (unthrottled)", 0.0, 1)
         return None

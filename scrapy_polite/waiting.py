@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, TypeVar
 
 from scrapy import Request
@@ -33,30 +32,32 @@ class WaitingRoom:
         return len(self._parked)
 
     def freed_places(self) -> int:
+        # A request that waits only for a place has a claim on it before any in the scheduler.
         uncapped = len(self._uncapped)
-        return int(min(len(self._parked) - uncapped, self._most_parked)) + uncapped
+        capped = len(self._parked) - len(self._wanting_place) - uncapped
+        return int(min(capped, self._most_parked)) + uncapped
 
     async def park(self, request: Request, until: Deferred[T]) -> T:
         """Give the request's CONCURRENT_REQUESTS place back while it waits."""
         self._parked.add(request)
         self.place_freed()
         self._engine.wake()
-        try:
-            return await maybe_deferred_to_future(until)
-        finally:
-            self._parked.discard(request)
+        # In a callback, since asyncio resumes us only after the engine may have filled the place.
+        return await maybe_deferred_to_future(until.addBoth(self._unpark, request))
 
     async def sleep(self, request: Request, seconds: float) -> float:
         """Return the seconds that are left, which are 0 unless the sleep was cut short."""
         timer, ends = after(self._clock, seconds), self._clock.seconds() + seconds
         self._asleep[request] = timer, ends
         try:
-            with suppress(CancelledError):
-                await self.park(request, timer)
-                return 0.0
+            await self.park(request, timer)
+        except CancelledError:
+            if request in self._asleep:
+                raise  # its caller cancelled the download
+            return max(ends - self._clock.seconds(), 0.0)
         finally:
-            del self._asleep[request]
-        return max(ends - self._clock.seconds(), 0.0)
+            self._asleep.pop(request, None)
+        return 0.0
 
     async def shelve(self, request: Request, key: str, seconds: float, *, is_capped: bool) -> None:
         """Sleep without keeping the spider open."""
@@ -69,7 +70,6 @@ class WaitingRoom:
             await self.sleep(request, seconds)
         finally:
             self.shelved -= 1
-            self._uncapped.discard(request)
             shelf.discard(request)
             if not shelf:
                 del self._shelves[key]
@@ -79,13 +79,13 @@ class WaitingRoom:
 
     def clear_shelf(self, key: str) -> None:
         for request in list(self._shelves.get(key, ())):
-            self._asleep[request][0].cancel()
+            self._wake(request)
 
     def cut_short(self, last_moment: Callable[[Request], float]) -> None:
         """Wake each request that would sleep past its last moment."""
-        for request, (timer, ends) in list(self._asleep.items()):
+        for request, (_, ends) in list(self._asleep.items()):
             if ends > last_moment(request):
-                timer.cancel()
+                self._wake(request)
         while self._wanting_place:
             self._give_place()
 
@@ -102,6 +102,15 @@ class WaitingRoom:
     def close(self) -> None:
         self._offer.cancel()
 
+    def _wake(self, request: Request) -> None:
+        if sleep := self._asleep.pop(request, None):
+            sleep[0].cancel()
+
+    def _unpark(self, result: Any, request: Request) -> Any:
+        self._parked.discard(request)
+        self._uncapped.discard(request)
+        return result
+
     def _unparked(self) -> int:
         return self._engine.active - len(self._parked)
 
@@ -110,6 +119,4 @@ class WaitingRoom:
             self._give_place()
 
     def _give_place(self) -> None:
-        request = next(iter(self._wanting_place))
-        self._parked.discard(request)
-        self._wanting_place.pop(request).callback(None)
+        self._wanting_place.pop(next(iter(self._wanting_place))).callback(None)
