@@ -1,0 +1,1 @@
+"""Measurements that are run by hand, each with ``python -m benchmarks.NAME``."""

@@ -1,0 +1,189 @@
+"""Finding a hidden limit: the real policy against models of limiters, on a virtual clock."""
+
+from __future__ import annotations
+
+import json
+
+import pytest
+
+from benchmarks.limiters import TokenBucket, Unlimited
+from benchmarks.simulation import (
+    HOUR,
+    LIMITERS,
+    Crawl,
+    Site,
+    crawl_nginx,
+    limited_site,
+    meets_target,
+)
+from scrapy_polite.hints import NO_HINTS, Hints, Quota
+from scrapy_polite.policy.answers import Answer, Kind, Reading
+from scrapy_polite.policy.learning import Learning, observe
+from scrapy_polite.policy.rule import Rule
+
+MINUTE = 60.0
+ONE_OF_EACH = ["bucket, no burst", "bucket, burst 5", "fixed window, 10 s", "sliding window, 60 s"]
+
+
+def unlimited_site() -> Site:
+    """The default rule sends it about one request a second."""
+    return Site(limiter=Unlimited(), latency=0.5)
+
+
+def settled_crawl(limiter: str = "sliding window, 10 s") -> Crawl:
+    """A crawl that has found a limit of one request a second."""
+    crawl = Crawl(limited_site(limiter, 1))
+    crawl.run(12 * MINUTE)
+    return crawl
+
+
+def fail_for(crawl: Crawl, seconds: float) -> None:
+    """Answer only 503s for that long, and go on to the first success."""
+    crawl.site.down_until = crawl.now + seconds
+    assert crawl.run(seconds).refused
+    crawl.run(pages=1)
+
+
+@pytest.mark.parametrize(
+    ("limiter", "rate"),
+    [*((limiter, 0.2) for limiter in LIMITERS), *((limiter, 1) for limiter in ONE_OF_EACH)],
+)
+def test_limit_is_found(limiter: str, rate: float) -> None:
+    """An hour's crawl runs near the limit and is seldom refused."""
+    tally = Crawl(limited_site(limiter, rate)).run(HOUR)
+    assert meets_target(tally, rate), tally
+
+
+@pytest.mark.parametrize(
+    ("rate", "burst", "status"), [(10, 10, 429), (20, 5, 503), (10, 0, 503), (50, 0, 429)]
+)
+def test_short_crawl_of_nginx(rate: int, burst: int, status: int) -> None:
+    """With a short pause, half a minute is enough to find the limit and use most of it."""
+    tally = crawl_nginx(rate, burst, seed=0, status=status)
+    assert tally.rate > 0.8 * rate
+    assert tally.refused <= 12
+
+
+@pytest.mark.parametrize(
+    "reading",
+    [
+        Reading(Kind.FINE, 200, NO_HINTS),
+        Reading(Kind.BROKEN, 500, NO_HINTS),
+        Reading(Kind.FAILED, 502, NO_HINTS),
+        Reading(Kind.REFUSED, 403, NO_HINTS),
+        Reading(Kind.OVERLOADED, 429, Hints(quotas=(Quota(remaining=0, reset=30),))),
+    ],
+)
+def test_other_answers_teach_nothing(reading: Reading) -> None:
+    """Until a 429 or 503 that states no quota, the very same state comes back."""
+    learning = Learning()
+    assert observe(Rule(), learning, Answer(reading, "lane", 1.0, 0.1), 1.1) is learning
+
+
+@pytest.mark.parametrize("seconds", [2, 5 * MINUTE])
+def test_one_stray_or_outage_sets_no_interval(seconds: float) -> None:
+    """One spell of 503s from a site with no limit costs only its holds."""
+    crawl = Crawl(unlimited_site())
+    crawl.run(MINUTE)
+    fail_for(crawl, seconds)
+    for _ in range(5):
+        assert crawl.state.learning.interval == 0
+        crawl.run(pages=20)
+
+
+@pytest.mark.parametrize("seconds", [2, 5 * MINUTE])
+def test_one_stray_or_outage_keeps_a_learned_interval(seconds: float) -> None:
+    """One spell of 503s leaves a pace that has long been accepted as it was."""
+    crawl = settled_crawl()
+    interval = crawl.state.learning.interval
+    fail_for(crawl, seconds)
+    assert crawl.state.learning.interval == interval
+
+
+def test_flapping_outage_is_got_over() -> None:
+    """Two outages with a few pages between look like a slow limit, but not for long."""
+    crawl = Crawl(unlimited_site())
+    usual = crawl.run(2 * MINUTE).rate
+    for _ in range(2):
+        fail_for(crawl, 2 * MINUTE)
+        crawl.run(pages=10)
+    crawl.run(10 * MINUTE)
+    assert crawl.run(2 * MINUTE).rate > 0.7 * usual
+
+
+@pytest.mark.parametrize("share", [0.01, 0.02])
+def test_chance_refusals_do_not_stall_the_crawl(share: float) -> None:
+    """503s that come at any rate leave a good part of the speed."""
+    crawl = Crawl(unlimited_site())
+    usual = crawl.run(2 * MINUTE).rate
+    crawl.site.stray_share = share
+    crawl.run(HOUR / 2)
+    assert crawl.run(HOUR / 2).rate > 0.3 * usual
+
+
+@pytest.mark.parametrize("limiter", ["bucket, burst 5", "sliding window, 10 s"])
+@pytest.mark.parametrize(("rate", "minutes"), [(0.3, 3), (2, 15)])
+def test_changed_limit_is_followed(limiter: str, rate: float, minutes: int) -> None:
+    """Minutes after a limit is lowered or raised, the crawl runs just under the new one."""
+    crawl = settled_crawl(limiter)
+    crawl.site.limiter.rate = rate
+    crawl.run(minutes * MINUTE)
+    tally = crawl.run(5 * MINUTE)
+    assert tally.rate > 0.85 * rate
+    assert tally.refused <= 3
+
+
+def test_lifted_limit_is_forgotten() -> None:
+    """A probe that meets no limit, however fast it goes, leaves nothing in the state."""
+    crawl = Crawl(Site(limiter=TokenBucket(100, 5), latency=0.0001), Rule(overload_pause=0.05))
+    crawl.run(1)
+    assert crawl.state.learning.interval
+    crawl.site.limiter = Unlimited()
+    crawl.run(pages=2000)
+    assert crawl.state.learning == Learning()
+
+
+@pytest.mark.parametrize("seconds", [2, 7, 20])
+def test_idle_time_is_not_taken_for_a_slow_limit(seconds: float) -> None:
+    """Hours with nothing to send, even straight after a refusal, hardly change the estimate."""
+    crawl = Crawl(limited_site("bucket, burst 5", 1))
+    for _ in range(3):
+        crawl.run(seconds)
+        crawl.idle(HOUR)
+    assert crawl.run(10 * MINUTE).rate > 0.9
+
+
+@pytest.mark.parametrize("max_load", [None, 400])
+@pytest.mark.parametrize("limiter", ["bucket, no burst", "fixed window, 10 s"])
+def test_several_lanes(limiter: str, max_load: float | None) -> None:
+    """The limit is found though requests leave together and are answered in any order."""
+    crawl = Crawl(limited_site(limiter, 1), Rule(max_load=max_load))
+    crawl.run(5 * MINUTE)
+    tally = crawl.run(10 * MINUTE)
+    assert tally.rate > 0.9
+    assert tally.refused <= 4
+
+
+@pytest.mark.parametrize("limiter", ["bucket, burst 5", "fixed window, 60 s"])
+def test_retry_after(limiter: str) -> None:
+    """The limit is found when the site, and not the rule, sets the holds."""
+    site = limited_site(limiter, 0.5)
+    site.states_retry_after = True
+    tally = Crawl(site).run(HOUR)
+    assert meets_target(tally, 0.5), tally
+
+
+def test_interval_stops_at_max_delay() -> None:
+    """A limit slower than max_delay is learned as max_delay."""
+    crawl = Crawl(limited_site("bucket, no burst", 0.05), Rule(max_delay=8))
+    intervals = []
+    for _ in range(50):
+        crawl.run(pages=1)
+        intervals.append(crawl.state.learning.interval)
+    assert max(intervals) == 8
+
+
+def test_state_survives_json() -> None:
+    """What was learned can be stored as strict JSON."""
+    learning = settled_crawl().state.learning
+    assert Learning(*json.loads(json.dumps(learning, allow_nan=False))) == learning
