@@ -218,4 +218,5 @@ def _direction(queue_class: str | type | None) -> int:
     """1 for first in, first out; -1 for last in, first out; 0 for no queue."""
     if not queue_class:
         return 0
-    return 1 if any("Fifo" in kind.__name__ for kind in load_object(queue_class).__mro__) else -1
+    # queuelib's last-in, first-out queues are subclasses of its first-in, first-out ones.
+    return -1 if any("Lifo" in kind.__name__ for kind in load_object(queue_class).__mro__) else 1

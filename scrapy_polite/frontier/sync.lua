@@ -190,7 +190,7 @@ end
 
 local function bury_dead_workers()
   -- If no one got through for a while then Redis was away, and silence is no sign of death.
-  local was_away = message.number > 1 and now - (tonumber(meta[4]) or now) > message.lease / 2
+  local was_away = now - (tonumber(meta[4]) or now) > message.lease / 2
   local silent_by = was_away and now + message.lease or now
   for _, worker in ipairs(call('ZRANGEBYSCORE', P .. 'workers', '-inf', silent_by)) do
     if was_away then
