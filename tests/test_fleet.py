@@ -1,0 +1,251 @@
+"""scrapy_polite.RedisScheduler with real Redis: in this process, and in workers that get killed."""
+
+import json
+import signal
+import time
+from collections import Counter
+
+import pytest
+import scrapy
+from pytest_twisted import ensureDeferred
+from scrapy import Request
+from scrapy_redis import queue as stock_queues
+from scrapy_redis.dupefilter import RFPDupeFilter
+from scrapy_redis.spiders import RedisSpider
+
+from scrapy_polite import Throttle
+from tests.support.crawls import Recorder
+from tests.support.site import Reply
+from tests.support.workers import wait_until
+
+
+@pytest.fixture
+def fleet(redis_server):
+    return {"SCHEDULER": "scrapy_polite.RedisScheduler", "REDIS_URL": redis_server.url}
+
+
+def frontier_keys(redis_server):
+    return [key for key in redis_server.client.scan_iter() if not key.startswith(b"polite:key:")]
+
+
+def serve_links(site, urls, other=lambda _: Reply()):
+    site.behave = lambda hit: Reply(body="\n".join(urls)) if hit.path == "/" else other(hit)
+    return [site.url("index", "/")]
+
+
+class AsksRedisItself(RFPDupeFilter):
+    def request_seen(self, request):
+        return not self.server.sadd(self.key, request.url.rstrip("/"))
+
+
+@ensureDeferred
+async def test_duplicates_are_dropped_and_identical_dont_filter_requests_are_not(
+    site, crawl, fleet
+):
+    """The shared dupefilter works, with its signal, and scrapy-redis's stats are kept."""
+    urls, dropped = site.pages("a", 3), []
+    twins = [Request(site.url("a", "/twin"), dont_filter=True) for _ in range(2)]
+    crawler, done = crawl.start([*urls, urls[0], *twins], **fleet)
+    on_drop = lambda request: dropped.append(request.url)  # noqa: E731
+    crawler.signals.connect(on_drop, scrapy.signals.request_dropped)
+    spider = await done
+    assert sorted(spider.pages) == [*urls, twins[0].url, twins[1].url]
+    assert dropped == [urls[0]]
+    assert spider.stats["scheduler/enqueued/redis"] == spider.stats["scheduler/dequeued/redis"] == 5
+
+
+@ensureDeferred
+async def test_a_projects_own_dupefilter_decides(site, crawl, fleet, redis_server):
+    """Its request_seen is asked, and it is cleared with the queue."""
+    urls = [site.url("a", "/x"), site.url("a", "/x/")]
+    spider = await crawl.run(urls, **fleet, DUPEFILTER_CLASS=AsksRedisItself)
+    assert spider.pages == urls[:1]
+    assert not frontier_keys(redis_server)
+
+
+@ensureDeferred
+async def test_persist_and_flush_on_start(site, crawl, fleet, redis_server):
+    """A persisted crawl is remembered until a flush, and one that is not leaves nothing."""
+    urls, persist = site.pages("a", 2), {**fleet, "SCHEDULER_PERSIST": True}
+    assert len((await crawl.run(urls, **persist)).pages) == 2
+    assert len((await crawl.run(urls, **persist)).pages) == 0
+    assert len((await crawl.run(urls, **fleet, SCHEDULER_FLUSH_ON_START=True)).pages) == 2
+    assert not frontier_keys(redis_server)
+
+
+@pytest.mark.parametrize("kind", ["PriorityQueue", "FifoQueue", "LifoQueue"])
+@ensureDeferred
+async def test_a_scrapy_redis_queue_is_taken_over(site, crawl, fleet, redis_server, kind, caplog):
+    """Its requests are fetched in its order, and one that cannot be read is kept and reported."""
+    queue = getattr(stock_queues, kind)(redis_server.client, Recorder(), "%(spider)s:requests")
+    urls = site.pages("a", 4)
+    for number, url in enumerate(urls):
+        queue.push(Request(url, priority=-number if kind == "PriorityQueue" else 0))
+    queue._encode_request = lambda _: b"not a pickle"
+    queue.push(Request(urls[0]))
+    spider = await crawl.run(**fleet, SCHEDULER_QUEUE_CLASS=f"scrapy_redis.queue.{kind}")
+    assert spider.pages == (urls[::-1] if kind == "LifoQueue" else urls)
+    kept = redis_server.client.hvals("polite:frontier:recorder:requests:set_aside")
+    assert kept == [b"not a pickle"]
+    assert "cannot be read" in caplog.text
+
+
+@ensureDeferred
+async def test_delays_retries_and_unserializable_requests(site, crawl, fleet):
+    """A delayed request lets its key go on, and one that cannot be stored is fetched here."""
+    site.behave = lambda hit: Reply(502 if site.paths() == ["/flaky"] else 200)
+    late = Request(site.url("a", "/late"), priority=9, meta={"polite_delay": 1.5})
+    odd = Request(site.url("b", "/odd"), meta={"function": lambda: None, "polite_delay": 0.3})
+    spider = await crawl.run([late, site.url("a", "/flaky"), odd, odd.copy()], **fleet)
+    assert Counter(site.paths()) == {"/flaky": 2, "/odd": 1, "/late": 1}
+    assert spider.pages[-1] == late.url
+
+
+class FromRedis(RedisSpider, Recorder):
+    name = "recorder"
+
+    def make_request_from_data(self, data):
+        return Request(json.loads(data)["url"])
+
+
+@ensureDeferred
+async def test_a_redis_spider_reads_start_urls_while_a_key_is_held(
+    site, crawl, fleet, redis_server
+):
+    """New work is not kept waiting by a backlog, and a forget from outside ends the hold."""
+    site.behave = lambda _: Reply(429, {"Retry-After": "600"}) if len(site.hits) == 1 else Reply()
+    held, well = site.url("held", "/"), site.url("well", "/")
+    redis_server.client.lpush("recorder:start_urls", json.dumps({"url": held}))
+    crawler, done = crawl.start(spider=FromRedis, **fleet, MAX_IDLE_TIME_BEFORE_CLOSE=1)
+    await crawl.until(lambda: site.hits)
+    redis_server.client.lpush("recorder:start_urls", json.dumps({"url": well}))
+    await crawl.until(lambda: crawler.spider.pages == [well])
+    with Throttle.from_settings(fleet, "held.test") as throttle:
+        throttle.forget()
+    assert (await done).pages == [well, held]
+
+
+@pytest.mark.parametrize("robots", [False, True])
+@ensureDeferred
+async def test_held_keys_cost_a_worker_nothing(site, crawl, fleet, robots):
+    """More keys are held than it has download places, and it still fetches the rest."""
+    site.behave = lambda hit: Reply(
+        200 if hit.host == "well" else 503, {"Retry-After": "0" if hit.host == "well" else "600"}
+    )
+    sick = [url for number in range(5) for url in site.pages(f"sick{number}", 3)]
+    options = {"CONCURRENT_REQUESTS": 2, "ROBOTSTXT_OBEY": robots, "CLOSESPIDER_ITEMCOUNT": 1}
+    crawler, done = crawl.start(sick + site.pages("well", 5), **fleet, **options)
+    await crawl.until(lambda: len(crawler.spider.pages) == 5)
+    crawler.signals.send_catch_log(scrapy.signals.item_scraped, item={}, spider=crawler.spider)
+    await done
+    assert sum(hit.status == 503 for hit in site.hits) == 5
+
+
+@ensureDeferred
+async def test_a_given_up_key_stays_in_a_persisted_queue(site, crawl, fleet):
+    """Both workers close with our reason, and a later run fetches the pages."""
+    site.behave = lambda _: Reply(503, {"Retry-After": "3"})
+    urls, persist = site.pages("a", 5), {**fleet, "SCHEDULER_PERSIST": True}
+    for done in [crawl.run(urls, **persist, POLITE_MAX_HOLD=1) for _ in range(2)]:
+        spider = await done
+        assert (spider.errors, spider.stats["finish_reason"]) == ([], "polite_gave_up")
+    site.behave = lambda _: Reply()
+    assert sorted((await crawl.run(**persist)).pages) == urls
+    assert site.gaps()[0] > 2.9
+
+
+@ensureDeferred
+async def test_an_idle_worker_stays_while_a_peer_holds_a_lease(site, crawl, fleet, redis_server):
+    """A late worker shares in what the slow page yields, and only the last one out clears."""
+    urls = [url for number in range(4) for url in site.pages(f"h{number}", 15)]
+    site.behave = lambda hit: Reply(body="\n".join(urls), latency=1) if hit.path == "/" else Reply()
+    first = crawl.run([site.url("index", "/")], **fleet, DOWNLOAD_DELAY=0.1)
+    await crawl.until(lambda: site.hits)
+    late = await crawl.run(**fleet, DOWNLOAD_DELAY=0.1)
+    assert late.pages
+    assert sorted([*(await first).pages[1:], *late.pages]) == sorted(urls)
+    assert not frontier_keys(redis_server)
+
+
+@ensureDeferred
+async def test_a_worker_that_leaves_early_does_not_clear_the_queue(site, crawl, fleet):
+    """What it held goes back, and its peer finishes the crawl."""
+    urls = site.pages("a", 12)
+    stays = crawl.run(urls, **fleet, DOWNLOAD_DELAY=0.1)
+    leaves = await crawl.run(**fleet, DOWNLOAD_DELAY=0.1, CLOSESPIDER_TIMEOUT=0.5)
+    assert sorted((await stays).pages + leaves.pages) == sorted(urls)
+
+
+@ensureDeferred
+async def test_an_emptied_redis_is_not_reported_as_finished(site, crawl, fleet, redis_server):
+    """The crawl closes with a reason that says what happened."""
+    done = crawl.run(site.pages("a", 20), **fleet, DOWNLOAD_DELAY=0.3)
+    await crawl.until(lambda: len(site.hits) == 2)
+    redis_server.client.flushall()
+    assert (await done).stats["finish_reason"] == "polite_queue_lost"
+
+
+@ensureDeferred
+async def test_a_newer_queue_is_refused_by_name(site, crawl, fleet, redis_server, caplog):
+    """Nothing is sent, and nothing in Redis is changed."""
+    redis_server.client.hset("polite:frontier:recorder:requests:meta", "format", 2)
+    spider = await crawl.run(site.pages("a", 1), **fleet)
+    assert "is in format 2" in caplog.text
+    assert (spider.pages, len(frontier_keys(redis_server))) == ([], 1)
+
+
+@ensureDeferred
+async def test_a_redis_that_stays_away_closes_the_crawl(site, crawl, fleet, redis_server, caplog):
+    """The reason is ours, and the log counts the requests that never reached it."""
+    redis_server.kill()
+    spider = await crawl.run(site.pages("a", 2), **fleet, POLITE_GIVE_UP_AFTER=0.5)
+    assert spider.stats["finish_reason"] == "polite_store_unreachable"
+    assert "2 requests did not reach it" in caplog.text
+
+
+@pytest.mark.parametrize("how", ["in a download", "in a callback", "with Ctrl-C"])
+def test_nothing_is_lost_when_a_worker_dies(site, worker, fleet, how):
+    """Whatever the first worker held is fetched by the second."""
+    urls = [url for host in "ab" for url in site.pages(host, 8)]
+
+    def behave(hit):
+        if site.hits.index(hit) != 4:
+            return Reply()
+        return Reply(body="die") if how == "in a callback" else Reply(latency=60)
+
+    options = {**fleet, "SCHEDULER_PERSIST": True, "POLITE_LEASE": 1, "POLITE_SHUTDOWN_GRACE": 0.1}
+    first = worker(serve_links(site, urls, behave), **options)
+    wait_until(lambda: len(site.hits) > 4)
+    if how != "in a callback":
+        first.process.send_signal(signal.SIGINT if how == "with Ctrl-C" else signal.SIGKILL)
+    first.finish()
+    second = worker(**options).finish()
+    assert set(first.pages + second.pages) >= set(urls)
+    assert second.summary["reason"] == "finished"
+
+
+def test_a_request_that_keeps_killing_workers_is_set_aside(site, worker, fleet, redis_server):
+    """After three deaths it is reported and kept, and the other pages are all fetched."""
+    urls = [site.url("a", "/poison"), *site.pages("a", 3), *site.pages("b", 3)]
+    start = serve_links(site, urls, lambda hit: Reply(body="die" * (hit.path == "/poison")))
+    workers = [worker(start, **fleet, POLITE_LEASE=0.5).finish() for _ in range(4)]
+    assert site.paths().count("/poison") == 3
+    assert "/poison> is set aside" in workers[-1].log
+    assert {page for each in workers for page in each.pages} == {*start, *urls[1:]}
+    assert redis_server.client.hlen("polite:frontier:job:requests:set_aside") == 1
+
+
+@pytest.mark.parametrize("how", ["frozen", "restarted"])
+def test_workers_ride_out_an_absent_redis(site, worker, fleet, redis_server, how):
+    """Nothing is lost, and the loop does not wait for Redis."""
+    urls = [url for host in "ab" for url in site.pages(host, 25)]
+    options = {**fleet, "SCHEDULER_PERSIST": True, "DOWNLOAD_DELAY": 0.1, "POLITE_LEASE": 3}
+    workers = [worker(serve_links(site, urls), **options) for _ in range(2)]
+    wait_until(lambda: len(site.hits) > 10 and all(each.events("started") for each in workers))
+    redis_server.freeze() if how == "frozen" else redis_server.kill()
+    time.sleep(4)
+    redis_server.thaw() if how == "frozen" else redis_server.start()
+    pages = [page for each in workers for page in each.finish().pages if "/page/" in page]
+    assert set(pages) == set(urls)
+    assert [each.summary["reason"] for each in workers] == ["finished"] * 2
+    assert max(each.summary["longest_stall"] for each in workers) < 2
