@@ -94,7 +94,10 @@ class Gate:
     def settle(self, trip: Trip, reading: Reading, page: int = 0) -> None:
         """Give the trip's lane back, with what came of it."""
         self._underway -= 1
-        self._lanes.settle(trip, reading, page)
+        exits = trip.exits
+        if reading.kind is Kind.REFUSED and trip.route.terms.pool:
+            exits = self.exits.not_set_aside(trip.route.terms, exits)  # no retry waits for those
+        self._lanes.settle(trip, reading, page, exits)
         # Not at once: the cookies in this answer must be in the jar before the next request goes.
         self._wake_soon(trip.route.key)
 
@@ -206,6 +209,7 @@ class Gate:
             tuple(floors.values()) if floors else (),
             exits,
             random.random(),
+            self._lanes.held(line.key),
         )
         self.store.update(
             tuple(floors or (line.key,)),
@@ -223,7 +227,7 @@ class Gate:
             self._underway -= 1
             trip.has_waited = True
             if isinstance(verdict, Wait):
-                self._on_wait(line, verdict)
+                self._on_wait(line, trip, verdict)
             else:
                 self._on_give_up(line, trip, verdict)
                 asks_again = True
@@ -240,14 +244,19 @@ class Gate:
             if trip.has_waited:
                 waited = self._clock.seconds() - trip.arrived
                 self._journal.waited(line.key, line.cause or "concurrency", waited)
-            self._lanes.hold(trip)
+            self._lanes.hold(trip, self._worker, go)
             self._decide(line, trip, go)
         else:
             unwanted = Trip(trip.request, trip.route, 0, {}, (), outcome=go, lane=trip.lane)
             self.settle(unwanted, Reading(Kind.UNSENT))
 
-    def _on_wait(self, line: Line, wait: Wait) -> None:
+    def _on_wait(self, line: Line, asker: Trip, wait: Wait) -> None:
         line.cause = wait.cause
+        if wait.cause == "lockout":  # the store was not told of the exits that are set aside
+            back_in = self.exits.first_back_in(asker.route.terms, asker.exits)
+            wait = wait._replace(
+                turn_in=min(wait.turn_in, back_in), ask_again_in=min(wait.ask_again_in, back_in)
+            )
         if line.deadlines:
             turn = self._clock.seconds() + wait.turn_in
             for trip in line.in_order():

@@ -10,7 +10,7 @@ from scrapy_polite.line import Trip
 from scrapy_polite.policy import turns
 from scrapy_polite.policy.answers import Answer, Kind, Reading
 from scrapy_polite.policy.settling import Settlement, settle
-from scrapy_polite.policy.state import KeyState
+from scrapy_polite.policy.state import KeyState, Lane
 from scrapy_polite.policy.turns import Go
 from scrapy_polite.reporting.journal import Journal
 from scrapy_polite.stores.base import Store
@@ -34,15 +34,20 @@ class Lanes:
         self._journal = journal
         self._lease = lease
         self._on_settled = on_settled
-        self._leased: set[Trip] = set()
+        self._leased: dict[str, dict[str, Lane]] = {}  # by key, then by id
         self._unsettled: set[Trip] = set()
         self._is_closing = False
         self._renewal = Alarm(clock, self._renew)
 
-    def hold(self, trip: Trip) -> None:
+    def hold(self, trip: Trip, worker: str, go: Go) -> None:
         if self._store.is_shared:
-            self._leased.add(trip)
+            lane = Lane(trip.lane, worker, go.departed, go.departed + self._lease)
+            self._leased.setdefault(trip.route.key, {})[lane.id] = lane
             self._renewal.ring_within(self._lease / 3)
+
+    def held(self, key: str) -> Sequence[Lane] | None:
+        """None where no other worker shares the store, which then cannot be wrong."""
+        return tuple(self._leased.get(key, {}).values()) if self._store.is_shared else None
 
     def note_sending(self, trip: Trip) -> None:
         assert isinstance(trip.outcome, Go)
@@ -52,7 +57,7 @@ class Lanes:
             for key in {trip.route.key, *trip.floors}:
                 self._store.edit(key, lambda state, _: turns.note_departure(state, now))
 
-    def settle(self, trip: Trip, reading: Reading, page: int) -> None:
+    def settle(self, trip: Trip, reading: Reading, page: int, exits: Sequence[str]) -> None:
         go, key, rule = trip.outcome, trip.route.key, trip.route.terms.rule
         assert isinstance(go, Go)
         trip.reading = reading
@@ -61,10 +66,13 @@ class Lanes:
         )
 
         def change(states: Sequence[KeyState], now: float) -> tuple[Sequence[KeyState], Settlement]:
-            state, settlement = settle(rule, states[0], answer, now, trip.exits)
+            state, settlement = settle(rule, states[0], answer, now, exits)
             return (state,), settlement
 
-        self._leased.discard(trip)
+        if leased := self._leased.get(key):
+            leased.pop(trip.lane, None)
+            if not leased:
+                del self._leased[key]
         self._unsettled.add(trip)
         if self._is_closing and self._store.is_shared:
             trip.settlement = Settlement()
@@ -95,13 +103,10 @@ class Lanes:
             trip.settled.callback(None)
 
     def _renew(self) -> None:
-        by_key: dict[str, list[str]] = {}
-        for trip in self._leased:
-            by_key.setdefault(trip.route.key, []).append(trip.lane)
-        for key, lanes in by_key.items():
-            self._store.edit(key, partial(self._renewed, lanes))
-        if by_key:
+        for key, lanes in self._leased.items():
+            self._store.edit(key, partial(self._renewed, tuple(lanes.values())))
+        if self._leased:
             self._renewal.ring_within(self._lease / 3)
 
-    def _renewed(self, lanes: Sequence[str], state: KeyState, now: float) -> KeyState:
+    def _renewed(self, lanes: Sequence[Lane], state: KeyState, now: float) -> KeyState:
         return turns.renew(state, lanes, now + self._lease)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from itertools import islice
 
 from scrapy_polite.clock import Alarm, Clock
 from scrapy_polite.policy.state import KeyState
@@ -26,13 +25,13 @@ class Watch:
         self._store = store
         self._on_change = on_change
         self._free_in = free_in
-        self._keys: dict[str, None] = {}  # an ordered set
+        self._keys: dict[str, KeyState | None] = {}  # with the state that each wait rests on
         self._alarm = Alarm(clock, self._look_at_next_keys)
         self._is_open = store.is_shared
 
     def add(self, key: str) -> None:
         if self._is_open:
-            self._keys[key] = None
+            self._keys.setdefault(key, self._store.peek(key))
             self._alarm.ring_within(LOOK_EVERY)
 
     def look(self, key: str, then: Callable[[], None]) -> None:
@@ -43,9 +42,14 @@ class Watch:
         self._alarm.cancel()
 
     def _look_at_next_keys(self) -> None:
-        for key in list(islice(self._keys, KEYS_PER_LOOK)):
+        looks = 0
+        for key, before in list(self._keys.items()):
             del self._keys[key]
-            self.look(key, partial(self._looked, key, self._store.peek(key)))
+            if self._store.peek(key) == before and self._free_in(key) <= LOOK_EVERY:
+                continue  # its wait is as good as over
+            self.look(key, partial(self._looked, key, before))
+            if (looks := looks + 1) == KEYS_PER_LOOK:
+                break
         if self._keys:
             self._alarm.ring_within(LOOK_EVERY)
 

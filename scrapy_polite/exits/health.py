@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from math import inf
 from typing import NamedTuple
 
 from scrapy_polite.clock import Clock
@@ -41,9 +42,9 @@ class ExitHealth:
     def usable(self, terms: Terms, exits: Sequence[str]) -> Sequence[str] | Wait | GiveUp:
         if not self._faults or not exits:
             return exits
-        now = self._clock.seconds()
-        if usable := [exit for exit in exits if self._back_at(terms, exit) <= now]:
+        if usable := self.not_set_aside(terms, exits):
             return usable
+        now = self._clock.seconds()
         faults = [self._faults[exit] for exit in exits]
         last_at = max(fault.last_at for fault in faults)
         strikes = min(fault.strikes for fault in faults)
@@ -55,6 +56,15 @@ class ExitHealth:
         if last_at - max(fault.first_at for fault in faults) >= patience(terms.rule, has_worked):
             return GiveUp("no_exit", probe_in)
         return Wait(probe_in, "no exit", probe_in, 0.0)
+
+    def not_set_aside(self, terms: Terms, exits: Sequence[str]) -> tuple[str, ...]:
+        now = self._clock.seconds()
+        return tuple(exit for exit in exits if self._back_at(terms, exit) <= now)
+
+    def first_back_in(self, terms: Terms, exits: Sequence[str]) -> float:
+        now = self._clock.seconds()
+        waits = (self._back_at(terms, exit) - now for exit in exits)
+        return min((wait for wait in waits if wait > 0), default=inf)
 
     def set_aside(self, terms: Terms, exit: str, why: str, sent_at: float) -> None:
         now = self._clock.seconds()

@@ -19,8 +19,11 @@ from scrapy_polite.policy.state import Hold, KeyState, Lane, Pace, Turn, longer
 # How long the worker ahead has to take a contested lane, and how late it may be for its turn.
 LEAST_STEP = 0.02
 TURN_SLACK = 1.0
-# No worker is told when another's transfer ends, so it looks: less often as the transfer lasts.
-LEAST_POLL, MOST_POLL = 0.005, 0.5
+# No worker is told when another's transfer ends, so it looks, this often in a transfer's time.
+POLLS_PER_TRANSFER = 16
+LEAST_POLL, MOST_POLL = 0.003, 0.5
+# Those ahead may be quicker than forecast, so a worker sleeps through only this part of them.
+TRUST_IN_FORECAST = 0.3
 GOLDEN_RATIO = 1.618034  # its multiples spread most evenly
 
 
@@ -34,6 +37,7 @@ class Ask(NamedTuple):
     floors: tuple[Pace, ...] = ()  # robots.txt or slot limits, one for each state that is passed
     exits: Sequence[str] = ()
     luck: float = 0.0  # a random number from 0 to 1
+    held: Sequence[Lane] | None = None  # the worker's lanes on this key, if the store is shared
 
 
 class Go(NamedTuple):
@@ -132,9 +136,8 @@ def depart(
             hold = longer(state.hold, Hold(now + floor.seconds, floor.cause, 0, floor.seconds))
             return (state._replace(hold=hold), *others), GiveUp("max_hold", floor.seconds, True)
 
-    if state.lanes and any(lane.id == ask.lane for lane in state.lanes):
-        # The store took this departure before, but its reply was lost.
-        state = state._replace(lanes=tuple(lane for lane in state.lanes if lane.id != ask.lane))
+    if ask.held is not None:
+        state = _with_own_lanes(state, ask, ask.held, now)
     free_at, cause, in_flight, spare = outlook(rule, state, now, ask.exits)
     spacing = _spacing(rule, state)
     if ask.floors:
@@ -145,16 +148,25 @@ def depart(
     turns = [turn for turn in state.turns if turn.expires > now]
     ahead = next((n for n, turn in enumerate(turns) if turn.worker == ask.worker), len(turns))
     pace = steady_pace(rule, spacing, state.latency)
-    step = spacing.seconds if ahead and spare > ahead else pace.seconds
-    behind = ahead * (step if spare > ahead else max(step, LEAST_STEP))
-    turn_in = free_at + behind - now
+    step = spacing.seconds
+    if spare <= ahead:
+        step = max(pace.seconds, LEAST_STEP, 2 * _poll_every(state.latency))
+    turn_in = free_at + ahead * step - now
 
     if turn_in > 0 or not spare:
-        again = turn_in if spare else _poll_in(state, in_flight, ask, now, turn_in, behind, cause)
+        forecast = max(step, state.latency / rule.lanes)
+        behind = ahead * max(spacing.seconds, TRUST_IN_FORECAST * forecast)
+        if spare:
+            again = min(turn_in, max(free_at - now, 0) + behind)
+        else:
+            least = 0.0 if cause == "load" else free_at - now
+            again = max(_poll_in(rule, state, in_flight, ask.worker, now), least) + behind
         if ask.lease != inf:
-            expires = now + (ask.lease if again == inf else again) + TURN_SLACK
-            turns[ahead : ahead + 1] = [Turn(ask.worker, expires)]
-            state = state._replace(turns=tuple(turns))
+            needed = now + (ask.lease if again == inf else again) + TURN_SLACK
+            # Most looks write nothing, and so cost no other worker a second attempt.
+            if ahead == len(turns) or not needed <= turns[ahead].expires <= needed + 2 * TURN_SLACK:
+                turns[ahead : ahead + 1] = [Turn(ask.worker, needed + TURN_SLACK)]
+                state = state._replace(turns=tuple(turns))
         return (state, *others), Wait(max(turn_in, 0), cause or "load", again, pace.seconds)
 
     del turns[ahead : ahead + 1]
@@ -181,9 +193,11 @@ def note_departure(state: KeyState, at: float) -> KeyState:
     return state._replace(departed=at) if at > state.departed else state
 
 
-def renew(state: KeyState, lane_ids: Sequence[str], until: float) -> KeyState:
-    lanes = (lane._replace(expires=until) if lane.id in lane_ids else lane for lane in state.lanes)
-    return state._replace(lanes=tuple(lanes))
+def renew(state: KeyState, held: Sequence[Lane], until: float) -> KeyState:
+    """A lane that lapsed, or that the store lost, counts again: its transfer is still running."""
+    lanes = {lane.id: lane for lane in state.lanes}
+    lanes.update((lane.id, lane._replace(expires=until)) for lane in held)
+    return state._replace(lanes=tuple(lanes.values()))
 
 
 def withdraw(state: KeyState, worker: str) -> KeyState:
@@ -197,21 +211,29 @@ def _spacing(rule: Rule, state: KeyState) -> Pace:
     return Pace(rule.interval, "interval" if rule.interval else "")
 
 
+def _with_own_lanes(state: KeyState, ask: Ask, held: Sequence[Lane], now: float) -> KeyState:
+    """A worker knows its own lanes better than a store that lost a reply, or its data."""
+    stored = {lane.id for lane in state.lanes if lane.worker == ask.worker and lane.expires > now}
+    if stored == {lane.id for lane in held}:
+        return state
+    theirs = tuple(lane for lane in state.lanes if lane.worker != ask.worker)
+    return renew(state._replace(lanes=theirs), held, now + ask.lease)
+
+
+def _poll_every(transfer: float) -> float:
+    return min(max(transfer / POLLS_PER_TRANSFER, LEAST_POLL), MOST_POLL)
+
+
 def _poll_in(
-    state: KeyState,
-    in_flight: Sequence[Lane],
-    ask: Ask,
-    now: float,
-    turn_in: float,
-    behind: float,
-    cause: str,
+    rule: Rule, state: KeyState, in_flight: Sequence[Lane], worker: str, now: float
 ) -> float:
-    theirs = [lane for lane in in_flight if lane.worker != ask.worker]
-    if not theirs:
+    """When to look whether another worker's lane is free."""
+    departures = [lane.departed for lane in in_flight if lane.worker != worker]
+    if not departures:
         return inf
-    lasted = now - theirs[0].departed
-    expected = state.latency - lasted + behind if cause == "load" else turn_in
-    return max(expected, min(max(lasted / 4, LEAST_POLL), MOST_POLL))
+    lasted = now - max(departures)
+    # Even a transfer that ended now would be followed by its rest.
+    return max(_poll_every(max(lasted, state.latency)), min(rule.rest_after(lasted), MOST_POLL))
 
 
 def _pick_exit(state: KeyState, ask: Ask, now: float) -> str | None:
