@@ -58,6 +58,7 @@ class KeyState(NamedTuple):
     quota: tuple[Window, ...] = ()
     learning: Learning = Learning()
     exits: Exits = Exits()
+    revision: int = 0  # counts a shared store's writes, to tell when it fell back to a snapshot
 
     @property
     def quiet_at(self) -> float:

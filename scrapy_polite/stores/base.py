@@ -22,6 +22,7 @@ def ignore(_: Any) -> None:
 class Store(ABC):
     name: str  # for the log, with no password
     is_shared: bool
+    is_closed = False  # if so, it drops every update
 
     @abstractmethod
     def update(self, keys: Sequence[str], change: Change[T], then: Callable[[T], None]) -> None:

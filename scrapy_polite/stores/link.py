@@ -94,7 +94,7 @@ class Link:
                 pause = self._work_until_reached()
         except Exception as error:
             self.is_away = True
-            self.tell_loop(self._on_lost, f"{self._name} cannot be used: {error}")
+            self.tell_loop(self._on_lost, f"{self._name} cannot be used: {error}".rstrip("."))
         finally:
             self._finish()
             self.tell_loop(self._report_closed)
@@ -106,6 +106,8 @@ class Link:
                 pause = self._work()
             except Unreachable as error:
                 self.is_away, now = True, time.monotonic()
+                if warned_at is None:
+                    since = now  # the work may have run well for a long time before this
                 if warned_at is None or now - warned_at > WARN_EVERY:
                     warned_at = now
                     message = "%s is unreachable, so requests wait for it: %s"

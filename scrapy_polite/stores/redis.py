@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from math import ceil
 from typing import Any
+from urllib.parse import urlsplit
 
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 from scrapy.settings import BaseSettings
 
-from scrapy_polite.config.values import hide_password
 from scrapy_polite.errors import SettingError
 from scrapy_polite.stores.swapping import Swap, Swapped, Unreachable
 
 TIMEOUT = 2.0
+_URL_FORM = "a Redis URL such as redis://user:password@host:6379/0. Percent-encode the password."
+_BAD_OPTIONS = (ValueError, TypeError, AttributeError, redis.RedisError)
 
 # ARGV: the earliest and latest time, then for each key its expected text, new text and life in ms.
 _SWAP = """
@@ -45,44 +47,62 @@ class Connection:
         self._options = options = pool.connection_kwargs
         options.update(socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT)
         options.update(retry=Retry(NoBackoff(), 0), retry_on_timeout=False, decode_responses=False)
-        place = options.get("path") or f"{options.get('host')}:{options.get('port', 6379)}"
-        self.name = f"redis://{place}/{options.get('db', 0)}"
+        pool.connection_class(**options)  # refuses an unknown option now, and does not connect
+        host, port = options.get("host", "localhost"), options.get("port", 6379)
+        self.name = f"redis://{options.get('path') or f'{host}:{port}'}/{options.get('db', 0)}"
         self.client = client
+        self._has_answered = False
+
+    # No message quotes the URL, or the library's words on it: in a malformed one, any part may
+    # be the password.
 
     @classmethod
     def from_url(cls, url: str) -> Connection:
-        try:
+        with suppress(*_BAD_OPTIONS):
+            _check_url(url)
             return cls(redis.Redis.from_url(url))
-        except ValueError:
-            # The library's own message can quote part of the password.
-            raise SettingError(
-                f"POLITE_STORE is {hide_password(url)!r}, which is not a Redis URL such as "
-                "redis://user:password@host:6379/0. Percent-encode the password."
-            ) from None
+        raise SettingError(f"POLITE_STORE is not {_URL_FORM}")
 
     @classmethod
     def from_settings(cls, settings: BaseSettings) -> Connection:
         """Connect where scrapy-redis does."""
         from scrapy_redis.connection import get_redis_from_settings
 
-        try:
+        with suppress(*_BAD_OPTIONS):
+            _check_url(settings["REDIS_URL"] or settings.getdict("REDIS_PARAMS").get("url") or "")
             return cls(get_redis_from_settings(settings))
-        except ValueError:
-            url = hide_password(settings.get("REDIS_URL") or "")
-            raise SettingError(f"REDIS_URL is {url!r}, which is not a Redis URL") from None
+        raise SettingError(
+            "The REDIS_* settings do not describe one Redis server. Check REDIS_PARAMS, and that "
+            f"any REDIS_URL is {_URL_FORM}"
+        )
 
     @contextmanager
     def reaching(self) -> Iterator[Any]:
+        """Raises Unreachable, or SettingError if the server refuses us from the very start."""
         try:
             yield self.client
         except (redis.RedisError, OSError) as error:
             message = str(error) or type(error).__name__
             if password := self._options.get("password"):
-                message = message.replace(str(password), "***")
+                text = password.decode("latin-1") if isinstance(password, bytes) else str(password)
+                message = message.replace(text, "***")
+            is_refusal = isinstance(error, redis.AuthenticationError | redis.ResponseError)
+            if is_refusal and not self._has_answered and not message.startswith("BUSY "):
+                advice = "check its login, its database number and its own settings"
+                raise SettingError(f"Redis refuses this client, so {advice}: {message}") from None
             raise Unreachable(message) from None
+        self._has_answered = True
 
     def close(self) -> None:
         self.client.connection_pool.disconnect()
+
+
+def _check_url(url: str) -> None:
+    """The library passes over a bad path, and would take half a password for the host."""
+    parts = urlsplit(url)
+    has_bad_path = parts.scheme != "unix" and not re.fullmatch(r"/?[0-9]*/?", parts.path)
+    if has_bad_path or "#" in url or "@" in parts.query.partition("=")[0]:
+        raise ValueError
 
 
 class RedisBackend:

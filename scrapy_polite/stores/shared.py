@@ -30,10 +30,9 @@ class SharedStore(Store):
         )
         # Waiting for the end of the tick lets an answer and the next departure share a trip.
         self._send = Alarm(clock, self._link.nudge)
-        self._is_closed = False
 
     def update(self, keys: Sequence[str], change: Change[T], then: Callable[[T], None]) -> None:
-        if not self._is_closed:
+        if not self.is_closed:
             self._pending.append(((keys, change), then))
             self._send.ring_within(0)
 
@@ -44,7 +43,7 @@ class SharedStore(Store):
         return self._swapper.now()
 
     async def close(self) -> None:
-        self._is_closed = True
+        self.is_closed = True
         self._send.cancel()
         if self._pending:
             self._link.nudge()

@@ -25,7 +25,7 @@ _NOW = "SELECT (julianday('now') - 2440587.5) * 86400.0"
 class SqliteBackend:
     def __init__(self, path: Path, prefix: str) -> None:
         self.name = f"sqlite:///{path}"
-        self._prefix = prefix
+        self._prefix = f"{prefix}key:"
         self._purged_at = 0.0
         self._is_prepared = False
         try:

@@ -21,6 +21,7 @@ from scrapy_polite.stores.table import StateTable
 MOST_LAG, MOST_LEAD = 0.25, 0.005
 MOST_ATTEMPTS = 50
 CACHED_TEXTS = 10_000
+MOST_LIFE = 10 * 365 * 86400.0  # Redis refuses an expiry that is too far off
 
 
 class Unreachable(ConnectionError):
@@ -88,11 +89,14 @@ class Swapper:
                     if state != states[key]:
                         states[key] = state
                         changed.add(key)
+            for key in changed:
+                stored = self._stored(key)
+                states[key] = states[key]._replace(revision=stored.revision + 1 if stored else 1)
             swaps = [
-                Swap(key, self._text(key), codec.encode(state), state.expires_at - now)
+                Swap(key, self._text(key), codec.encode(s), min(s.expires_at - now, MOST_LIFE))
                 if key in changed
                 else Swap(key, self._text(key), "", 0)
-                for key, state in states.items()
+                for key, s in states.items()
             ]
             if (is_current and not changed) or self._swap(swaps, now):
                 for swap in swaps:
@@ -114,11 +118,17 @@ class Swapper:
         remembered, stored = self.seen.get(key), self._stored(key)
         if remembered is None or remembered.expires_at <= now:
             return False
-        return stored is None or stored.born != remembered.born
+        if stored is None or stored.born != remembered.born:
+            return True
+        return stored.revision < remembered.revision  # restarted from an older snapshot
 
     def _state(self, key: str, now: float) -> KeyState:
         state = self._stored(key) or KeyState(now)
-        return recover(self.seen[key], state, now) if self._was_lost(key, now) else state
+        if not self._was_lost(key, now):
+            return state
+        remembered = self.seen[key]
+        # An older snapshot is begun again, so that every other worker adds what it remembers.
+        return recover(remembered, KeyState(now) if state.born == remembered.born else state, now)
 
     def _swap(self, swaps: Sequence[Swap], now: float) -> bool:
         began = time.monotonic()
