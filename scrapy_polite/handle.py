@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 from scrapy.crawler import Crawler
@@ -10,6 +11,7 @@ from scrapy.settings import BaseSettings, Settings
 from scrapy.utils.defer import maybe_deferred_to_future
 from twisted.internet.defer import Deferred
 
+from scrapy_polite.clock import Alarm
 from scrapy_polite.config import Config, values
 from scrapy_polite.config.keys import Terms
 from scrapy_polite.config.proxies import name_in_pool
@@ -23,6 +25,9 @@ from scrapy_polite.stores.base import Change
 from scrapy_polite.stores.swapping import Swapper
 
 T = TypeVar("T")
+
+# A callback that waited for an absent store for good would keep the crawl from closing.
+PATIENCE = 5.0
 
 
 class Throttle:
@@ -98,9 +103,18 @@ class CrawlerThrottle:
     """:class:`Throttle` for a running crawl. A hold or a forget takes effect unawaited too."""
 
     def __init__(self, crawler: Crawler, key: str) -> None:
-        self._runtime = Runtime.of(crawler)
-        self.key = self._runtime.config.keys.key_of(key)
-        self._changes = _Changes(self._runtime.config.keys.terms(self.key))
+        self._crawler = crawler
+        self._given_key = key
+
+    # Looked up on first use: a spider can make its handle before the settings are final.
+
+    @cached_property
+    def key(self) -> str:
+        return Runtime.of(self._crawler).config.keys.key_of(self._given_key)
+
+    @cached_property
+    def _changes(self) -> _Changes:
+        return _Changes(Runtime.of(self._crawler).config.keys.terms(self.key))
 
     def locked_out(self) -> Awaitable[dict[str, float]]:
         return self._apply(self._changes.locked_out())
@@ -121,15 +135,23 @@ class CrawlerThrottle:
         return self._apply(self._changes.forget())
 
     def _apply(self, change: Change[T]) -> Awaitable[T]:
-        if self._runtime.store is None:
+        runtime = Runtime.of(self._crawler)
+        if (store := runtime.store) is None:
             raise SettingError("Throttle.from_crawler needs a running ThrottleMiddleware")
+        if store.is_closed:
+            raise ConnectionError("The crawl has closed its store. Use Throttle.from_settings.")
         result: Deferred[T] = Deferred()
+        late = f"The store {store.name} has not answered in {PATIENCE:g} s"
+        alarm = Alarm(runtime.clock, lambda: result.errback(ConnectionError(late)))
 
         def applied(value: T) -> None:
-            self._runtime.key_changed(self.key)
-            result.callback(value)
+            alarm.cancel()
+            runtime.key_changed(self.key)
+            if not result.called:
+                result.callback(value)
 
-        self._runtime.store.update((self.key,), change, applied)
+        alarm.ring_within(PATIENCE)
+        store.update((self.key,), change, applied)
         return maybe_deferred_to_future(result)
 
 
