@@ -21,10 +21,12 @@ from scrapy_polite.policy.lockout import DIRECT
 MOST_FILE_BYTES = 16 * 1024 * 1024
 _DEFAULT_PORTS = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9]*)://")
-_HOST = r"(?P<host>[\w.-]+|\[[0-9A-Fa-f:.]+\])"
+_HOST = r"(?P<host>[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])"
 _PORT = r":(?P<port>[0-9]{1,5})"
 _LOGIN_LAST = re.compile(rf"{_HOST}{_PORT}:(?P<user>[^:@]+|[^:@]+@[^:]+(?=:\D)):(?P<password>.*)")
 _LOGIN_FIRST = re.compile(rf"(?:(?P<user>[^:]*)(?::(?P<password>.*))?@)?{_HOST}(?:{_PORT})?/?")
+_JSON_LIST = re.compile(r'\s*\[\s*["{\]]')  # and not an IPv6 address
+_FILE_NAME = re.compile(r"[^:@]*\.(?:txt|csv|json|lst|list)", re.IGNORECASE)
 _FORMS = (
     'host:port, host:port:user:pass, a proxy URL, {"url", "user", "pass"}, "direct", '
     "or the path of a file of them"
@@ -41,7 +43,7 @@ class Exit:
     password: str = field(default="", repr=False)
 
     def authorization(self, encoding: str) -> bytes | None:
-        if not self.user:
+        if not (self.user or self.password):
             return None
         return b"Basic " + b64encode(f"{self.user}:{self.password}".encode(encoding))
 
@@ -49,7 +51,7 @@ class Exit:
 def read_pool(name: str, value: Any) -> tuple[Exit, ...]:
     if values.is_unset(value):
         return ()
-    if isinstance(value, str) and re.match(r"\s*(\{|\[\s*[\"{\]])", value):
+    if isinstance(value, str) and (_JSON_LIST.match(value) or value.lstrip().startswith("{")):
         value = values.from_json(name, value)
     elif isinstance(value, str) and not _is_file(value):
         value = [part for part in value.split(",") if part.strip()]
@@ -79,7 +81,9 @@ def _is_file(text: str) -> bool:
 
 
 def _read_entry(where: str, entry: Any) -> Iterable[Exit]:
-    if isinstance(entry, os.PathLike) or (isinstance(entry, str) and _is_file(entry)):
+    if isinstance(entry, os.PathLike) or (
+        isinstance(entry, str) and (_FILE_NAME.fullmatch(entry.strip()) or _is_file(entry))
+    ):
         path = Path(str(entry).strip()).expanduser()
         if not (exits := list(_read_file(where, path))):
             raise SettingError(f"{where} is the file {path}, which lists no proxy")
@@ -95,7 +99,13 @@ def _read_file(where: str, path: Path) -> Iterator[Exit]:
         raise SettingError(f"{where} is the file {path}: {error.strerror}") from None
     if len(data) > MOST_FILE_BYTES:
         raise SettingError(f"{where} is the file {path}, which is over {MOST_FILE_BYTES} bytes")
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", _decode(data)), 1):
+    content = _decode(data)
+    if _JSON_LIST.match(content):
+        for position, entry in enumerate(values.from_json(str(path), content), 1):
+            yield _read_exit(f"Entry {position} of {path}", entry)
+        return
+    # Files that were joined keep a BOM in the middle.
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", content.replace("\ufeff", "")), 1):
         text = re.split(r"(?:^|\s)#", line, maxsplit=1)[0].strip()
         if text:
             at = f"Line {number} of {path}"

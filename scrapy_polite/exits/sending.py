@@ -8,12 +8,14 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 from urllib.parse import quote
 
 from scrapy import Request
 from scrapy.exceptions import NotSupported
 from scrapy.settings import BaseSettings
 from scrapy.utils.httpobj import urlparse_cached
+from scrapy.utils.misc import load_object
 
 from scrapy_polite.config.keys import Keys
 from scrapy_polite.config.proxies import Exit
@@ -25,6 +27,7 @@ _CANNOT_CONNECT = frozenset(
     {"CannotResolveHostError", "ConnectError", "DNSLookupError", "DownloadConnectionRefusedError"}
 )
 _WITHOUT_SOCKS = re.compile("HTTP1[01]?DownloadHandler|H2DownloadHandler|Aiohttp|ScrapyPlaywright")
+_SOCKS_LOGIN = re.compile("auth|password", re.IGNORECASE)
 _TUNNEL_STATUS = re.compile(r"(?:^|'status': )([1-5][0-9][0-9])\b")
 
 
@@ -33,15 +36,17 @@ class ExitSender:
         self._encoding: str = settings["HTTPPROXY_AUTH_ENCODING"] or "latin-1"
         handlers = settings.getwithbase("DOWNLOAD_HANDLERS")
         for exit in {exit for terms in keys.all_terms() for exit in terms.pool.values()}:
-            self._check_usable(exit, [str(handlers[scheme]) for scheme in ("http", "https")])
+            self._check_usable(exit, [handlers.get(scheme) for scheme in ("http", "https")])
 
-    def _check_usable(self, exit: Exit, handlers: list[str]) -> None:
-        for handler in handlers:
-            if (exit.url or "").startswith("socks") and _WITHOUT_SOCKS.search(handler):
-                raise SettingError(
-                    f"The pool has the SOCKS proxy {exit.name}, which {handler} cannot use. Set "
-                    "DOWNLOAD_HANDLERS to a handler that can, such as Scrapy's httpx handler."
-                )
+    def _check_usable(self, exit: Exit, handlers: list[Any]) -> None:
+        if (exit.url or "").startswith("socks"):
+            for handler in map(load_object, filter(None, handlers)):
+                names = [kind.__name__ for kind in getattr(handler, "__mro__", ())]
+                if any(map(_WITHOUT_SOCKS.search, names)):
+                    raise SettingError(
+                        f"The pool has the SOCKS proxy {exit.name}, which {names[0]} cannot use. "
+                        "Set DOWNLOAD_HANDLERS to one that can, such as Scrapy's httpx handler."
+                    )
         try:
             exit.authorization(self._encoding)
         except UnicodeError:
@@ -65,6 +70,7 @@ class ExitSender:
 
     @contextmanager
     def through(self, exit: Exit, request: Request) -> Iterator[None]:
+        self.check_request(request)  # a later middleware may have changed it
         meta, headers = request.meta, request.headers
         had_proxy, proxy, header = "proxy" in meta, meta.get("proxy"), headers.pop(_HEADER, None)
         meta["proxy"] = exit.url
@@ -91,9 +97,11 @@ def is_exit_fault(error: BaseException) -> bool:
     for cause in _chain(error):
         name = type(cause).__name__
         if name in ("TunnelError", "ClientHttpProxyError", "ProxyError"):
-            # The proxy answered. Any status but 407 is about the site that it tried to reach.
-            status = _TUNNEL_STATUS.search(str(cause))
-            return status[1] == "407" if status else "auth" in str(cause).lower()
+            # The proxy answered. Unless it refused our login, which tinyproxy does with a 401,
+            # its status is about the site that it tried to reach.
+            if status := _TUNNEL_STATUS.search(str(cause)):
+                return status[1] in ("401", "407")
+            return bool(_SOCKS_LOGIN.search(str(cause)))
     return any(kind.__name__ in _CANNOT_CONNECT for kind in type(error).__mro__)
 
 
