@@ -11,6 +11,7 @@ from scrapy.http import Response
 from scrapy.utils.job import job_dir
 
 from scrapy_polite import meta
+from scrapy_polite._scrapy import spider_download_delay
 from scrapy_polite.cache import is_cached
 from scrapy_polite.errors import TransferAbandoned
 from scrapy_polite.runtime import Runtime
@@ -30,6 +31,8 @@ class ThrottleMiddleware:
         self._runtime = runtime = Runtime.of(crawler)
         runtime.store = _open_store(runtime)
         runtime.throttle = self
+        # Read now, since AutoThrottle overwrites the attribute when the spider opens.
+        self.spider_delay = spider_download_delay(crawler)
 
     @classmethod
     def from_crawler(cls, crawler: Crawler) -> ThrottleMiddleware:

@@ -51,7 +51,7 @@ class Trips:
         self._results: dict[Request, Response | Exception] = {}
         self._chosen_slots: dict[Request, Any] = {}
         self._unthrottled: set[Request] = set()
-        self._spider_delay = _scrapy.spider_download_delay(runtime.crawler)
+        self._spider_delay: float = runtime.throttle.spider_delay
         self.gate = Gate(runtime.config, store, self._clock, runtime.journal, self._places)
         self.gate.on_change.append(self._key_changed)
 
