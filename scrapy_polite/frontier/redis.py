@@ -156,8 +156,6 @@ class RedisScheduler(Frontier):
     async def _close(self) -> None:
         self._is_open = False
         self._send.cancel()
-        for request in self._at_hand:
-            self._passed(request)
         self._exchange.is_leaving = True
         await self._link.close()
         if self._unconfirmed:

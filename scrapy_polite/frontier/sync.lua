@@ -97,6 +97,13 @@ local function stop_waiting(key)
   offer(key)
 end
 
+-- Its worker will not report on the key. If the key is not free after all, the next one will.
+local function give_back(id)
+  local _, key = place_of(id)
+  enqueue(id)
+  if key then stop_waiting(key) end
+end
+
 local function dismiss(worker)
   call('ZREM', P .. 'workers', worker)
   call('DEL', P .. 'leased:' .. worker, P .. 'reply:' .. worker)
@@ -135,7 +142,7 @@ local function return_forgotten_leases()
   for _, id in ipairs(call('SMEMBERS', P .. 'leased:' .. me)) do
     if not held[id] then
       call('SREM', P .. 'leased:' .. me, id)
-      enqueue(id)
+      give_back(id)
     end
   end
 end
@@ -205,7 +212,7 @@ local function bury_dead_workers()
         elseif deaths >= SUSPECT_AT then
           call('RPUSH', P .. 'suspects', id)
         else
-          enqueue(id)
+          give_back(id)
         end
       end
       dismiss(worker)
@@ -273,7 +280,8 @@ local function describe()
   reply.free = call('ZCARD', P .. 'free')
   reply.peers = live_peers()
   reply.pending = reply.total
-  if reply.free == 0 and #reply.leased == 0 then
+  -- Worth its cost only if the crawl might be over.
+  if reply.free == 0 and call('EXISTS', P .. 'leased:' .. me, P .. 'delayed') == 0 then
     for _, key in ipairs(call('SMEMBERS', P .. 'given_up')) do
       reply.pending = reply.pending - call('ZCARD', P .. 'queue:' .. key)
     end
