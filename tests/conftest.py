@@ -15,6 +15,10 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "reactor: crawls in this process, so runs on both reactors")
+    # On a resume, Scrapy 2.14 opens disk queues and drops the empty ones unclosed.
+    config.addinivalue_line(
+        "filterwarnings", "ignore:unclosed file.*requests.queue:ResourceWarning"
+    )
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         del os.environ[name]
 

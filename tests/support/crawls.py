@@ -2,6 +2,7 @@
 
 import scrapy
 from scrapy.crawler import CrawlerRunner
+from scrapy.utils.defer import deferred_from_coro
 from twisted.internet.task import deferLater
 
 NO_STOCK_RETRY = {"scrapy.downloadermiddlewares.retry.RetryMiddleware": None}
@@ -83,3 +84,41 @@ def start(requests=(), spider=Recorder, **settings):
 
 def run(requests=(), spider=Recorder, **settings):
     return start(requests, spider, **settings)[1]
+
+
+def close(crawler, reason="cancelled"):
+    """Begin to close, as the CLOSESPIDER_* settings do."""
+    return deferred_from_coro(crawler.engine.close_spider_async(reason=reason))
+
+
+def stat(crawler, name):
+    return crawler.stats.get_value(name, 0)
+
+
+def in_downloader(crawler):
+    """How many requests are in the middlewares or in flight."""
+    return len(crawler.engine.downloader.active)
+
+
+class Component:
+    """A base for pipelines and middlewares that need their crawler."""
+
+    @classmethod
+    def from_crawler(cls, crawler):
+        component = cls()
+        component.crawler = crawler
+        return component
+
+
+class FileSpider(Recorder):
+    """Hands its URLs to the files pipeline, which ``files_settings`` switches on."""
+
+    async def start(self):
+        yield scrapy.Request("data:,")
+
+    def parse(self, response):
+        yield {"file_urls": self.requests}
+
+
+def files_settings(folder):
+    return {"ITEM_PIPELINES": {"scrapy.pipelines.files.FilesPipeline": 1}, "FILES_STORE": folder}

@@ -1,0 +1,69 @@
+"""A Scrapy that lacks a private part never leads to an unthrottled crawl."""
+
+import pytest
+from pytest_twisted import ensureDeferred
+from scrapy.core.downloader import Downloader
+from scrapy.downloadermiddlewares.robotstxt import RobotsTxtMiddleware
+
+from tests.support.crawls import PAIR
+from tests.support.site import keeps_interval
+
+
+class Slotless(Downloader):
+    async def _enqueue_request(self, request):
+        return await self.handlers.download_request_async(request)
+
+    def __init__(self, crawler):
+        super().__init__(crawler)
+        del self.slots
+
+    def close(self):
+        pass
+
+
+class Uncounted(Downloader):
+    def __init__(self, crawler):
+        super().__init__(crawler)
+        del self.total_concurrency
+
+    def needs_backout(self):
+        return False
+
+
+class Tableless(RobotsTxtMiddleware):
+    def __init__(self, crawler):
+        pass
+
+    def process_request(self, request):
+        pass
+
+
+@ensureDeferred
+async def test_the_gate_does_without_slots(site, crawl, caplog):
+    """Every page is fetched within the limits, after one warning."""
+    spider = await crawl.run(
+        site.pages("a", 4),
+        DOWNLOADER=Slotless,
+        DOWNLOAD_DELAY=0.05,
+        SCHEDULER_PRIORITY_QUEUE="scrapy.pqueues.ScrapyPriorityQueue",
+    )
+    assert len(spider.pages) == 4
+    assert keeps_interval(site.hits, 0.05)
+    assert caplog.text.count("slots are out of reach") == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "part"),
+    [
+        ({"DOWNLOADER": Uncounted}, "total_concurrency"),
+        ({"DOWNLOADER_MIDDLEWARES": {**PAIR, Tableless: 99}}, "_parsers"),
+    ],
+)
+@ensureDeferred
+async def test_a_part_that_is_needed_stops_the_crawl(site, crawl, caplog, settings, part):
+    """Nothing is sent, and the crawl closes cleanly with a message that names the part."""
+    spider = await crawl.run(site.pages("a", 3), **settings)
+    assert not site.hits
+    assert spider.stats["finish_reason"] == "polite_unsupported_scrapy"
+    assert f"{part}, which Scrapy" in caplog.text
+    assert "close failure" not in caplog.text

@@ -1,0 +1,135 @@
+import pickle
+
+import pytest
+from pytest_twisted import ensureDeferred
+from scrapy import Request
+from scrapy.exceptions import IgnoreRequest
+
+from scrapy_polite import Throttled
+from scrapy_polite.stores.memory import STATE_FILE
+from tests.support.site import Reply, come_back_in
+
+OBEY = {"ROBOTSTXT_OBEY": True}
+# What the bad host answers, the settings under which that ends it, and the words in the log.
+CASES = {
+    "retry-after": (come_back_in(9000), {}, "past max_hold"),
+    "on robots.txt": (come_back_in(9000), OBEY, "past max_hold"),
+    "crawl-delay": (Reply(body="User-agent: *\nCrawl-delay: 9000"), OBEY, "robots.txt asks"),
+    "down": (Reply(502), {"POLITE_GIVE_UP_AFTER": 0.5, "RETRY_TIMES": 9}, "down for too long"),
+}
+each_case = pytest.mark.parametrize(("reply", "settings", "why"), CASES.values(), ids=CASES)
+
+
+@each_case
+@ensureDeferred
+async def test_with_no_saved_queue_requests_fail(site, crawl, caplog, reply, settings, why):
+    """Each reaches its errback as Throttled, logged and counted, and other hosts are crawled."""
+    site.behave = lambda hit: reply if hit.host == "bad" else Reply()
+    spider = await crawl.run(site.pages("bad", 6) + site.pages("good", 3), **settings)
+    assert sorted(spider.pages) == site.pages("good", 3)
+    assert [(type(error), error.key) for error in spider.errors] == [(Throttled, "bad.test")] * 6
+    assert spider.stats["polite/throttled/count"] == 6
+    assert spider.stats["finish_reason"] == "finished"
+    assert "Giving up on bad.test" in caplog.text
+    assert why in caplog.text
+
+
+@each_case
+@ensureDeferred
+async def test_a_saved_queue_keeps_them(site, crawl, tmp_path, caplog, reply, settings, why):
+    """Other work is finished, the crawl closes with its own reason, and a resume fetches them."""
+    site.behave = lambda hit: reply if hit.host == "bad" else Reply()
+    settings = {
+        "JOBDIR": str(tmp_path),
+        "CONCURRENT_REQUESTS": 2,
+        "POLITE_MAX_PARKED": 2,
+        **settings,
+    }
+    first = await crawl.run(site.pages("bad", 8) + site.pages("good", 3), **settings)
+    assert (sorted(first.pages), first.errors) == (site.pages("good", 3), [])
+    assert first.stats["finish_reason"] == "polite_gave_up"
+    assert why in caplog.text
+    (tmp_path / STATE_FILE).unlink()
+    site.behave = lambda _: Reply()
+    assert sorted((await crawl.run(**settings)).pages) == site.pages("bad", 8)
+
+
+@ensureDeferred
+async def test_a_resume_probes_a_host_that_was_down(site, crawl, tmp_path):
+    """While it stays down a run costs no page, and once it is back the next run gets them all."""
+    settings = {"JOBDIR": str(tmp_path), "POLITE_GIVE_UP_AFTER": 0.2, "RETRY_TIMES": 3}
+    site.behave = lambda _: Reply(502)
+    for requests in (site.pages("a", 6), []):
+        spider = await crawl.run(requests, **settings)
+        assert (spider.stats["finish_reason"], spider.errors) == ("polite_gave_up", [])
+    assert "retry/count" not in spider.stats
+    site.behave = lambda _: Reply()
+    assert sorted((await crawl.run(**settings)).pages) == site.pages("a", 6)
+
+
+@ensureDeferred
+async def test_a_host_that_comes_back_is_taken_up_again(site, crawl, tmp_path):
+    """While other work keeps the crawl open, a probe's success releases the kept requests."""
+    site.behave = lambda _: Reply(502)
+    other_work = Request(site.url("b", "/"), meta={"polite_delay": 3000})
+    crawler, done = crawl.start(
+        [*site.pages("a", 6), other_work],
+        JOBDIR=str(tmp_path),
+        POLITE_GIVE_UP_AFTER=0.2,
+        RETRY_TIMES=9,
+    )
+    await crawl.until(lambda: crawl.stat(crawler, "polite/give_up/count"))
+    site.behave = lambda _: Reply()
+    await crawl.until(lambda: len(crawler.spider.pages) == 6)
+    crawl.close(crawler)
+    assert (await done).errors == []
+
+
+@ensureDeferred
+async def test_a_request_that_cannot_be_saved_fails(site, crawl, tmp_path):
+    """JOBDIR would drop a request with a lambda in it, so its errback hears of it instead."""
+    site.behave = lambda _: come_back_in(9000)
+    request = Request(site.url("a", "/"), callback=lambda _: None)
+    spider = await crawl.run([request], JOBDIR=str(tmp_path))
+    assert [error.reason for error in spider.errors] == ["max_hold"]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:scrapy_redis")
+@pytest.mark.filterwarnings("ignore::scrapy.exceptions.ScrapyDeprecationWarning")
+@ensureDeferred
+async def test_scrapy_redis_keeps_them_too(site, crawl, redis_server):
+    """Under its own scheduler, the work behind a given-up key is done, and the key's is kept."""
+    site.behave = lambda hit: come_back_in(9000) if hit.host == "bad" else Reply()
+    good = [Request(url, priority=-5) for url in site.pages("good", 3)]
+    spider = await crawl.run(
+        site.pages("bad", 12) + good,
+        SCHEDULER="scrapy_redis.scheduler.Scheduler",
+        DUPEFILTER_CLASS="scrapy_redis.dupefilter.RFPDupeFilter",
+        SCHEDULER_PERSIST=True,
+        REDIS_URL=redis_server.url,
+        CONCURRENT_REQUESTS=2,
+    )
+    assert (sorted(spider.pages), spider.errors) == (site.pages("good", 3), [])
+    assert spider.stats["finish_reason"] == "polite_gave_up"
+    assert redis_server.client.zcard("recorder:requests") == 12
+
+
+@ensureDeferred
+async def test_max_hold_can_be_switched_off(site, crawl):
+    """The key is then held for however long the site asks."""
+    site.behave = lambda _: come_back_in(10**6)
+    crawler, done = crawl.start(site.pages("a", 2), POLITE_MAX_HOLD=0)
+    await crawl.until(lambda: crawl.stat(crawler, "polite/hold/count"))
+    crawl.close(crawler)
+    assert ((await done).errors, len(site.hits)) == ([], 1)
+
+
+@ensureDeferred
+async def test_throttled_is_never_retried(site, crawl):
+    """Not even when RETRY_EXCEPTIONS takes in every exception, and it says when to come back."""
+    site.behave = lambda _: come_back_in(9000, 200)
+    spider = await crawl.run(site.pages("a", 2), RETRY_EXCEPTIONS=[Exception])
+    (error,) = spider.errors
+    assert "retry/count" not in spider.stats
+    assert not isinstance(error, IgnoreRequest)
+    assert 8900 < pickle.loads(pickle.dumps(error)).retry_in <= 9000
