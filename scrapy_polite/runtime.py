@@ -19,6 +19,7 @@ from scrapy_polite.config.keys import Route
 from scrapy_polite.crawl import Crawl
 from scrapy_polite.exits import ExitSender
 from scrapy_polite.reporting.journal import Journal
+from scrapy_polite.reporting.reporter import Reporter
 from scrapy_polite.stores.base import Store
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class Runtime:
         self.exit_sender = ExitSender(crawler.settings, self.config.keys)
         self._crawl: Crawl | None = None
         self._is_stopping = False
+        self.reporter = Reporter(self)
         setattr(crawler, _ATTRIBUTE, self)
         crawler.signals.connect(self._spider_opened, signals.spider_opened)
 
@@ -91,6 +93,7 @@ class Runtime:
             self.clock.callLater(0, self.stop, "polite_wrong_scheduler", explanation)
         try:
             self.crawl.announce()
+            self.reporter.start()
         except UnsupportedScrapy as error:
             # Only from 2.19 may this handler raise CloseSpider.
             self.clock.callLater(0, self.stop, "polite_unsupported_scrapy", str(error).rstrip("."))

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from os import PathLike
 from typing import Any, get_args
 
 from scrapy.settings import BaseSettings
 
 from scrapy_polite.config import values
 from scrapy_polite.config.keys import RULE_FIELDS, Keys
+from scrapy_polite.errors import SettingError
 from scrapy_polite.policy.backoff import Backoff, Jitter
 
 _Readers = dict[str, tuple[str, Callable[[str, Any], Any]]]
@@ -18,6 +20,12 @@ _Readers = dict[str, tuple[str, Callable[[str, Any], Any]]]
 
 def _text(name: str, value: Any) -> str | None:
     return None if values.is_unset(value) else str(value)
+
+
+def _path(name: str, value: Any) -> str | None:
+    if not (values.is_unset(value) or isinstance(value, str | PathLike)):
+        raise SettingError.bad_value(name, value, "the path of a file")
+    return _text(name, value)
 
 
 _BACKOFF: _Readers = {
@@ -33,6 +41,9 @@ _CRAWL: _Readers = {
     "store": ("POLITE_STORE", _text),
     "store_prefix": ("POLITE_STORE_PREFIX", lambda _, value: str(value or "")),
     "lease": ("POLITE_LEASE", partial(values.number, allowed="0.1 seconds or more", least=0.1)),
+    "failures_file": ("POLITE_FAILURES_FILE", _path),
+    "replay_file": ("POLITE_REPLAY_FILE", _path),
+    "report_file": ("POLITE_REPORT_FILE", _path),
 }
 SETTINGS = frozenset(
     name
@@ -53,6 +64,9 @@ class Config:
     store: str | None = None
     store_prefix: str = "polite:"
     lease: float = 30.0
+    failures_file: str | None = None
+    replay_file: str | None = None
+    report_file: str | None = None
 
     @classmethod
     def from_settings(cls, settings: BaseSettings) -> Config:

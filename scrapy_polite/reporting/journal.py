@@ -7,12 +7,18 @@ import logging
 from scrapy import Request
 from scrapy.crawler import Crawler
 
+from scrapy_polite import meta, signals
 from scrapy_polite.clock import Clock
 from scrapy_polite.errors import Throttled
-from scrapy_polite.policy.answers import Answer
+from scrapy_polite.policy.answers import Answer, Kind
 from scrapy_polite.policy.settling import Notice
-from scrapy_polite.policy.state import KeyState
-from scrapy_polite.reporting.text import printable
+from scrapy_polite.policy.state import Hold, KeyState
+from scrapy_polite.reporting.endings import Endings
+from scrapy_polite.reporting.failures.recorder import Failure, Recorder
+from scrapy_polite.reporting.report.timeline import Timelines
+from scrapy_polite.reporting.tally import Tallies
+from scrapy_polite.reporting.text import cause_of, duration, printable, time_in
+from scrapy_polite.reporting.volume import MOST_THROTTLED_LINES, Volume, hush
 
 logger = logging.getLogger("scrapy_polite")
 
@@ -21,32 +27,84 @@ _GIVE_UP_REASONS = {
     "crawl-delay": "its robots.txt asks for a delay of %(seconds).0f s, which is past max_hold",
     "give_up_after": "it has been down for too long; the next probe is in %(seconds).0f s",
 }
+# From here on, a time of day says more than a number of seconds.
+LONG_WAIT = 60.0
+_FINE = Kind.FINE
 
 
 class Journal:
     def __init__(self, crawler: Crawler, clock: Clock) -> None:
+        self.tallies = Tallies()
+        self.volume = Volume(clock)
+        self.endings = Endings(clock, self.release)
+        self.timelines: Timelines | None = None  # only if a report is asked for
+        self.recorder: Recorder | None = None
         self._crawler = crawler
         self._clock = clock
         self._has_explained_403 = False
 
     def notice(self, key: str, notice: Notice) -> None:
-        self._count(f"polite/{notice.event}/count")
-        fields = {**notice._asdict(), "key": printable(key)}
-        fields["after"] = f"status {notice.status}" if notice.status else "no response"
-        if notice.event == "hold":
-            logger.info("Holding %(key)s for %(seconds).1f s after %(after)s (%(cause)s)", fields)
-        elif notice.event == "outage":
-            logger.warning("%(key)s is down (%(after)s), and gets only single probes", fields)
-        elif notice.event == "recovery":
-            logger.info("%(key)s is back after %(seconds).0f s", fields)
-        elif notice.event == "lockout":
-            logger.info("Exit %(exit)s is locked out of %(key)s for %(seconds).0f s", fields)
-        else:
-            logger.warning("Giving up on %(key)s: " + _GIVE_UP_REASONS[notice.cause], fields)
+        event, cause, seconds, status, exit = notice
+        self._count(f"polite/{event}/count")
+        if event == "hold":
+            self._count(f"polite/hold/cause_count/{cause}")
+        if event in ("hold", "lockout", "give_up"):
+            self.endings.end_if_due(key, exit)
+        if event in ("hold", "give_up"):
+            self._tally_hold(key, seconds)
+        if self.volume.allows(event):
+            _log(key, notice)
+            if event in ("hold", "lockout"):
+                self.endings.expect(key, exit, seconds)
+        record = signals.Event(
+            key=key, cause=cause, seconds=seconds, status=status or None, exit=exit
+        )
+        self._crawler.signals.send_catch_log(
+            getattr(signals, event), event=record, spider=self._crawler.spider
+        )
+
+    def found_held(self, key: str, hold: Hold, seconds: float) -> None:
+        """The key may be under a hold from an operator, another worker or an earlier run."""
+        tally = self.tallies.get(key)
+        if tally and tally.held_until + 1 > self._clock.seconds() + seconds:
+            return
+        self._tally_hold(key, seconds)
+        if self.volume.allows("hold"):
+            why = cause_of(hold.cause, hold.status)
+            message = "%s is held for another %s, until %s (%s)"
+            logger.info(message, printable(key), duration(seconds), time_in(seconds), why)
+            self.endings.expect(key, None, seconds)
+
+    def release(self, key: str) -> None:
+        now = self._clock.seconds()
+        if key in self.tallies:
+            self.tallies[key].release(now)
+        if self.timelines and key in self.timelines:
+            self.timelines[key].release(now)
 
     def answered(self, key: str, request: Request, answer: Answer, state: KeyState | None) -> None:
         """*state* is the key's once the answer is settled."""
         self._count("polite/answers")
+        now, took, kind = self._clock.seconds(), answer.took, answer.reading.kind
+        tally = self.tallies.get(key) or self.tallies.of(key, now - took)
+        tally.requests += 1
+        tally.busy += took
+        tally.last_at = now
+        if state:
+            tally.pace = state.pace
+        is_refusal = is_error = False
+        if kind is not _FINE:
+            is_refusal = kind in (Kind.OVERLOADED, Kind.REFUSED)
+            is_error = kind in (Kind.BROKEN, Kind.FAILED)
+            tally.refusals += is_refusal
+            tally.errors += is_error
+            if is_refusal:
+                self._count("polite/refusal/count")
+                self._count(f"polite/refusal/status_count/{answer.reading.status}")
+        if self.timelines is not None:
+            bucket = self.timelines.of(key, now - took).add(now, took, tally.pace.seconds)
+            bucket.refusals += is_refusal
+            bucket.errors += is_error
 
     def first_answer_refused(self, key: str, request: Request) -> None:
         if not self._has_explained_403:
@@ -60,11 +118,24 @@ class Journal:
 
     def waited(self, key: str, cause: str, seconds: float) -> None:
         self._count(f"polite/wait_count/{cause}")
+        self._count(f"polite/wait_ms/{cause}", round(seconds * 1000))
 
     def throttled(self, request: Request, refusal: Throttled) -> None:
         self._count("polite/throttled/count")
         self._count(f"polite/throttled/reason_count/{refusal.reason}")
-        logger.warning("Throttled: %s was %s", printable(request), refusal)
+        if self.volume.allows(f"Throttled ({refusal.reason})", MOST_THROTTLED_LINES):
+            logger.warning("Throttled: %s was %s", printable(request), refusal)
+        else:
+            hush(refusal)
+
+    def given_up(self, key: str, request: Request, failure: Failure, *, is_direct: bool) -> None:
+        """The request has ended without its page, and no queue keeps it."""
+        self._count("polite/failure/count")
+        self._count(f"polite/failure/outcome_count/{failure.outcome}")
+        self.tallies.of(key, self._clock.seconds()).given_up += 1
+        if self.recorder:
+            tries = meta.tries(request) + (failure.outcome != "unsent")
+            self.recorder.add(key, request, failure, tries, is_direct)
 
     def unreadable(self, key: str, count: int) -> None:
         if count:
@@ -72,14 +143,40 @@ class Journal:
 
     def exit_set_aside(self, exit: str, why: str, seconds: float) -> None:
         self._count("polite/exit_set_aside/count")
-        logger.warning("Exit %s is set aside for %.0f s: %s", exit, seconds, printable(why))
+        if self.volume.allows("exit"):
+            logger.warning("Exit %s is set aside for %.0f s: %s", exit, seconds, printable(why))
 
     def set_aside(self, request: Request | None, why: str, place: str) -> None:
         """A request was taken out of the shared queue for good. None if it cannot be read."""
         self._count("polite/set_aside/count")
-        what = printable(request or "A request")
-        logger.error("%s is set aside in %s, because %s", what, place, printable(why))
+        if self.volume.allows("set-aside"):
+            what = printable(request or "A request")
+            logger.error("%s is set aside in %s, because %s", what, place, printable(why))
+
+    def _tally_hold(self, key: str, seconds: float) -> None:
+        now = self._clock.seconds()
+        self.tallies.of(key, now).hold(now, seconds)
+        if self.timelines is not None:
+            self.timelines.of(key, now).hold(now, seconds)
 
     def _count(self, name: str, count: int = 1) -> None:
         assert self._crawler.stats
         self._crawler.stats.inc_value(name, count)
+
+
+def _log(key: str, notice: Notice) -> None:
+    fields = {**notice._asdict(), "key": printable(key)}
+    fields["after"] = f"status {notice.status}" if notice.status else "no response"
+    until = f", until {time_in(notice.seconds)}" if notice.seconds >= LONG_WAIT else ""
+    if notice.event == "hold":
+        message = "Holding %(key)s for %(seconds).1f s after %(after)s (%(cause)s)"
+        logger.info(message + until, fields)
+    elif notice.event == "outage":
+        logger.warning("%(key)s is down (%(after)s), and gets only single probes", fields)
+    elif notice.event == "recovery":
+        logger.info("%(key)s is back after %(seconds).0f s", fields)
+    elif notice.event == "lockout":
+        message = "Exit %(exit)s is locked out of %(key)s for %(seconds).0f s after %(after)s"
+        logger.info(message + until, fields)
+    else:
+        logger.warning("Giving up on %(key)s: " + _GIVE_UP_REASONS[notice.cause], fields)

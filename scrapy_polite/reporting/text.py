@@ -2,12 +2,73 @@
 
 from __future__ import annotations
 
+import re
+import time
+from collections.abc import Collection, Sequence
+from math import ceil
+
 MOST_CHARACTERS = 200
+_USERINFO = re.compile(r"(?<=://)[^/?#\s]*@")
+_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
+
+
+def without_logins(text: str) -> str:
+    """The text, with the user and password taken out of each URL in it."""
+    return _USERINFO.sub("", text) if "@" in text else text
 
 
 def printable(text: object) -> str:
-    """A stranger's text, cut short and with no character that a terminal would act on."""
-    text = str(text)
+    """A stranger's text, cut short, with no login and no character that a terminal would act on."""
+    text = without_logins(str(text))
     if len(text) > MOST_CHARACTERS:
         text = text[:MOST_CHARACTERS] + "..."
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def duration(seconds: float) -> str:
+    """In at most two units, such as ``9 min 40 s``."""
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms" if seconds > 0 else "0 s"
+    if seconds < 10:
+        return f"{seconds:.1f} s"
+    left = round(min(seconds, 1e12))
+    parts: list[str] = []
+    for unit, size in _UNITS:
+        amount, left = divmod(left, size)
+        if amount or parts:
+            parts.append(f"{amount} {unit}" if amount else "")
+    return " ".join(parts[:2]).strip()
+
+
+def time_in(seconds: float) -> str:
+    """The local time that far from now, as in Scrapy's log, with the date if it is far off."""
+    moment = time.localtime(ceil(time.time() + min(seconds, 1e9)))
+    return time.strftime("%H:%M:%S" if seconds < 43200 else "%Y-%m-%d %H:%M", moment)
+
+
+def rate(pace: float) -> str:
+    """A pace as a rate, in the form that a rule takes."""
+    for unit, size in (("s", 1), ("min", 60), ("h", 3600), ("day", 86400)):
+        if pace <= size or unit == "day":
+            amount = size / pace
+            break
+    return f"{amount:.0f}/{unit}" if amount >= 100 else f"{amount:.3g}/{unit}"
+
+
+def cause_of(cause: str, status: int) -> str:
+    return printable(f"{cause}, status {status}" if status else cause)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def table(rows: Sequence[Sequence[str]], to_the_right: Collection[int] = ()) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.rjust(width) if n in to_the_right else cell.ljust(width)
+            for n, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    )

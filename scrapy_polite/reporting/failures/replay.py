@@ -1,0 +1,109 @@
+"""Sends a failure file's requests through the spider, in place of its start requests.
+
+If the file is also where new failures go, its old lines stay until closing. Only those whose
+requests have been seen to are then dropped, so a crash repeats requests and never loses one.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections import Counter
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from scrapy import Request, Spider
+
+from scrapy_polite import meta
+from scrapy_polite.errors import FormatError, SettingError
+from scrapy_polite.reporting import paths
+from scrapy_polite.reporting.failures import file
+from scrapy_polite.reporting.failures.requests import Unreplayable, load
+from scrapy_polite.reporting.text import counted, printable
+
+logger = logging.getLogger("scrapy_polite")
+
+MOST_NAMED = 10
+
+
+class Replay:
+    """Checks every line at once, so that a bad one stops the crawl before anything is sent."""
+
+    def __init__(self, path: Path, spider: Spider, *, is_rewritten: bool) -> None:
+        self._path = path
+        self._is_rewritten = is_rewritten
+        self._lines: list[file.Line] = []
+        self._requests: list[tuple[Request, list[int]]] = []
+        self._handed: set[int] = set()
+        self._seen_to: set[int] = set()
+        self._old = b""
+        try:
+            self._read(spider)
+            if is_rewritten:
+                self._old = _joined(self._lines)
+                paths.replace(path, self._old, file.MODE)
+        except OSError as error:
+            raise SettingError(f"POLITE_REPLAY_FILE: cannot use {path}: {error.strerror}") from None
+        spider.start = self._start  # type: ignore[method-assign]
+
+    def confirm(self) -> None:
+        """Each request so far has been answered, saved in a queue or written down again."""
+        self._seen_to = set(self._handed)
+
+    def close(self) -> None:
+        if self._is_rewritten and self._seen_to:
+            content = self._path.read_bytes()
+            if content.startswith(self._old):  # or else someone has changed it meanwhile
+                kept = [line for line in self._lines if line.number not in self._seen_to]
+                paths.replace(self._path, _joined(kept) + content[len(self._old) :], file.MODE)
+
+    async def _start(self) -> AsyncIterator[Request]:
+        logger.info("Replaying %s from %s", counted(len(self._requests), "request"), self._path)
+        self._requests.reverse()
+        while self._requests:
+            request, numbers = self._requests.pop()
+            yield meta.copy_to_requeue(request)  # a saved dupefilter has seen it
+            self._handed.update(numbers)
+
+    def _read(self, spider: Spider) -> None:
+        numbers: dict[str, list[int]] = {}
+        skipped: list[tuple[int, str]] = []
+        left_out: Counter[str] = Counter()
+        for line in file.read(self._path):
+            if isinstance(line, int):
+                logger.warning("Line %d of %s was cut short, and is passed over", line, self._path)
+                continue
+            self._lines.append(line._replace(record={}))
+            record = line.record
+            try:
+                if record["spider"] != spider.name:
+                    raise Unreplayable(f"it is of the spider {record['spider']}")
+                request = load(record, spider)
+                # Each try lowers the priority, so a request that failed in two runs differs in it.
+                fields = {**record["request"], "priority": 0, "dont_filter": 0}
+                identity = json.dumps([record["url"], fields], sort_keys=True)
+                left_out.update(list(record.get("left_out", ())))
+            except Unreplayable as error:
+                skipped.append((line.number, str(error)))
+                continue
+            except Exception as error:
+                why = f"it lacks {error}" if isinstance(error, KeyError) else error
+                message = f"Line {line.number} of {self._path} cannot be read: {printable(why)}"
+                raise FormatError(message) from None
+            if identity not in numbers:
+                self._requests.append((request, numbers.setdefault(identity, [])))
+            numbers[identity].append(line.number)
+        self._warn(skipped, left_out)
+
+    def _warn(self, skipped: list[tuple[int, str]], left_out: Counter[str]) -> None:
+        for number, why in skipped[:MOST_NAMED]:
+            logger.warning("Line %d of %s is not replayed: %s", number, self._path, printable(why))
+        if len(skipped) > MOST_NAMED:
+            logger.warning("%d more lines are not replayed", len(skipped) - MOST_NAMED)
+        if left_out:
+            names = (f"{printable(n)} ({count})" for n, count in left_out.most_common(MOST_NAMED))
+            logger.warning("Replayed requests lack what was not saved: %s", ", ".join(names))
+
+
+def _joined(lines: list[file.Line]) -> bytes:
+    return "".join(f"{line.text}\n" for line in lines).encode()

@@ -1,0 +1,147 @@
+"""A request as data, without its secrets or the marks of its last trip, and back."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from typing import Any
+
+from scrapy import Request, Spider
+from scrapy.http import Headers
+from scrapy.utils.httpobj import urlparse_cached
+
+from scrapy_polite import meta
+from scrapy_polite.reporting.failures import values
+from scrapy_polite.reporting.failures.values import Encoder, Unsavable
+
+# Scrapy's notes on one trip. A replay begins afresh, with all its tries.
+_SPENT_META = frozenset(
+    {
+        *("retry_times", "redirect_times", "redirect_ttl", "download_latency", "is_start_request"),
+        *("cached_response", "cache_timestamp", "_dont_cache", "_auth_proxy", "_scheme_proxy"),
+        meta.DELAY,
+    }
+)
+_DEFAULTS = {"method": "GET", "body": b"", "encoding": "utf-8", "priority": 0, "dont_filter": False}
+_OWN_FIELDS = ("url", "callback", "errback", "headers", "cookies", "meta", "cb_kwargs")
+_SECRET_HEADER = re.compile(r"auth(?!ority)|cookie|[cx]srf|session|signature|token|-key$", re.I)
+_PASSWORD_FIELD = re.compile(
+    rb"""(?:^|[&"'\[_.]|%5B)(?:\w{0,30}passw(?:or)?d|pass|pwd|client_secret)(?:\]|%5D)?"""
+    rb"""(?:=|["']\s*[:\r])""",
+    re.IGNORECASE,
+)
+
+
+class Unreplayable(Exception):
+    pass
+
+
+class Saver:
+    def __init__(self, spider: Spider) -> None:
+        settings = spider.crawler.settings
+        self._spider = spider
+        self._method_names: dict[Any, str | None] = {}
+        self._timeout = settings.getfloat("DOWNLOAD_TIMEOUT")
+        # These are stamped anew, so that a replay can try another User-Agent.
+        stamped = {"User-Agent": settings["USER_AGENT"], **settings["DEFAULT_REQUEST_HEADERS"]}
+        self._stamped = Headers(stamped)
+
+    def save(self, request: Request, *, is_direct: bool) -> dict[str, Any]:
+        """The fields of a line that describe the request."""
+        encoder, obstacles = Encoder(), []
+        url = encoder.encode("url", request.url)
+        saved: dict[str, Any] = {}
+        if is_direct:
+            obstacles.append("a pipeline or a direct download asked for it, and no callback waits")
+        else:
+            for role in ("callback", "errback"):
+                if method := getattr(request, role):
+                    saved[role] = self._name_of(method)
+                    if saved[role] is None:
+                        obstacles.append(f"its {role} is not a method of the spider")
+        if type(request) is not Request:
+            saved["class"] = values.name_of(type(request))
+        for name in request.attributes:
+            value = getattr(request, name)
+            if name in _OWN_FIELDS or value == _DEFAULTS.get(name, []):
+                continue
+            try:
+                if name == "body" and _PASSWORD_FIELD.search(value):
+                    raise Unsavable("it holds a password")
+                if values.is_secret(name):
+                    raise Unsavable("it is a secret")
+                saved[name] = encoder.encode(name, value)
+            except Unsavable as error:
+                obstacles.append(f"its {name} is left out, since {error}")
+        if request.cookies:
+            encoder.left_out["cookies"] = "secret"
+        mappings = {
+            "headers": self._headers(request, encoder),
+            "meta": self._meta(request),
+            "cb_kwargs": request.cb_kwargs,
+        }
+        saved.update((name, encoder.fields(name, it)) for name, it in mappings.items() if it)
+        notes = {"left_out": encoder.left_out, "cannot_replay": "; ".join(obstacles)}
+        return {"url": url, "request": saved, **{name: it for name, it in notes.items() if it}}
+
+    def _name_of(self, method: Any) -> str | None:
+        function = getattr(method, "__func__", None)
+        if function is None or method.__self__ is not self._spider:
+            return None
+        if function not in self._method_names:
+            # A decorated or private method may go by another name than its own.
+            members = inspect.getmembers(self._spider, inspect.ismethod)
+            names = [name for name, member in members if member.__func__ is function]
+            self._method_names[function] = names[0] if names else None
+        return self._method_names[function]
+
+    def _headers(self, request: Request, encoder: Encoder) -> dict[str, list[str]]:
+        headers = {}
+        for raw_name, lines in request.headers.items():
+            name = raw_name.decode("latin-1")
+            if not lines or lines != self._stamped.getlist(name):
+                if _SECRET_HEADER.search(name):
+                    encoder.left_out[f"headers.{name}"] = "secret"
+                else:
+                    headers[name] = [line.decode("latin-1") for line in lines]
+        return headers
+
+    def _meta(self, request: Request) -> dict[str, Any]:
+        host = urlparse_cached(request).hostname
+        stamped: dict[str, Any] = {"download_timeout": self._timeout, "download_slot": host}
+        if "_scheme_proxy" in request.meta:  # from the environment, not from the spider
+            stamped["proxy"] = request.meta.get("proxy")
+        return {
+            name: value
+            for name, value in request.meta.items()
+            if name not in _SPENT_META
+            and not str(name).startswith("_polite_")
+            and not (name in stamped and value == stamped[name])
+        }
+
+
+def load(record: dict[str, Any], spider: Spider) -> Request:
+    """Raises Unreplayable for a sound line that cannot go, and anything else for a bad one."""
+    if obstacle := record.get("cannot_replay"):
+        raise Unreplayable(obstacle)
+    fields = values.decode(record["request"])
+    kind = values.find_class(fields.pop("class")) if "class" in fields else Request
+    if not issubclass(kind, Request):
+        raise ValueError(f"{kind.__name__} is not a Request")
+    if unknown := fields.keys() - set(kind.attributes):
+        raise ValueError(f"{min(unknown)} is not a field of a {kind.__name__}")
+    for role in ("callback", "errback"):
+        if name := fields.get(role):
+            fields[role] = getattr(spider, name, None)
+            if name.startswith("__") or not inspect.ismethod(fields[role]):
+                raise ValueError(f"its {role}, {name}, is not a method of the spider")
+    fields["headers"] = {
+        name: [line.encode("latin-1") for line in lines] if isinstance(lines, list) else lines
+        for name, lines in fields.get("headers", {}).items()
+    }
+    request = kind(url=record["url"], **{"method": "GET", **fields})
+    try:
+        inspect.signature(request.callback or spider.parse).bind(None, **request.cb_kwargs)
+    except TypeError as error:
+        raise Unreplayable(f"its callback cannot be called: {error}") from None
+    return request

@@ -1,0 +1,1 @@
+"""POLITE_REPORT_FILE: one HTML page on what the crawl did to each site."""

@@ -1,0 +1,85 @@
+"""Fills in the page. It shows keys and counts, and never a URL, a header or an exit."""
+
+from __future__ import annotations
+
+from base64 import b64encode
+from datetime import datetime, timezone
+from importlib.resources import files
+from typing import TYPE_CHECKING
+
+from jinja2 import Environment, StrictUndefined
+
+from scrapy_polite.policy.rule import Rule
+from scrapy_polite.policy.state import Pace
+from scrapy_polite.reporting.report import charts
+from scrapy_polite.reporting.tally import Tally
+from scrapy_polite.reporting.text import duration, printable, rate
+
+if TYPE_CHECKING:
+    from scrapy_polite.runtime import Runtime
+
+ROWS = 30
+CHARTS = 6
+# A site's owner has not read our docs.
+_LIMITS = {
+    "load": "the site's response time",
+    "interval": "the crawler's own setting",
+    "learned": "learned from refusals",
+    "crawl-delay": "robots.txt",
+}
+
+
+def render(runtime: Runtime, began: float, ended: float, reason: str) -> str:
+    tallies, timelines = runtime.journal.tallies, runtime.journal.timelines
+    assert timelines is not None
+    sections = []
+    for key in [key for key in tallies.busiest(ROWS) if key in timelines][:CHARTS]:
+        rule, tally = runtime.config.keys.terms(key).rule, tallies[key]
+        if tally.requests:
+            chart = b64encode(charts.draw(timelines[key], rule.max_load, began)).decode()
+            sections.append({"key": key, "tally": tally, "rule": _promise(rule), "chart": chart})
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    environment.filters.update(
+        duration=duration, printable=printable, limit=_limit, load=_load, number="{:,}".format
+    )
+    template = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    spider = runtime.crawler.spider
+    return environment.from_string(template).render(
+        spider=spider.name if spider else "",
+        agent=runtime.crawler.settings["USER_AGENT"],
+        began=_utc(began),
+        ended=_utc(ended),
+        lasted=ended - began,
+        reason=reason,
+        has_throttle=runtime.store is not None,
+        is_shared=bool(runtime.store and runtime.store.is_shared),
+        total=tallies.total(),
+        rows=[(key, tallies[key]) for key in tallies.that_mattered(ROWS)],
+        how_many=tallies.how_many().replace("key", "site"),
+        is_partial=len(tallies) > ROWS,
+        sections=sections,
+    )
+
+
+def _utc(moment: float) -> str:
+    return f"{datetime.fromtimestamp(moment, timezone.utc):%Y-%m-%d %H:%M:%S}"
+
+
+def _limit(pace: Pace) -> str:
+    return f"{rate(pace.seconds)}, {_LIMITS.get(pace.cause, pace.cause)}" if pace.seconds else "-"
+
+
+def _load(tally: Tally) -> str:
+    span = tally.last_at - tally.first_at
+    return f"{tally.busy / span:.0%}" if tally.requests > 1 and span > 0 else "-"
+
+
+def _promise(rule: Rule) -> str:
+    parts = ["one request at a time" if rule.lanes == 1 else f"up to {rule.lanes} requests at once"]
+    if rule.max_load:
+        parts.append(f"a load of at most {rule.max_load:g}%")
+    if rule.interval:
+        parts.append(f"a rate of at most {rate(rule.interval)}")
+    if rule.extra_rest:
+        parts.append(f"an extra rest of {duration(rule.extra_rest)} after each response")
+    return ", ".join(parts)

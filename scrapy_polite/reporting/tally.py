@@ -1,0 +1,118 @@
+"""What the crawl did to each key, in bounded memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from heapq import nlargest
+
+from scrapy_polite.policy.state import Pace
+from scrapy_polite.reporting.text import counted, duration, printable, rate, table
+
+MOST_KEYS = 10_000
+ROWS = 10
+
+
+@dataclass(slots=True)
+class Tally:
+    first_at: float
+    last_at: float
+    requests: int = 0
+    refusals: int = 0
+    errors: int = 0
+    given_up: int = 0
+    busy: float = 0.0  # the sum of the response times
+    holds: int = 0
+    held_for: float = 0.0  # up to held_until, which may lie ahead
+    held_until: float = 0.0
+    pace: Pace = Pace()  # noqa: RUF009  (it is immutable)
+
+    @property
+    def trouble(self) -> int:
+        return self.refusals + self.errors + self.given_up + self.holds
+
+    @property
+    def rate(self) -> str:
+        span = self.last_at - self.first_at
+        return rate(span / self.requests) if self.requests > 1 and span > 0 else "-"
+
+    @property
+    def latency(self) -> str:
+        return duration(self.busy / self.requests) if self.requests else "-"
+
+    def hold(self, now: float, seconds: float) -> None:
+        self.release(now)
+        self.holds += 1
+        self.held_for += seconds
+        self.held_until = now + seconds
+
+    def release(self, now: float) -> None:
+        if self.held_until > now:
+            self.held_for -= self.held_until - now
+            self.held_until = now
+
+
+class Tallies(dict[str, Tally]):
+    """When full, it keeps the busiest and the most troubled keys, and sums up the others."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dropped = Tally(0, 0)
+        self.has_dropped = False
+
+    def of(self, key: str, now: float) -> Tally:
+        if (tally := self.get(key)) is None:
+            if len(self) >= MOST_KEYS:
+                self._drop_the_least()
+            tally = self[key] = Tally(now, now)
+        return tally
+
+    def busiest(self, count: int) -> list[str]:
+        return nlargest(count, self, key=lambda key: self[key].requests)
+
+    def that_mattered(self, count: int) -> list[str]:
+        """The most troubled keys, up to half of them, and then the busiest."""
+        troubled = nlargest(count // 2, self, key=lambda key: self[key].trouble)
+        keys = [key for key in troubled if self[key].trouble] + self.busiest(count)
+        return list(dict.fromkeys(keys))[:count]
+
+    def total(self) -> Tally:
+        total = Tally(0, 0)
+        for tally in (self.dropped, *self.values()):
+            _add(total, tally)
+        return total
+
+    def how_many(self) -> str:
+        return f"over {MOST_KEYS} keys" if self.has_dropped else counted(len(self), "key")
+
+    def closing_table(self) -> str:
+        heads = "key", "requests", "rate", "latency", "refusals", "errors", "holds", "held"
+        rows: list[tuple[str, ...]] = [(*heads, "given up", "last limit")]
+        for key in self.that_mattered(ROWS):
+            t = self[key]
+            counts = map(str, (t.refusals, t.errors, t.holds))
+            held, limit = duration(t.held_for), describe_pace(t.pace)
+            shown = printable(key), str(t.requests), t.rate, t.latency
+            rows.append((*shown, *counts, held, str(t.given_up), limit))
+        title = f"Sent {counted(self.total().requests, 'request')} to {self.how_many()}"
+        if len(self) > ROWS:
+            title += f". The {ROWS} that mattered most"
+        return f"{title}:\n{table(rows, range(1, 9))}"
+
+    def _drop_the_least(self) -> None:
+        self.has_dropped = True
+        for key in self.keys() - set(self.that_mattered(MOST_KEYS // 4)):
+            _add(self.dropped, self.pop(key))
+
+
+def describe_pace(pace: Pace) -> str:
+    return f"{rate(pace.seconds)} ({printable(pace.cause)})" if pace.seconds else "-"
+
+
+def _add(total: Tally, tally: Tally) -> None:
+    total.requests += tally.requests
+    total.refusals += tally.refusals
+    total.errors += tally.errors
+    total.given_up += tally.given_up
+    total.busy += tally.busy
+    total.holds += tally.holds
+    total.held_for += tally.held_for
