@@ -1,12 +1,19 @@
 """Real servers on free loopback ports."""
 
+import asyncio
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
+from datetime import datetime, timedelta, timezone
 
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 
+from tests.support.site import Site
 from tests.support.workers import wait_until
 
 
@@ -58,3 +65,59 @@ class RedisServer:
         self.client.connection_pool.disconnect()
         self._process.kill()
         self._process.wait()
+
+
+class Tinyproxy:
+    """Asks for one login. It resolves names by itself, so give it only URLs on 127.0.0.1."""
+
+    def __init__(self, folder, user, password):
+        require("tinyproxy", "tinyproxy-bin")
+        self.port = free_port()
+        self.address = f"127.0.0.1:{self.port}"
+        config = folder / f"tinyproxy-{self.port}.conf"
+        lines = [f"Port {self.port}", "Listen 127.0.0.1", f"BasicAuth {user} {password}"]
+        config.write_text("\n".join([*lines, "Timeout 30", "MaxClients 50", ""]))
+        self._process = subprocess.Popen(
+            ["tinyproxy", "-d", "-c", str(config)], stdout=subprocess.DEVNULL
+        )
+        wait_until(lambda: is_listening(self.port))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._process.kill()
+        self._process.wait()
+
+
+class TlsSite(Site):
+    """A site that speaks HTTPS, with a certificate that it signed itself."""
+
+    def __init__(self, folder):
+        super().__init__()
+        key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(timezone.utc)
+        name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "localhost")])
+        day = timedelta(days=1)
+        draft = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+        draft = draft.add_extension(x509.SubjectAlternativeName([x509.DNSName("localhost")]), False)
+        pem, path = serialization.Encoding.PEM, folder / "site.pem"
+        path.write_bytes(
+            key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+            + draft.sign(key, hashes.SHA256()).public_bytes(pem)
+        )
+        self._context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self._context.load_cert_chain(path)
+
+    async def _run(self):
+        self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
+        server = await asyncio.start_server(self._serve, "127.0.0.1", 0, ssl=self._context)
+        self.ports = [server.sockets[0].getsockname()[1]]
+        self._listening.set()
+        await self._stop.wait()
+        server.close()
+
+    async def _serve(self, reader, writer):
+        try:
+            await super()._serve(reader, writer)
+        finally:
+            writer.transport.abort()  # a TLS goodbye could outlast the loop

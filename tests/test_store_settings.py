@@ -1,0 +1,134 @@
+"""Which store a crawl uses, and what it says when it cannot."""
+
+import logging
+import sys
+import traceback
+
+import pytest
+from pytest_twisted import ensureDeferred
+
+from scrapy_polite import Throttle
+from scrapy_polite.errors import SettingError
+
+# Put together, so that no line of source in a traceback shows it.
+SECRET = "hunter" + "2"
+REDIS_SCHEDULER = {
+    "SCHEDULER": "scrapy_redis.scheduler.Scheduler",
+    "DUPEFILTER_CLASS": "scrapy_redis.dupefilter.RFPDupeFilter",
+}
+
+# scrapy-redis makes calls that redis-py and Scrapy have deprecated.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*retry_on_timeout:DeprecationWarning",
+    "ignore:.*(scrapy_redis|'spider' argument):scrapy.exceptions.ScrapyDeprecationWarning",
+)
+
+
+def refusal(settings):
+    with pytest.raises(SettingError) as caught, Throttle.from_settings(settings, "k") as throttle:
+        throttle.next_free_in()
+    assert SECRET not in "".join(traceback.format_exception(caught.value))
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "redis://:{}/x@127.0.0.1:1/0",
+        "redis://{}/x@127.0.0.1:1/0",
+        "redis://{}#x@127.0.0.1:1/0",
+        "redis://{}?x@127.0.0.1:1/0",
+        "redis://user:{}",
+        "redis://:{}@127.0.0.1:port/0",
+        "redis://:{}@127.0.0.1:1/first",
+        "redis://:{}@[::1:1/0",
+        "redis://127.0.0.1:1/0?pasword={}",
+        "redis:/:{}@127.0.0.1:1",
+        "reddis://:{}@127.0.0.1:1",
+    ],
+)
+def test_a_bad_url_is_refused_without_its_password(url):
+    """The error names the setting and the right form, and no traceback shows the password."""
+    url = url.format(SECRET)
+    message = refusal({"POLITE_STORE": url})
+    assert "POLITE_STORE" in message
+    assert "redis://" in message
+    assert "REDIS_URL" in refusal({**REDIS_SCHEDULER, "REDIS_URL": url})
+
+
+@pytest.mark.parametrize("url", ["sqlite:///", "sqlite://file.db", "file.db"])
+def test_a_bad_file_url_is_refused(url):
+    """The error shows the right form."""
+    assert "sqlite:///PATH" in refusal({"POLITE_STORE": url})
+
+
+def test_a_file_that_is_no_database_is_left_alone(tmp_path):
+    """The error names the file, which keeps its content."""
+    notes = tmp_path / "notes.txt"
+    notes.write_text("not a database " * 20)
+    assert str(notes) in refusal({"POLITE_STORE": f"sqlite:///{notes}"})
+    assert notes.read_text() == "not a database " * 20
+
+
+@ensureDeferred
+async def test_a_missing_extra_stops_the_crawl_at_start(site, crawl, monkeypatch):
+    """Without the redis package the error says what to install."""
+    monkeypatch.setitem(sys.modules, "redis", None)
+    with pytest.raises(SettingError, match=r"install scrapy-polite\[redis\]"):
+        await crawl.run(site.pages("a", 1), POLITE_STORE="redis://127.0.0.1:1/0")
+
+
+@pytest.mark.parametrize("url", ["redis://:{secret}@{place}/0", "redis://{place}/0"])
+@ensureDeferred
+async def test_a_refused_login_closes_the_crawl(site, crawl, redis_server, caplog, url):
+    """A wrong or missing password is not waited out as if it were an outage, and is not shown."""
+    caplog.set_level(logging.DEBUG)
+    redis_server.client.config_set("requirepass", "another")
+    url = url.format(secret=SECRET, place=f"127.0.0.1:{redis_server.port}")
+    spider = await crawl.run(site.pages("a", 1), POLITE_STORE=url)
+    assert spider.stats["finish_reason"] == "polite_store_unreachable"
+    assert "check its login" in caplog.text
+    assert "check its login" in refusal({"POLITE_STORE": url})
+    assert SECRET not in caplog.text
+    assert not site.hits
+
+
+@ensureDeferred
+async def test_a_right_password_is_used_and_not_shown(site, crawl, redis_server, caplog):
+    """A percent-encoded password gets in, and the log names the store without it."""
+    caplog.set_level(logging.DEBUG)
+    redis_server.client.config_set("requirepass", f"{SECRET}/@")
+    url = f"redis://:{SECRET}%2F%40@127.0.0.1:{redis_server.port}/0"
+    spider = await crawl.run(site.pages("a", 1), POLITE_STORE=url)
+    assert len(spider.pages) == 1
+    assert redis_server.url in caplog.text
+    assert SECRET not in caplog.text + str(spider.stats)
+
+
+@pytest.mark.parametrize("form", ["url", "host", "params"])
+def test_the_default_store_is_the_schedulers_redis(redis_server, form):
+    """Each way to tell scrapy-redis where its server is tells the throttle too."""
+    place = {"host": "127.0.0.1", "port": redis_server.port}
+    settings = {
+        "url": {"REDIS_URL": redis_server.url},
+        "host": {"REDIS_HOST": place["host"], "REDIS_PORT": str(place["port"])},
+        "params": {"REDIS_PARAMS": {**place, "decode_responses": True}},
+    }[form]
+    with Throttle.from_settings({**REDIS_SCHEDULER, **settings}, "a.test") as throttle:
+        throttle.hold(60)
+    with Throttle.from_settings({**REDIS_SCHEDULER, **settings}, "a.test") as throttle:
+        assert throttle.will_pause_till()
+    assert redis_server.client.keys() == [b"polite:key:a.test"]
+
+
+@pytest.mark.parametrize(("store", "keys"), [(None, [b"polite:key:a.test"]), ("memory", [])])
+@ensureDeferred
+async def test_a_scrapy_redis_crawl_shares_by_default(site, crawl, redis_server, store, keys):
+    """Under scrapy-redis's scheduler the state is in its Redis, unless POLITE_STORE is set."""
+    settings = {**REDIS_SCHEDULER, "REDIS_URL": redis_server.url, "POLITE_STORE": store}
+    crawler, done = crawl.start(site.pages("a", 2), **settings)
+    await crawl.until(lambda: site.hits or done.called)
+    scheduler = crawler.engine._slot.scheduler
+    assert len((await done).pages) == 2
+    scheduler.server.connection_pool.disconnect()
+    assert redis_server.client.keys("polite:*") == keys
