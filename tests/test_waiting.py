@@ -83,23 +83,6 @@ async def test_waking_keeps_to_the_slots_concurrency(site, crawl, settings):
 
 
 @ensureDeferred
-async def test_a_wait_for_a_place_leaves_the_queue_alone(site, crawl):
-    """Requests that wait only for a place do not draw the whole queue out of the scheduler."""
-    seen = []
-
-    class Spider(Recorder):
-        def parse(self, response):
-            seen.append(crawl.in_downloader(self.crawler))
-
-    site.behave = lambda _: Reply(latency=0.02)
-    sleepers = [Request(url, meta={"polite_delay": 0.05}) for url in site.pages("a", 4)]
-    others = [Request(url, priority=-1) for url in site.pages("a", 30)[4:]]
-    await crawl.run(sleepers + others, Spider, DOWNLOADER_MIDDLEWARES=RETRY, CONCURRENT_REQUESTS=2)
-    assert len(seen) == 30
-    assert max(seen) <= 6
-
-
-@ensureDeferred
 async def test_a_parked_request_leaves_with_fresh_cookies(site, crawl):
     """Each request carries the cookie that the answer just before it set."""
     site.behave = lambda _: Reply(headers={"Set-Cookie": f"n={len(site.hits)}; Path=/"})
@@ -179,3 +162,27 @@ async def test_other_middlewares_cannot_leak_a_lane(site, crawl, position):
 
     spider = await crawl.run(site.pages("a", 7), DOWNLOADER_MIDDLEWARES={**PAIR, Meddler: position})
     assert sorted(url.rpartition("/")[2] for url in spider.pages) == ["0", "2", "6", "x", "y"]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:scrapy_redis")
+@pytest.mark.filterwarnings("ignore::scrapy.exceptions.ScrapyDeprecationWarning")
+@ensureDeferred
+async def test_no_worker_hoards_a_scrapy_redis_queue(site, crawl, redis_server):
+    """It parks only CONCURRENT_REQUESTS, and hands all it took back when it closes."""
+    crawler, done = crawl.start(
+        site.pages("a", 20),
+        DOWNLOAD_DELAY=3000,
+        CONCURRENT_REQUESTS=2,
+        SCHEDULER="scrapy_redis.scheduler.Scheduler",
+        DUPEFILTER_CLASS="scrapy_redis.dupefilter.RFPDupeFilter",
+        SCHEDULER_PERSIST=True,
+        REDIS_URL=redis_server.url,
+    )
+    await crawl.until(lambda: crawler.spider.pages)
+    await crawl.until(lambda: crawl.stat(crawler, "scheduler/enqueued/redis") == 20)
+    await crawl.sleep(0.05)
+    taken = crawl.in_downloader(crawler)
+    crawl.close(crawler)
+    await done
+    assert taken <= 4
+    assert redis_server.client.zcard("recorder:requests") == 19
