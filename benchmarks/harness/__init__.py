@@ -1,0 +1,1 @@
+"""Real crawls and real servers, all on loopback, for the benchmarks and the chaos run."""

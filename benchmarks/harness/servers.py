@@ -1,0 +1,120 @@
+"""Real Redis and nginx servers, each on a free loopback port while its ``with`` block runs."""
+
+from __future__ import annotations
+
+import shutil
+import signal
+import socket
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+
+from benchmarks.harness.crawl import Settings, wait_until
+from tests.support.site import Hit
+
+_NGINX_CONF = """
+daemon off; master_process off; pid nginx.pid; error_log error.log;
+events {{}}
+http {{
+    client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .;
+    uwsgi_temp_path .; scgi_temp_path .;
+    log_format hits '$msec $status $uri';
+    access_log hits.log hits;
+    limit_req_zone $binary_remote_addr zone=clients:1m rate={rate}r/s;
+    limit_req_status 429;
+    server {{
+        listen 127.0.0.1:{port};
+        location / {{
+            limit_req zone=clients burst={burst} nodelay;
+            root .; try_files /ok.txt =404;
+        }}
+    }}
+}}
+"""
+
+
+class Missing(Exception):
+    """A measurement needs something that this machine does not have."""
+
+
+@dataclass
+class Redis:
+    port: int
+    process: subprocess.Popen[bytes]
+    client: Any
+
+    @property
+    def settings(self) -> Settings:
+        return {"REDIS_URL": f"redis://127.0.0.1:{self.port}/0"}
+
+    def freeze(self) -> None:
+        self.process.send_signal(signal.SIGSTOP)
+
+    def thaw(self) -> None:
+        self.process.send_signal(signal.SIGCONT)
+
+
+@dataclass
+class Nginx:
+    port: int
+    log: Path
+
+    @property
+    def hits(self) -> list[Hit]:
+        rows = (line.split() for line in self.log.read_text().splitlines())
+        return [Hit("a", path, float(at), end=float(at), status=int(s)) for at, s, path in rows]
+
+
+@contextmanager
+def redis(parent: Path) -> Iterator[Redis]:
+    """With an append-only file, as a fleet should have it."""
+    try:
+        from redis import Redis as Client
+    except ImportError:
+        raise Missing("scrapy-polite[redis] is not installed") from None
+
+    port = _free_port()
+    options = ["--bind", "127.0.0.1", "--port", str(port), "--save", "", "--appendonly", "yes"]
+    with (
+        _serving(["redis-server", *options], port, Path(mkdtemp(dir=parent))) as process,
+        Client(host="127.0.0.1", port=port) as client,
+    ):
+        yield Redis(port, process, client)
+
+
+@contextmanager
+def nginx(parent: Path, rate: int, burst: int) -> Iterator[Nginx]:
+    """Serves any path behind ``limit_req``, which refuses without saying what its limit is."""
+    port, folder = _free_port(), Path(mkdtemp(dir=parent))
+    (folder / "ok.txt").write_text("ok")
+    (folder / "nginx.conf").write_text(_NGINX_CONF.format(port=port, rate=rate, burst=burst))
+    with _serving(["nginx", "-p", str(folder), "-c", "nginx.conf", "-e", "stderr"], port, folder):
+        yield Nginx(port, folder / "hits.log")
+
+
+@contextmanager
+def _serving(command: list[str], port: int, folder: Path) -> Iterator[subprocess.Popen[bytes]]:
+    if not shutil.which(command[0]):
+        raise Missing(f"{command[0]} is not on PATH")
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL) as process:
+        try:
+            if not wait_until(lambda: _is_listening(port), 30):
+                raise RuntimeError(f"{command[0]} did not start")
+            yield process
+        finally:
+            process.kill()
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def _is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
