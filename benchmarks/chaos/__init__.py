@@ -1,0 +1,1 @@
+"""A fleet under faults, judged by what the sites saw: ``python -m benchmarks.chaos``."""

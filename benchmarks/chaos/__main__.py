@@ -1,0 +1,72 @@
+"""Runs the chaos, prints each judge's finding, and fails if a promise was broken."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import signal
+import sys
+from argparse import ArgumentParser
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import mkdtemp
+
+from benchmarks.chaos.judges import JUDGES, memory_growth
+from benchmarks.chaos.records import Records
+from benchmarks.chaos.run import run
+from benchmarks.harness.crawl import CrawlError
+from benchmarks.harness.servers import Missing
+
+LEAST_SECONDS, MOST_SECONDS = 15, 7200
+MOST_SHOWN = 10
+
+
+def main() -> int:
+    parser = ArgumentParser(prog="python -m benchmarks.chaos", description=__doc__)
+    parser.add_argument("--seconds", type=int, default=600, help="default: %(default)s")
+    parser.add_argument("--seed", type=int, default=1, help="default: %(default)s")
+    arguments = parser.parse_args()
+    if not LEAST_SECONDS <= arguments.seconds <= MOST_SECONDS:
+        parser.error(f"--seconds must be from {LEAST_SECONDS} to {MOST_SECONDS}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no frozen Redis is left
+
+    folder = Path(mkdtemp(prefix="chaos-"))
+    try:
+        records = run(folder, arguments.seconds, arguments.seed)
+    except (CrawlError, Missing) as error:
+        sys.exit(f"The run failed: {error}")
+    print(f"Seed {arguments.seed}, {arguments.seconds} s.", _summary(records))
+    findings = {promise: list(judge(records)) for promise, judge in JUDGES.items()}
+    for promise, faults in findings.items():
+        print(f"BROKEN {promise}: {len(faults)} found" if faults else f"ok     {promise}")
+        for fault in faults[:MOST_SHOWN]:
+            print(f"         {fault}")
+    if any(findings.values()):
+        (folder / "records.json").write_text(json.dumps(asdict(records), default=sorted))
+        print(f"The records and the workers' logs are in {folder}")
+        return 1
+    shutil.rmtree(folder)
+    return 0
+
+
+def _summary(records: Records) -> str:
+    visits = [visit for of_host in records.visits.values() for visit in of_host]
+    kinds = Counter(event.kind for events in records.outcomes.values() for event in events)
+    frozen = sum(thawed - frozen for frozen, thawed in records.freezes)
+    memory = "Memory is measured only on Linux."
+    if records.memory:
+        growth = memory_growth(records)
+        memory = f"The spared worker ended at {records.memory[-1]:.0f} MB ({growth:+.1f} MB)."
+    return (
+        f"{len(records.kills)} kills, {len(records.freezes)} freezes of {frozen:.0f} s in all.\n"
+        f"{len(records.visits)} hosts saw {len(visits):,} requests, "
+        f"hung up on {sum(not visit.status for visit in visits):,} "
+        f"and answered {sum(visit.status >= 400 for visit in visits):,} with an error.\n"
+        f"{kinds['page']:,} callbacks, {kinds['error']:,} errbacks, "
+        f"{len(records.saved):,} requests saved. {memory}"
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

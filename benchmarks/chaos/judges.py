@@ -1,0 +1,169 @@
+"""Each judge reads the records of a run, and yields one line for every broken promise.
+
+They allow only for what no crawler could help:
+
+- Transit. A request that is slow to arrive shortens the next gap at the host, so a gap is
+  counted from when the first request left to when the second arrived.
+- News in transit. Where a host has several lanes, another request may leave before a refusal has
+  reached the store, and none can reach it while it is frozen. With one lane there is no allowance.
+- A killed worker. What a host told it is lost, if it died before it could tell the store.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from math import inf
+from statistics import median
+
+from benchmarks.chaos.records import Records, Visit
+
+# Each worker reads the store's clock through a socket, so no two agree exactly.
+CLOCK_ERROR = 0.02
+# From a host's answer through a worker to the store, and back to a peer, on a busy machine.
+NEWS_TIME = 1.0
+# A hidden limit can only be found by meeting it.
+FREE_REFUSALS, MOST_REFUSED_SHARE = 10, 0.1
+# Longer than any hold here, with a freeze and a lease on top.
+MOST_SILENCE = 45.0
+MOST_GROWTH_MB = 5.0
+
+
+def early_after_a_refusal(records: Records) -> Iterator[str]:
+    for host, visits in records.visits.items():
+        has_lanes = records.limits[host].lanes > 1
+        for index, refusal in enumerate(visits):
+            if not refusal.wait or _died_with_it(records, refusal):
+                continue
+            known_from = _told_by(records, refusal) if has_lanes else -inf
+            for visit in visits[index + 1 :]:
+                early_by = refusal.end + refusal.wait - visit.start
+                if early_by <= CLOCK_ERROR:
+                    break
+                if visit.left > known_from:
+                    yield _fault(records, visit, f"{early_by:.2f} s early, of {refusal.wait:g} s")
+
+
+def early_for_an_interval(records: Records) -> Iterator[str]:
+    for host, visits in records.visits.items():
+        limits = records.limits[host]
+        for before, visit in pairwise(visits):
+            # Workers that are both still asking for robots.txt cannot know what it says.
+            is_unread = before.is_robots and visit.is_robots
+            least = max(limits.interval, 0 if is_unread else limits.crawl_delay)
+            if least and (gap := visit.start - before.left) < least - CLOCK_ERROR:
+                yield _fault(records, visit, f"{gap:.2f} s after the last, not {least:g} s")
+
+
+def over_a_load(records: Records) -> Iterator[str]:
+    """Each request needs a lane that is done with its last request and the rest after that."""
+    for host, visits in records.visits.items():
+        limits = records.limits[host]
+        share = min(limits.max_load / limits.lanes, 100)
+        free_at = [-inf] * limits.lanes
+        for visit in visits:
+            free_at.sort()
+            if (early_by := free_at[0] - visit.start) > CLOCK_ERROR:
+                yield _fault(records, visit, f"{early_by:.2f} s early for {limits.max_load}% load")
+            free_at[0] = visit.start + (visit.end - visit.start) * 100 / share
+
+
+def over_a_quota(records: Records) -> Iterator[str]:
+    for host, visits in records.visits.items():
+        if not (quota := records.limits[host].quota):
+            continue
+        windows = defaultdict(list)
+        for visit in visits:
+            if visit.window is not None:
+                windows[visit.window].append(visit)
+        for counted in windows.values():
+            untold = sum(_died_with_it(records, visit) for visit in counted)
+            for visit in counted[quota[0] + untold :]:
+                yield _fault(records, visit, f"beyond a quota of {quota[0]}")
+
+
+def over_a_hidden_limit(records: Records) -> Iterator[str]:
+    for host, visits in records.visits.items():
+        refused = sum(visit.status == 429 for visit in visits)
+        allowed = FREE_REFUSALS + MOST_REFUSED_SHARE * len(visits)
+        if records.limits[host].hidden_rate and refused > allowed:
+            yield f"{host} refused {refused} of {len(visits)} requests"
+
+
+def lost(records: Records) -> Iterator[str]:
+    """Each start URL, and each link that a callback saw, must end somewhere."""
+    visits = [visit for of_host in records.visits.values() for visit in of_host]
+    links = {visit.url: visit.links for visit in visits if visit.links}
+    events = [(name, event) for name, of_worker in records.outcomes.items() for event in of_worker]
+    failed = {event.url for _, event in events if event.kind == "error"}
+    owed = {*records.start_urls, *(visit.url for visit in visits if not visit.is_robots)}
+    for worker, event in events:
+        # A killed worker's page comes again, and owes its links only once that has succeeded.
+        is_redone = worker in records.kills and (event.url in records.saved or event.url in failed)
+        if event.kind == "page" and not is_redone:
+            owed.update(links.get(event.url, ()))
+    for url in sorted(owed - records.saved - {event.url for _, event in events}):
+        yield f"{url} reached no callback, no errback and no saved queue"
+
+
+def stalled(records: Records) -> Iterator[str]:
+    """A fleet that sends nothing would satisfy every other judge."""
+    for host, visits in records.visits.items():
+        times = [records.began, *(visit.start for visit in visits), records.ended]
+        silence, since = max((later - earlier, earlier) for earlier, later in pairwise(times))
+        if silence > MOST_SILENCE or not visits:
+            yield f"{host} heard nothing for {silence:.0f} s from {since - records.began:.0f} s"
+
+
+def crashed(records: Records) -> Iterator[str]:
+    for worker, log in records.logs.items():
+        reason = records.close_reasons.get(worker)
+        if worker not in records.kills and reason != "shutdown":
+            yield f"{worker} did not close on Ctrl-C: its reason is {reason}"
+        # Scrapy itself logs a traceback for a robots.txt that it cannot get.
+        for entry in log.split("Traceback (most recent call last):")[:-1]:
+            line = entry.rstrip().rpartition("\n")[2]
+            if "ERROR" in line and "downloadermiddlewares.robotstxt" not in line:
+                yield f"{worker} logged a traceback: {line}"
+
+
+def leaked(records: Records) -> Iterator[str]:
+    if (growth := memory_growth(records)) > MOST_GROWTH_MB:
+        yield f"a worker grew by {growth:.1f} MB after it had warmed up"
+
+
+def memory_growth(records: Records) -> float:
+    """From the second quarter of the run to the last. Caches and pools fill in the first."""
+    sizes, quarter = records.memory, len(records.memory) // 4
+    return median(sizes[-quarter:]) - median(sizes[quarter : 2 * quarter]) if quarter else 0.0
+
+
+JUDGES: dict[str, Callable[[Records], Iterator[str]]] = {
+    "Nothing was early after a refusal": early_after_a_refusal,
+    "Nothing was early for an interval or a Crawl-delay": early_for_an_interval,
+    "No max_load was exceeded": over_a_load,
+    "No quota was exceeded": over_a_quota,
+    "Hidden limits were learned": over_a_hidden_limit,
+    "Nothing was lost": lost,
+    "No host was forgotten": stalled,
+    "No worker failed by itself": crashed,
+    "Memory stayed flat": leaked,
+}
+
+
+def _told_by(records: Records, visit: Visit) -> float:
+    """When the whole fleet must know what a host said in its answer."""
+    told_by = visit.end + NEWS_TIME
+    for frozen, thawed in records.freezes:
+        if frozen < told_by and thawed > visit.end:
+            told_by = max(told_by, thawed + NEWS_TIME)
+    return told_by
+
+
+def _died_with_it(records: Records, visit: Visit) -> bool:
+    return records.kills.get(visit.worker, inf) < _told_by(records, visit)
+
+
+def _fault(records: Records, visit: Visit, what: str) -> str:
+    return f"at {visit.start - records.began:.2f} s, {visit.url} from {visit.worker}: {what}"

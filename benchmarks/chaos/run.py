@@ -1,0 +1,125 @@
+"""Runs three workers against the hosts, while it kills workers and freezes Redis.
+
+The seed fixes the hosts, their outages and the faults. What each fault interrupts is up to the
+machine, so two runs with one seed are alike but not the same.
+"""
+
+from __future__ import annotations
+
+import signal
+from contextlib import ExitStack
+from math import ceil
+from pathlib import Path
+from random import Random
+from time import monotonic, sleep
+from typing import Literal
+
+from benchmarks.chaos.hosts import OVERLOAD_PAUSE, Host, draw_limits
+from benchmarks.chaos.records import Limits, Records
+from benchmarks.chaos.saved_queue import saved_urls
+from benchmarks.harness import servers
+from benchmarks.harness.contenders import FLEET
+from benchmarks.harness.crawl import Crawl, Job, Settings, release_together
+from benchmarks.harness.memory import resident_mb
+from tests.support.site import Site
+
+WORKERS = 3
+LEASE = 5
+# No fault comes this near the end, so that the last one is seen to heal.
+CALM = 3.0
+MOST_CLOSING_TIME = 60
+# The real rules, with waits short enough that a run meets each of them many times.
+SETTINGS: Settings = {
+    **FLEET,
+    "ROBOTSTXT_OBEY": True,
+    "POLITE_LEASE": LEASE,
+    "POLITE_OVERLOAD_PAUSE": OVERLOAD_PAUSE,
+    "POLITE_BACKOFF_BASE": 0.2,
+    "POLITE_MAX_DELAY": 10,
+}
+
+Step = Literal["kill", "freeze", "thaw", "weigh"]
+
+
+def run(folder: Path, seconds: float, seed: int) -> Records:
+    random = Random(seed)
+    records = Records(limits=draw_limits(random))
+    hosts = {
+        name: Host(limits, Random(random.random()), seconds)
+        for name, limits in records.limits.items()
+    }
+    workers: dict[str, Crawl] = {}
+    with ExitStack() as stack:
+        redis = stack.enter_context(servers.redis(folder))
+        site = stack.enter_context(Site(lambda hit: hosts[hit.host].answer(hit)))
+        records.start_urls = [site.url(name, "/page/0") for name in hosts]
+        settings = {**SETTINGS, **redis.settings, "POLITE_KEYS": _rules(records.limits)}
+
+        def add_worker() -> Crawl:
+            name = f"worker{len(workers)}"
+            job = Job(settings, records.start_urls, stamp=name, most_seconds=ceil(seconds) + 300)
+            workers[name] = stack.enter_context(Crawl(folder, job))
+            return workers[name]
+
+        first = [add_worker() for _ in range(WORKERS)]
+        release_together(first)
+        records.began = frozen_at = monotonic()
+        for at, step in _draw_steps(random, seconds):
+            sleep(max(records.began + at - monotonic(), 0))
+            if step == "kill":
+                # The first worker is spared, since only a long life shows a leak.
+                victim = random.choice([name for name in workers if name not in records.kills][1:])
+                if workers[victim].is_running:  # or else it is the judges' to ask why not
+                    workers[victim].kill()
+                    records.kills[victim] = monotonic()
+                    add_worker().release()
+            elif step == "freeze":
+                frozen_at = monotonic()
+                redis.freeze()
+            elif step == "thaw":
+                redis.thaw()
+                records.freezes.append((frozen_at, monotonic()))
+            elif size := resident_mb(first[0].process.pid):
+                records.memory.append(size)
+        records.ended = monotonic()
+        _stop([crawl for crawl in workers.values() if crawl.is_running])
+        records.saved = saved_urls(redis.client)
+
+    records.visits = {name: host.visits() for name, host in hosts.items()}
+    for name, crawl in workers.items():
+        records.outcomes[name], records.logs[name] = crawl.events("page", "error"), crawl.log
+        for closed in crawl.events("closed"):
+            records.close_reasons[name] = closed.facts["reason"]
+    return records
+
+
+def _rules(limits: dict[str, Limits]) -> Settings:
+    """What the user knows. The rest is for the fleet to find out from the hosts."""
+    return {
+        f"{name}.test": {"max_load": limit.max_load, "interval": limit.interval}
+        for name, limit in limits.items()
+    }
+
+
+def _draw_steps(random: Random, seconds: float) -> list[tuple[float, Step]]:
+    """Kills and freezes are drawn apart, so that some kills fall within a freeze."""
+    steps: list[tuple[float, Step]] = [(at + 1, "weigh") for at in range(ceil(seconds))]
+    at = random.uniform(3, 8)
+    while at < seconds - CALM:
+        steps.append((at, "kill"))
+        at += random.uniform(4, 20)
+    # The longest outlast both the client's timeout and the lease.
+    at, longest = random.uniform(3, 10), min(1.5 * LEASE, seconds / 6)
+    while (thaw := at + random.uniform(0.3, longest)) < seconds - CALM:
+        steps += (at, "freeze"), (thaw, "thaw")
+        at = thaw + random.uniform(8, 30)
+    return sorted(steps)
+
+
+def _stop(workers: list[Crawl]) -> None:
+    for crawl in workers:
+        crawl.wait_until_ready()  # before that, Ctrl-C is Python's to handle and not Scrapy's
+    for crawl in workers:
+        crawl.process.send_signal(signal.SIGINT)
+    for crawl in workers:
+        crawl.wait(MOST_CLOSING_TIME)
