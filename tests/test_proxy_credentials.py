@@ -15,6 +15,9 @@ LOGINS = [("anna", "first-secret"), ("bob", "second-secret"), ("carl", "third-se
 TOKENS = [b64encode(f"{user}:{password}".encode()).decode() for user, password in LOGINS]
 HAS_AIOHTTP_HANDLER = find_spec("scrapy.core.downloader.handlers._aiohttp") is not None
 
+# Scrapy 2.14 sets up TLS in a way that Twisted has deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:Passing method to twisted:DeprecationWarning")
+
 
 def leaks(*things):
     text = repr(things)
