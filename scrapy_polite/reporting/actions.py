@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 import sys
-import time
 from argparse import Namespace
 from contextlib import closing
 from pathlib import Path
+from time import sleep, time
 from urllib.parse import urlsplit
 
 from scrapy.settings import Settings
@@ -54,7 +54,7 @@ class Actions:
                 else:
                     clears = sys.stdout.isatty() and not self._options.json
                     _say(_CLEAR_SCREEN * clears + text)
-                time.sleep(WATCH_EVERY)
+                sleep(WATCH_EVERY)
             _say(self._status(backend, key))
 
     def hold(self, key: str, seconds: str) -> None:
@@ -63,7 +63,7 @@ class Actions:
         is_known = self._is_known(key)
         with Throttle.from_settings(self._settings, key) as throttle:
             throttle.hold(length)
-            left = max((throttle.will_pause_till() or 0) - time.time(), length)
+            left = max((throttle.will_pause_till() or 0) - time(), length)
         _say(f"{printable(key)} is held for {duration(left)}, until {time_in(left)}.")
         if not is_known:
             _say("The store had not seen this key. `scrapy polite explain URL` gives a URL's key.")

@@ -103,8 +103,10 @@ class Journal:
                 self._count(f"polite/refusal/status_count/{answer.reading.status}")
         if self.timelines is not None:
             bucket = self.timelines.of(key, now - took).add(now, took, tally.pace.seconds)
-            bucket.refusals += is_refusal
-            bucket.errors += is_error
+            if is_refusal:
+                bucket.refused_at = now
+            elif is_error:
+                bucket.failed_at = now
 
     def first_answer_refused(self, key: str, request: Request) -> None:
         if not self._has_explained_403:

@@ -33,7 +33,7 @@ class Failure(NamedTuple):
         if isinstance(error, Throttled):
             return cls("unsent", error.reason, None, printable(error))
         reason = "closing" if isinstance(error, TransferAbandoned) else type(error).__name__
-        return cls("unanswered", reason, None, printable(error))
+        return cls("unanswered", reason)  # its message may quote a header or a login
 
 
 class Recorder:

@@ -76,7 +76,10 @@ class Encoder:
         if value is None or kind in (bool, int) or (kind is float and isfinite(value)):
             return value
         if kind is str:
-            if (text := without_logins(value)) != value:
+            text = without_logins(value)
+            if "proxy" in place.lower():  # it may have no scheme, and any password
+                text = re.sub(r"(?s)^(\w+://)?.*@", r"\1", text)
+            if text != value:
                 self.left_out[f"the login in {place}"] = "secret"
             return text
         if kind is bytes:

@@ -4,82 +4,86 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from io import BytesIO
-from itertools import pairwise
 from math import isnan, nan
+from typing import Any
 
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
-from scrapy_polite.reporting.report.timeline import Bucket, Timeline
+from scrapy_polite.reporting.report.timeline import Bucket, Timeline, join
 
 BLUE, INK, RED, AMBER, GREY = "#2563a8", "#1f2933", "#c0392b", "#f6dfb2", "#66717e"
-# With fewer requests in a bucket, the chart would show only how they happened to fall.
-LEAST_PER_BUCKET, LEAST_BUCKETS = 6, 12
+# With fewer requests in a step, the chart would show only how they happened to fall.
+LEAST_PER_STEP = 10
+LEAST_STEPS, MOST_STEPS = 8, 120
 
 
 def draw(timeline: Timeline, max_load: float | None, crawl_began: float) -> bytes:
-    edges, buckets = _steps(timeline)
-    widths = [later - earlier for earlier, later in pairwise(edges)]
-    ends = max([timeline.began + edges[-1], *(end for _, end in timeline.holds)]) - crawl_began
-    unit, size = _time_unit(ends)
-    xs = [(timeline.began - crawl_began + edge) / size for edge in edges]
+    steps = _steps(timeline)
+    unit, size = _time_unit(steps[-1].end - crawl_began)
 
+    def x(moment: float) -> float:
+        return (moment - crawl_began) / size
+
+    xs = [x(steps[0].start), *(x(step.end) for step in steps)]
+    lengths = [max(step.length, 1e-6) for step in steps]
     figure = Figure(figsize=(10, 4.9))
-    figure.subplots_adjust(left=0.055, right=0.99, top=0.94, bottom=0.095, hspace=0.42)
+    figure.subplots_adjust(left=0.055, right=0.985, top=0.94, bottom=0.095, hspace=0.42)
     rate, latency, load = panels = figure.subplots(3, sharex=True, height_ratios=[2, 1, 1])
 
-    rates = [bucket.requests / width for bucket, width in zip(buckets, widths, strict=True)]
-    per, scale = next(
-        ((n, s) for n, s in (("second", 1), ("minute", 60)) if max(rates) * s >= 1), ("hour", 3600)
-    )
-    limits = [scale * b.requests / b.paces if b.paces else nan for b in buckets]
+    rates = [step.requests / length for step, length in zip(steps, lengths, strict=True)]
+    units = (("second", 1), ("minute", 60))
+    per, scale = next(((n, s) for n, s in units if max(rates) * s >= 1), ("hour", 3600))
+    limits = [scale * s.requests / s.paces if s.paces and not s.is_hold else nan for s in steps]
     _area(rate, xs, [value * scale for value in rates], "Our rate")
     highest = max(rates) * scale
     if known := [limit for limit in limits if not isnan(limit)]:
         rate.stairs(limits, xs, baseline=None, color=INK, linestyle="--", label="Limit in force")
         highest = max(highest, min(max(known), 3 * highest))
-    middles = [(left + right) / 2 for left, right in pairwise(xs)]
-    for field, marker, label in (("refusals", "v", "Refusal"), ("errors", "x", "Error")):
-        if at := [x for x, b in zip(middles, buckets, strict=True) if getattr(b, field)]:
-            rate.plot(at, [highest * 1.13] * len(at), marker, color=RED, markersize=6, label=label)
+    for field, marker, label in (("refused_at", "v", "Refusal"), ("failed_at", "x", "Error")):
+        if at := [x(moment) for b in timeline.buckets if (moment := getattr(b, field))]:
+            rate.plot(at, [highest * 1.13] * len(at), marker, color=RED, clip_on=False, label=label)
     _finish(rate, f"Requests per {per}", highest * 1.08)
 
-    times = [1000 * b.took / b.requests if b.requests else nan for b in buckets]
+    times = [1000 * step.took / step.requests if step.requests else nan for step in steps]
     latency.stairs(times, xs, baseline=None, color=BLUE, linewidth=1.6)
-    _finish(latency, "Response time (ms)", max(time for time in times if not isnan(time)))
+    _finish(latency, "Response time (ms)", max((t for t in times if not isnan(t)), default=0))
 
-    loads = [100 * bucket.busy / width for bucket, width in zip(buckets, widths, strict=True)]
+    loads = [100 * step.busy / length for step, length in zip(steps, lengths, strict=True)]
     _area(load, xs, loads)
     if max_load:
         load.axhline(max_load, color=INK, linestyle="--", linewidth=1)
     _finish(load, "Load (% of the time spent answering us)", max(*loads, max_load or 0))
     load.set_xlabel(f"{unit} since the crawl began", color=GREY, fontsize=9)
-    load.set_xlim(xs[0], ends / size)
+    load.set_xlim(xs[0], max(xs[-1], xs[0] + 1e-3))
 
-    holds = [((start - crawl_began) / size, (end - start) / size) for start, end in timeline.holds]
-    for panel in panels if holds else ():
-        panel.broken_barh(holds, panel.get_ylim(), color=AMBER, zorder=0, label="Hold")
-    rate.legend(
-        loc="lower right", bbox_to_anchor=(1, 1), ncols=5, frameon=False, fontsize=9, borderpad=0
-    )
+    handles = rate.get_legend_handles_labels()[0]
+    if held := [step for step in steps if step.held > 0]:
+        spans = [(x(step.start), step.length / size) for step in held]
+        # Paler where short holds are only part of a step.
+        shades = [to_rgba(AMBER, min(0.3 + 0.7 * step.held / step.length, 1)) for step in held]
+        for panel in panels:
+            panel.broken_barh(spans, panel.get_ylim(), facecolors=shades, zorder=0)
+        handles.append(Patch(color=AMBER, label="Hold"))
+    place: dict[str, Any] = {"loc": "lower right", "bbox_to_anchor": (1, 1), "borderpad": 0}
+    rate.legend(handles=handles, ncols=len(handles), frameon=False, fontsize=9, **place)
     svg = BytesIO()
     figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
     return svg.getvalue()
 
 
-def _steps(timeline: Timeline) -> tuple[list[float], list[Bucket]]:
-    def count() -> int:
-        return max(timeline.buckets, default=0) + 1
+def _steps(timeline: Timeline) -> list[Bucket]:
+    buckets = timeline.buckets
+    shortest = (buckets[-1].end - buckets[0].start) / MOST_STEPS
+    fewest = min(LEAST_PER_STEP, timeline.requests / LEAST_STEPS)
 
-    while count() > 2 * LEAST_BUCKETS and timeline.requests < LEAST_PER_BUCKET * count():
-        timeline.widen()
-    buckets = [timeline.buckets.get(n, Bucket()) for n in range(count())]
-    edges = [n * timeline.width for n in range(count())]
-    # The last bucket is only partly filled, so it joins the one before.
-    if len(buckets) > 1:
-        buckets[-2].add(buckets.pop())
-        edges.pop()
-    return [*edges, max(timeline.ended - timeline.began, edges[-1] + 0.001)], buckets
+    def is_thin(step: Bucket) -> bool:
+        return step.is_hold or step.requests < fewest or step.length < shortest
+
+    steps = join(buckets, lambda a, b: a.is_hold == b.is_hold and is_thin(a))
+    return join(steps, lambda a, b: a.is_hold == b.is_hold and is_thin(b))
 
 
 def _time_unit(seconds: float) -> tuple[str, int]:

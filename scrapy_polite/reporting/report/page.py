@@ -35,7 +35,7 @@ def render(runtime: Runtime, began: float, ended: float, reason: str) -> str:
     sections = []
     for key in [key for key in tallies.busiest(ROWS) if key in timelines][:CHARTS]:
         rule, tally = runtime.config.keys.terms(key).rule, tallies[key]
-        if tally.requests:
+        if timelines[key].requests:
             chart = b64encode(charts.draw(timelines[key], rule.max_load, began)).decode()
             sections.append({"key": key, "tally": tally, "rule": _promise(rule), "chart": chart})
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
@@ -82,4 +82,4 @@ def _promise(rule: Rule) -> str:
         parts.append(f"a rate of at most {rate(rule.interval)}")
     if rule.extra_rest:
         parts.append(f"an extra rest of {duration(rule.extra_rest)} after each response")
-    return ", ".join(parts)
+    return f"{', '.join(parts[:-1])} and {parts[-1]}" if parts[1:] else parts[0]

@@ -1,84 +1,106 @@
-"""Each key's traffic over time. Buckets double in width, so a week costs what a minute does."""
+"""Each key's traffic over time. Neighbouring buckets join, so a week costs what a minute does.
+
+A bucket ends at an answer or at either end of a hold, so that a chart shows no traffic within a
+hold unless there was some.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from heapq import nlargest
 
-MOST_BUCKETS = 240
-FIRST_WIDTH = 0.25
-MOST_HOLDS = 2 * MOST_BUCKETS
+MOST_BUCKETS = 400
+FIRST_LENGTH = 0.1
 MOST_TIMELINES = 200
 
 
 @dataclass(slots=True)
 class Bucket:
+    start: float
+    end: float
+    is_hold: bool = False
+    held: float = 0.0  # all of a hold, or the part of a bucket that short holds were joined into
     requests: int = 0
-    refusals: int = 0
-    errors: int = 0
     took: float = 0.0  # the response times of its requests
     busy: float = 0.0  # the part of any response times that fell within it
     paces: float = 0.0  # the sum of the paces that were in force
+    refused_at: float = 0.0  # of its last refusal, if it has any
+    failed_at: float = 0.0
 
-    def add(self, other: Bucket) -> None:
-        for field in fields(self):
-            setattr(self, field.name, getattr(self, field.name) + getattr(other, field.name))
+    @property
+    def length(self) -> float:
+        return self.end - self.start
+
+    def __add__(self, later: Bucket) -> Bucket:
+        return Bucket(
+            self.start,
+            later.end,
+            self.is_hold and later.is_hold,
+            self.held + later.held,
+            self.requests + later.requests,
+            self.took + later.took,
+            self.busy + later.busy,
+            self.paces + later.paces,
+            later.refused_at or self.refused_at,
+            later.failed_at or self.failed_at,
+        )
+
+
+def join(buckets: Iterable[Bucket], belong: Callable[[Bucket, Bucket], bool]) -> list[Bucket]:
+    joined: list[Bucket] = []
+    for bucket in buckets:
+        if joined and belong(joined[-1], bucket):
+            joined[-1] += bucket
+        else:
+            joined.append(bucket)
+    return joined
 
 
 class Timeline:
     def __init__(self, began: float) -> None:
-        self.began = self.ended = began
-        self.width = FIRST_WIDTH
         self.requests = 0
-        self.buckets: dict[int, Bucket] = {}
-        self.holds: list[tuple[float, float]] = []
+        self.buckets = [Bucket(began, began)]
+        self._length = FIRST_LENGTH
+        self._held_until = 0.0
 
     def add(self, now: float, took: float, pace: float) -> Bucket:
         """Count a request where it was answered."""
-        last = self.reach(now)
-        sent = max(now - took - self.began, 0)
-        for n in range(int(sent / self.width), last + 1):
-            overlap = min(now - self.began, (n + 1) * self.width) - max(sent, n * self.width)
-            self._bucket(n).busy += overlap
-        bucket = self._bucket(last)
+        self._reach(now)
+        for bucket in reversed(self.buckets):
+            bucket.busy += bucket.end - max(bucket.start, now - took)
+            if bucket.start <= now - took:
+                break
+        bucket = self.buckets[-1]
         bucket.requests += 1
         bucket.took += took
         bucket.paces += pace
         self.requests += 1
-        self.ended = now
         return bucket
 
     def hold(self, now: float, seconds: float) -> None:
-        self.release(now)
-        self.holds.append((now, now + seconds))
-        if len(self.holds) > MOST_HOLDS:
-            # Join those that no chart could tell apart.
-            least_gap = (now - self.holds[0][0]) / MOST_BUCKETS
-            joined = self.holds[:1]
-            for start, end in self.holds[1:]:
-                if start - joined[-1][0] <= least_gap:
-                    start = joined.pop()[0]
-                joined.append((start, end))
-            self.holds = joined
+        self._reach(now)
+        self._held_until = now + seconds
 
     def release(self, now: float) -> None:
-        if self.holds and self.holds[-1][1] > now:
-            self.holds[-1] = self.holds[-1][0], now
+        self._held_until = min(self._held_until, now)
+        self._reach(self._held_until)
 
-    def reach(self, moment: float) -> int:
-        """Make room up to that moment, and return the number of its bucket."""
-        while moment - self.began >= self.width * MOST_BUCKETS:
-            self.widen()
-        return max(int((moment - self.began) / self.width), 0)
-
-    def widen(self) -> None:
-        narrow, self.buckets = self.buckets, {}
-        self.width *= 2
-        for n, bucket in narrow.items():
-            self._bucket(n // 2).add(bucket)
-
-    def _bucket(self, n: int) -> Bucket:
-        return self.buckets.get(n) or self.buckets.setdefault(n, Bucket())
+    def _reach(self, now: float) -> None:
+        while (last := self.buckets[-1]).end < now:
+            is_hold = last.end < self._held_until
+            if last.is_hold != is_hold or (last.requests and last.length >= self._length):
+                self.buckets.append(last := Bucket(last.end, last.end, is_hold))
+            end = min(now, self._held_until) if is_hold else now
+            last.held += (end - last.end) * is_hold
+            last.end = end
+        if len(self.buckets) > MOST_BUCKETS:
+            self._length = least = (now - self.buckets[0].start) / (MOST_BUCKETS / 4)
+            self.buckets = join(
+                self.buckets, lambda a, b: a.is_hold == b.is_hold and a.length + b.length < least
+            )
+            if len(self.buckets) > MOST_BUCKETS * 3 / 4:
+                self.buckets = join(self.buckets, lambda a, b: a.length + b.length < least)
 
 
 class Timelines(dict[str, Timeline]):
