@@ -1,7 +1,7 @@
 """Crawls models of rate limiters with the real policy, on a virtual clock.
 
 ``python -m benchmarks.simulation`` prints the share of each limit that a crawl used and how many
-of its requests were refused, each the worst over a few seeds. It takes about five minutes.
+of its requests were refused, each the worst over a few seeds. It takes about ten minutes.
 """
 
 from __future__ import annotations
