@@ -135,7 +135,7 @@ class Engine:
     def unsaved_requests(self, is_queue_saved: bool) -> int:
         if not is_queue_saved:
             return len(self.scheduler) if hasattr(self.scheduler, "__len__") else 0
-        return len(getattr(self.scheduler, "mqs", None) or getattr(self.scheduler, "unsaved", ()))
+        return len(getattr(self.scheduler, "mqs", None) or ())
 
     def _hook_scheduler(self) -> None:
         next_request, is_idle = self.scheduler.next_request, self._engine.spider_is_idle

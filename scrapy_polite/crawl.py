@@ -48,8 +48,10 @@ class Crawl:
             if self._is_queue_shared
             else bool(settings["JOBDIR"])
         )
+        # scrapy-redis's own scheduler hands out a shared queue whether or not a key is free.
+        self._pops_blindly = self._is_queue_shared and runtime.frontier is None
         most_parked: float = config.max_parked
-        if self._is_queue_shared:
+        if self._pops_blindly:
             most_parked = min(most_parked, engine.concurrency)  # or one worker would hoard it
         self.room = WaitingRoom(engine, clock, most_parked)
         self.closing = Closing(clock, config.shutdown_grace)
@@ -167,7 +169,7 @@ class Crawl:
         """Keep a given-up key's request out of the way until the key is worth a probe."""
         if self.frontier_keeps(request):
             return meta.copy_to_requeue(request)
-        if self._is_queue_shared and not was_sunk:
+        if self._pops_blindly and not was_sunk:
             return meta.copy_to_requeue(request, priority_adjust=_TO_THE_BACK)
         # Scrapy's own scheduler would hand it straight out again, ahead of other hosts' work.
         await self.room.shelve(request, refusal.key, refusal.retry_in, is_capped=was_sunk)
@@ -219,7 +221,11 @@ class Crawl:
             self.trips.gate.cut_short(self.last_moment)
 
     def closing_drained(self) -> None:
-        if left := self.engine.unsaved_requests(self.is_queue_saved):
+        if (frontier := self.runtime.frontier) is None:
+            left = self.engine.unsaved_requests(self.is_queue_saved)
+        else:
+            left = frontier.unsaved_count()
+        if left:
             advice = "they cannot be serialized"
             if not self.is_queue_saved:
                 setting = "SCHEDULER_PERSIST" if self._is_queue_shared else "JOBDIR"

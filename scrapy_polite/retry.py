@@ -132,7 +132,7 @@ class BackoffRetryMiddleware:
     def _delayed_try(
         self, request: Request, reason: Reason, settlement: Settlement | None, stated: float = 0.0
     ) -> Request | None:
-        if settlement and settlement.is_given_up and self._runtime.crawl.can_keep(request):
+        if settlement and settlement.is_site_at_fault and self._runtime.crawl.can_keep(request):
             return meta.copy_to_requeue(request)  # at no cost, or probes would drain the queue
         retry = self._next_try(request, reason)
         return retry and _back_off(self._runtime, retry, stated)

@@ -133,3 +133,13 @@ async def test_throttled_is_never_retried(site, crawl):
     assert "retry/count" not in spider.stats
     assert not isinstance(error, IgnoreRequest)
     assert 8900 < pickle.loads(pickle.dumps(error)).retry_in <= 9000
+
+
+@ensureDeferred
+async def test_probes_of_a_silent_host_do_not_drain_a_small_queue(site, crawl, tmp_path):
+    """Three pages with one retry each outlast far more than six probes."""
+    site.behave = lambda _: Reply(hang_up=True)
+    settings = {"JOBDIR": str(tmp_path), "RETRY_TIMES": 1, "POLITE_MAX_DELAY": 0.05}
+    spider = await crawl.run(site.pages("a", 3), **settings, POLITE_GIVE_UP_AFTER=2)
+    assert len(site.hits) > 6
+    assert (spider.stats["finish_reason"], spider.errors) == ("polite_gave_up", [])

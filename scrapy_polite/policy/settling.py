@@ -29,7 +29,8 @@ class Notice(NamedTuple):
 
 class Settlement(NamedTuple):
     notices: tuple[Notice, ...] = ()
-    is_given_up: bool = False
+    # The key is given up, or down with no response at all: the failure is not the page's.
+    is_site_at_fault: bool = False
     try_another_exit: bool | None = None  # None unless the answer was refused under a lockout rule
 
 
@@ -85,7 +86,9 @@ def settle(
     if kind is Kind.REFUSED and answer.exit is not None and rule.lock_base is not None:
         # An exit that is left unlocked after a refusal was pardoned: the page is forbidden.
         try_another_exit = answer.exit in record.locked(now) and bool(record.free(exits, now))
-    return state, Settlement(tuple(notices), bool(given_up(rule, state, now)), try_another_exit)
+    is_silent = not status and new_health.down_since is not None
+    is_site_at_fault = is_silent or bool(given_up(rule, state, now))
+    return state, Settlement(tuple(notices), is_site_at_fault, try_another_exit)
 
 
 def impose_hold(state: KeyState, seconds: float, now: float) -> KeyState:
