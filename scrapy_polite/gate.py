@@ -25,6 +25,7 @@ from scrapy_polite.lanes import Lanes
 from scrapy_polite.line import Line, Trip
 from scrapy_polite.policy import turns
 from scrapy_polite.policy.answers import Kind, Reading
+from scrapy_polite.policy.probes import probe_position
 from scrapy_polite.policy.settling import Notice
 from scrapy_polite.policy.state import Pace
 from scrapy_polite.policy.turns import Ask, GiveUp, Go, Wait
@@ -191,7 +192,7 @@ class Gate:
         line.alarm.cancel()
         line.is_asking = True
         self._underway += 1
-        position = turns.probe_position(self.store.peek(line.key))
+        position = probe_position(self.store.peek(line.key))
         trip = line.head() if position is None else line.probe(position)
         terms = trip.route.terms
         exits = self.exits.usable(terms, trip.exits) if terms.pool else trip.exits

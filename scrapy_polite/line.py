@@ -14,6 +14,7 @@ from scrapy_polite.clock import Alarm
 from scrapy_polite.config.keys import Route
 from scrapy_polite.errors import Throttled
 from scrapy_polite.policy.answers import Reading
+from scrapy_polite.policy.probes import pick_probe
 from scrapy_polite.policy.settling import Settlement
 from scrapy_polite.policy.state import Pace
 from scrapy_polite.policy.turns import Go
@@ -84,8 +85,4 @@ class Line:
         return [trip for *_, trip in sorted(self._heap) if trip.is_in_line]
 
     def probe(self, position: float) -> Trip:
-        """Of the requests with the fewest tries, the one at *position*, from 0 to 1."""
-        trips = self.in_order()
-        fewest = min(trip.tries for trip in trips)
-        freshest = [trip for trip in trips if trip.tries == fewest]
-        return freshest[int(position * len(freshest))]
+        return pick_probe(self.in_order(), lambda trip: trip.tries, position)

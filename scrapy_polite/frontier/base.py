@@ -22,7 +22,7 @@ from scrapy.utils.httpobj import urlparse_cached
 from scrapy_polite import cache, meta
 from scrapy_polite.crawl import GAVE_UP, Crawl
 from scrapy_polite.gate import Gate, Prospect
-from scrapy_polite.policy.turns import probe_position
+from scrapy_polite.policy.probes import probe_position
 from scrapy_polite.reporting.text import printable
 from scrapy_polite.runtime import Runtime
 

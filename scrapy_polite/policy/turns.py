@@ -24,7 +24,6 @@ POLLS_PER_TRANSFER = 16
 LEAST_POLL, MOST_POLL = 0.003, 0.5
 # Those ahead may be quicker than forecast, so a worker sleeps through only this part of them.
 TRUST_IN_FORECAST = 0.3
-GOLDEN_RATIO = 1.618034  # its multiples spread most evenly
 
 
 class Ask(NamedTuple):
@@ -108,16 +107,6 @@ def given_up(rule: Rule, state: KeyState, now: float, uptime: float = inf) -> Gi
     if gave_up_at is not None and now - gave_up_at <= uptime:
         return GiveUp("give_up_after", hold.until - now)
     return None
-
-
-def probe_position(state: KeyState | None) -> float | None:
-    """Where in the line, from 0 to 1, to take a probe from. None if no probe is called for.
-
-    Broken pages come in runs, so the probe comes from elsewhere, and each from a new place.
-    """
-    if state is None or state.health.down_since is None or state.hold.stated:
-        return None
-    return (state.health.incidents * GOLDEN_RATIO) % 1
 
 
 def depart(
