@@ -14,6 +14,7 @@ from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 import scrapy
 from scrapy import Request
@@ -43,6 +44,7 @@ _REQUIRED = (
     "_start",
     "downloader.active",
     "downloader.handlers.download_request_async",
+    "downloader.middleware.download_async",
     "downloader.middleware.middlewares",
     "downloader.total_concurrency",
     "scraper.slot.is_idle",
@@ -101,6 +103,8 @@ class Engine:
         self._downloader = engine.downloader
         self._listener = listener
         self._scheduled: set[Request] = set()
+        # Weak, since a scheduler that serializes a request hands out another object for it.
+        self._queued: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
         self.scheduler: Any = self._slot.scheduler
         self.wake: Callable[[], None] = self._slot.nextcall.schedule
         self._hook_scheduler()
@@ -132,6 +136,38 @@ class Engine:
 
         self._slot.remove_request = remove_and_tell
 
+    def when_downloaded(self, tell: Callable[[Request, Response | Exception], None]) -> None:
+        """Call *tell* with what the last middleware made of a request, unless it is another."""
+        manager = self._downloader.middleware
+        download = manager.download_async
+
+        async def download_and_tell(send: Send, request: Request) -> Any:
+            try:
+                result = await download(send, request)
+            except Exception as error:
+                tell(request, error)
+                raise
+            if isinstance(result, Response):
+                tell(request, result)
+            return result
+
+        manager.download_async = download_and_tell
+
+    def track_queue(self) -> None:
+        """No scheduler lists its requests, and ours does not hand out those that must wait."""
+        enqueue_request = self.scheduler.enqueue_request
+
+        def enqueue_and_track(request: Request) -> bool:
+            if is_queued := bool(enqueue_request(request)):
+                self._queued[request] = self._queued.get(request, 0) + 1
+            return is_queued
+
+        self.scheduler.enqueue_request = enqueue_and_track
+
+    def queued(self) -> list[Request]:
+        """The requests that are in the scheduler, of those that came since track_queue()."""
+        return [request for request, count in self._queued.items() for _ in range(count)]
+
     def unsaved_requests(self, is_queue_saved: bool) -> int:
         if not is_queue_saved:
             return len(self.scheduler) if hasattr(self.scheduler, "__len__") else 0
@@ -143,6 +179,8 @@ class Engine:
         def next_scheduled_request() -> Request | None:
             request: Request | None = next_request()
             if request is not None:
+                if self._queued and (count := self._queued.pop(request, 0)) > 1:
+                    self._queued[request] = count - 1
                 if request in self._scheduled:
                     request = request.copy()  # yielded twice, and all tracking is by identity
                 self._scheduled.add(request)

@@ -21,6 +21,7 @@ from scrapy_polite.closing import IDEMPOTENT_METHODS, Closing
 from scrapy_polite.errors import Throttled
 from scrapy_polite.reader import Reader
 from scrapy_polite.reporting import opening
+from scrapy_polite.reporting.outcomes import Outcomes
 from scrapy_polite.robots import Robots
 from scrapy_polite.stores import has_redis_scheduler
 from scrapy_polite.trips import Trips
@@ -64,6 +65,7 @@ class Crawl:
         self.frontier_keeps: Callable[[Request], bool] = lambda _: False
         self.on_passed: Callable[[Request], None] = lambda _: None
         self._is_watching_tries = False
+        self._outcomes = Outcomes(self, is_queue_shared=self._is_queue_shared)
 
         if self.cache:
             cache.hide_from_retries(self.cache)
@@ -231,6 +233,7 @@ class Crawl:
                 setting = "SCHEDULER_PERSIST" if self._is_queue_shared else "JOBDIR"
                 advice = f"set {setting} to keep them for another run"
             logger.warning("%d requests were left unsent, and are not saved: %s", left, advice)
+        self._outcomes.closing_drained(left)
 
     def _spider_idle(self) -> None:
         if self.room.shelved:

@@ -13,6 +13,7 @@ from scrapy_polite.errors import Throttled
 from scrapy_polite.policy.answers import Answer, Kind
 from scrapy_polite.policy.settling import Notice
 from scrapy_polite.policy.state import Hold, KeyState
+from scrapy_polite.reporting.batched import Batched
 from scrapy_polite.reporting.endings import Endings
 from scrapy_polite.reporting.failures.recorder import Failure, Recorder
 from scrapy_polite.reporting.report.timeline import Timelines
@@ -36,6 +37,7 @@ class Journal:
     def __init__(self, crawler: Crawler, clock: Clock) -> None:
         self.tallies = Tallies()
         self.volume = Volume(clock)
+        self.batched = Batched(clock, self._count)
         self.endings = Endings(clock, self.release)
         self.timelines: Timelines | None = None  # only if a report is asked for
         self.recorder: Recorder | None = None
@@ -84,7 +86,7 @@ class Journal:
 
     def answered(self, key: str, request: Request, answer: Answer, state: KeyState | None) -> None:
         """*state* is the key's once the answer is settled."""
-        self._count("polite/answers")
+        self.batched.add("polite/answers", 1)
         now, took, kind = self._clock.seconds(), answer.took, answer.reading.kind
         tally = self.tallies.get(key) or self.tallies.of(key, now - took)
         tally.requests += 1
@@ -119,8 +121,8 @@ class Journal:
             )
 
     def waited(self, key: str, cause: str, seconds: float) -> None:
-        self._count(f"polite/wait_count/{cause}")
-        self._count(f"polite/wait_ms/{cause}", round(seconds * 1000))
+        self.batched.add(f"polite/wait_count/{cause}", 1)
+        self.batched.add(f"polite/wait_ms/{cause}", round(seconds * 1000))
 
     def throttled(self, request: Request, refusal: Throttled) -> None:
         self._count("polite/throttled/count")

@@ -82,6 +82,7 @@ class Monitor:
     def _say_what_waits(self) -> None:
         self._next_line.ring_within(self._interval)
         waiting = census.take(self._runtime, is_queue_shared=self._is_queue_shared)
+        self._journal.batched.flush()
         assert self._runtime.crawler.stats
         now, answers = (
             self._clock.seconds(),

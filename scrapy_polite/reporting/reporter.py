@@ -74,6 +74,7 @@ class Reporter:
         journal = self._journal
         if self._monitor:
             self._monitor.close()
+        journal.batched.close()
         journal.endings.close()
         journal.volume.flush()
         for key in {*journal.tallies, *(journal.timelines or ())}:

@@ -75,10 +75,10 @@ def read(path: Path) -> Iterator[Line | int]:
         except (ValueError, RecursionError) as error:
             why = getattr(error, "msg", "it is too large")
             raise FormatError(f"{where} is not one JSON object: {why}") from None
-        if not isinstance(record, dict) or "format" not in record:
+        if not isinstance(record, dict) or not isinstance(record.get("format"), int | float):
             raise FormatError(f"{where} is not a failure that scrapy-polite wrote")
         if record["format"] != FORMAT:
-            raise FormatError.newer(where, ascii(record["format"])[:20], FORMAT)
+            raise FormatError.newer(where, record["format"], FORMAT)
         yield Line(number, text, record)
 
 
@@ -87,6 +87,10 @@ def _is_torn(text: str) -> bool:
         return False
     try:
         json.JSONDecoder().raw_decode(text)
+    except json.JSONDecodeError as error:
+        # A line that is whole but wrong must be named, and not dropped.
+        ran_out = error.pos >= len(text) or error.msg.startswith("Unterminated")
+        return ran_out or not text.endswith("}")
     except (ValueError, RecursionError):
-        return True
+        pass
     return False

@@ -83,7 +83,11 @@ def _steps(timeline: Timeline) -> list[Bucket]:
         return step.is_hold or step.requests < fewest or step.length < shortest
 
     steps = join(buckets, lambda a, b: a.is_hold == b.is_hold and is_thin(a))
-    return join(steps, lambda a, b: a.is_hold == b.is_hold and is_thin(b))
+    steps = join(steps, lambda a, b: a.is_hold == b.is_hold and is_thin(b))
+    if len(steps) > MOST_STEPS / 2 and sum(step.held > 0 for step in steps) > MOST_STEPS / 4:
+        # So many holds would turn the line into a solid block.
+        steps = join(steps, lambda a, b: max(a.length, b.length) < 2 * shortest)
+    return steps
 
 
 def _time_unit(seconds: float) -> tuple[str, int]:

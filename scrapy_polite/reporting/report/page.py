@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 ROWS = 30
 CHARTS = 6
+# Fewer make no rate: a lone request would be drawn as a load of 100%.
+LEAST_CHARTED = 5
 # A site's owner has not read our docs.
 _LIMITS = {
     "load": "the site's response time",
@@ -35,7 +37,7 @@ def render(runtime: Runtime, began: float, ended: float, reason: str) -> str:
     sections = []
     for key in [key for key in tallies.busiest(ROWS) if key in timelines][:CHARTS]:
         rule, tally = runtime.config.keys.terms(key).rule, tallies[key]
-        if timelines[key].requests:
+        if timelines[key].requests >= LEAST_CHARTED:
             chart = b64encode(charts.draw(timelines[key], rule.max_load, began)).decode()
             sections.append({"key": key, "tally": tally, "rule": _promise(rule), "chart": chart})
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
