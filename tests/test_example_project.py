@@ -25,6 +25,7 @@ def project(tmp_path):
 
 def crawl(project, spider, **settings):
     """Run `scrapy crawl` and return its log."""
+    settings.setdefault("POLITE_REPORT_FILE", "")  # drawing takes seconds
     options = [f"--set={name}={value}" for name, value in settings.items()]
     result = subprocess.run(
         [sys.executable, "-m", "scrapy", "crawl", spider, *options],
@@ -61,7 +62,8 @@ def get(url):
 
 
 def output(project, name):
-    lines = (project / "output" / f"{name}.jsonl").read_text("utf-8").splitlines()
+    path = project / "output" / f"{name}.jsonl"
+    lines = path.read_text("utf-8").splitlines() if path.exists() else []
     return [json.loads(line) for line in lines]
 
 
@@ -71,7 +73,12 @@ def recipe_number(row):
 
 def test_recipes_become_typed_items(project):
     """With no site running, the crawl starts one and reads every page of its catalogue."""
-    log = crawl(project, "recipes", DEMO_SITE_RECIPES=12)
+    log = crawl(project, "recipes", DEMO_SITE_RECIPES=12, POLITE_REPORT_FILE="report.html")
+
+    *_, title, _, row, last = log.splitlines()
+    assert "Sent 27 requests to 1 key" in title
+    assert row.split()[:2] == ["127.0.0.1", "27"]
+    assert last.endswith(f"The report is in {project / 'report.html'}")
 
     recipes = sorted(output(project, "recipes"), key=recipe_number)
     assert [recipe_number(recipe) for recipe in recipes] == list(range(1, 13))
@@ -147,7 +154,8 @@ def test_backoff_shows_growing_waits(project):
     assert [float(wait) for wait in waits] == [0.1, 0.2, 0.4]
     assert sorted(re.findall(r"Fetched \S+: HTTP (\d+)", log)) == ["200", "201"]
     reasons = sorted(row["reason"] for row in output(project, "backoff-failures"))
-    assert reasons == ["HTTP 500", "HTTP 501"]
+    assert reasons == ["HTTP 500"]
+    assert sorted(re.findall(r"Failed \S+: HTTP (\d+)", log)) == ["500", "501"]
 
 
 def test_site_enforces_its_rate_limit(project):

@@ -10,17 +10,17 @@ DOWNLOADER_MIDDLEWARES = {
     "scrapy_polite.ThrottleMiddleware": 950,  # after the HTTP cache: a cache hit never waits
 }
 
-EXTENSIONS = {
-    "homebrew.extensions.demo_site.DemoSite": 500,
-    "homebrew.extensions.failures.FailureReport": 510,
-}
+# Both are optional. The report needs scrapy-polite[report].
+POLITE_FAILURES_FILE = "output/%(name)s-failures.jsonl"
+POLITE_REPORT_FILE = "output/%(name)s-report.html"
+
+EXTENSIONS = {"homebrew.extensions.demo_site.DemoSite": 500}
 # A site that is already running (`python -m demo_site`). Without one, each crawl starts its own.
 DEMO_SITE_URL: str | None = None
 DEMO_SITE_RECIPES = 120
 # The site is on loopback, where a proxy from the environment could not reach it.
 HTTPPROXY_ENABLED = False
 
-FAILURES_FILE = "output/%(name)s-failures.jsonl"
 FEED_EXPORT_ENCODING = "utf-8"
 
 LOG_LEVEL = "INFO"

@@ -1,12 +1,10 @@
-"""What both spiders share: where the site is, and where failures go."""
+"""What both spiders share: where the site is, and how a failure is logged."""
 
 from urllib.parse import urljoin
 
 from scrapy import Request, Spider
 from scrapy.spidermiddlewares.httperror import HttpError
 from twisted.python.failure import Failure
-
-from homebrew.extensions.failures import page_failed
 
 
 class DemoSpider(Spider):
@@ -26,4 +24,4 @@ class DemoSpider(Spider):
             self.report_failure(request.url, f"{type(error).__name__}: {error}")
 
     def report_failure(self, url: str, reason: str) -> None:
-        self.crawler.signals.send_catch_log(page_failed, url=url, reason=reason)
+        self.logger.warning("Failed %s: %s", url, reason)
