@@ -133,6 +133,15 @@ def test_changed_limit_is_followed(limiter: str, rate: float, minutes: int) -> N
     assert tally.refused <= 3
 
 
+def test_raised_limit_of_a_slow_window_is_followed() -> None:
+    """A probe that overshoots a raised limit by several holds does not fall back to the old one."""
+    crawl = Crawl(limited_site("fixed window, 60 s", 1))
+    crawl.run(20 * MINUTE)
+    crawl.site.limiter.rate = 3
+    crawl.run(25 * MINUTE)
+    assert crawl.run(5 * MINUTE).rate > 0.85 * 3
+
+
 def test_lifted_limit_is_forgotten() -> None:
     """A probe that meets no limit, however fast it goes, leaves nothing in the state."""
     crawl = Crawl(Site(limiter=TokenBucket(100, 5), latency=0.0001), Rule(overload_pause=0.05))

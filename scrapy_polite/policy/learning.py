@@ -223,7 +223,9 @@ def _after_cycle(rule: Rule, learning: Learning, held: float) -> Learning:
 
 def _search(rule: Rule, learning: Learning, average: float, refused: float) -> Learning:
     too_fast = refused
-    if learning.refused_for and learning.accepted > rule.lanes:
+    # A probe's run was mostly a cruise, and a run that fits in the lanes may be a single volley.
+    is_telling = learning.interval >= learning.goal and learning.accepted > rule.lanes
+    if learning.refused_for and is_telling:
         # Refusals that outlast a hold mean a slow window, for which the run was too much even
         # when spread up to the last of them. But 503s may be an outage, so they move no goal.
         too_fast = max(refused, (learning.accepted_for + learning.refused_for) / learning.accepted)
