@@ -108,12 +108,12 @@ def long_queue(bench: Bench) -> Result:
 def few_files(bench: Bench) -> Result:
     hosts = bench.size(100_000, 5_000)
     crawls = _under_jobdir(bench, {"stock": {}, "add-on": ADDON}, hosts, 1)
-    rows, notes = {}, []
+    rows: dict[str, dict[str, float]] = {}
+    notes = []
     for name, crawl in crawls.items():
-        rows[name] = {"Queued": 0.0, "Fetched": len(crawl.urls("page"))}
+        rows[name] = {"Fetched": len(crawl.urls("page"))}
         if "Too many open files" in crawl.log:
-            del rows[name]["Queued"]
-            notes.append(f'{name.capitalize()} fails with "Too many open files".')
+            notes.append(f'{name.capitalize()} fails to queue them: "Too many open files".')
         else:
             rows[name]["Queued"] = crawl.fact("queued")["length"]
             rows[name]["Peak, MB"] = crawl.fact("closed")["peak_mb"]

@@ -154,7 +154,7 @@ def outage(bench: Bench) -> Result:
         return behave
 
     # Retries go to the back of the queue, so none is lost if the first round outlasts the outage.
-    ideal = _steady(seconds / (pages - before))
+    ideal = _steady(1.1 * seconds / (pages - before))
     finishes = race(bench, _all(ideal), lambda: one_host(failing(), pages), 60)
     return Result(
         "An outage",

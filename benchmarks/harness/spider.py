@@ -42,7 +42,6 @@ class JobSpider(Spider):
         # Line by line, so that a kill loses none.
         self._events = Path("events.jsonl").open("a", buffering=1)  # noqa: SIM115
         self._pages = 0
-        self._cpu_at_last_page = 0.0
 
     async def start(self) -> AsyncIterator[Request]:
         if JOB.stamp:
@@ -60,14 +59,13 @@ class JobSpider(Spider):
             if line.startswith("http://"):
                 yield Request(line, errback=self.failed)
         self._pages += 1
-        self._cpu_at_last_page = time.process_time()
         self._record("page", response.url)
 
     def failed(self, failure: Any) -> None:
         self._record("error", failure.request.url, type=failure.type.__name__)
 
     def closed(self, reason: str) -> None:
-        cpu = self._cpu_at_last_page
+        cpu = time.process_time()
         self._record("closed", reason=reason, pages=self._pages, cpu=cpu, peak_mb=peak_mb())
 
     def _queue_backlog(self, template: str, hosts: int, pages: int) -> None:
