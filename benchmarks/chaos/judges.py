@@ -47,11 +47,13 @@ def early_after_a_refusal(records: Records) -> Iterator[str]:
 
 def early_for_an_interval(records: Records) -> Iterator[str]:
     for host, visits in records.visits.items():
-        limits = records.limits[host]
+        limits, has_stated = records.limits[host], False
         for before, visit in pairwise(visits):
-            # Workers that are both still asking for robots.txt cannot know what it says.
-            is_unread = before.is_robots and visit.is_robots
-            least = max(limits.interval, 0 if is_unread else limits.crawl_delay)
+            if before.is_robots and before.status == 200 and not _died_with_it(records, before):
+                has_stated = True
+            # A worker that asks for robots.txt just behind another cannot know what it says.
+            is_known = has_stated and not (before.is_robots and visit.is_robots)
+            least = max(limits.interval, limits.crawl_delay if is_known else 0)
             if least and (gap := visit.start - before.left) < least - CLOCK_ERROR:
                 yield _fault(records, visit, f"{gap:.2f} s after the last, not {least:g} s")
 

@@ -1,0 +1,158 @@
+"""A short chaos run, and proof that each of its judges can fail."""
+
+import pickle
+from random import Random
+
+import pytest
+
+from benchmarks.chaos import judges
+from benchmarks.chaos.hosts import draw_limits
+from benchmarks.chaos.records import Limits, Records, Visit
+from benchmarks.chaos.run import run
+from benchmarks.chaos.saved_queue import saved_urls
+from benchmarks.harness.crawl import Event
+from tests.support.servers import require
+
+NOT_FETCHED = "http://a.test/page/9"
+
+
+def test_a_fleet_keeps_its_promises_under_faults(tmp_path):
+    require("redis-server", "redis-server")
+    records = run(tmp_path, seconds=18, seed=1)
+    assert [fault for judge in judges.JUDGES.values() for fault in judge(records)] == []
+    assert records.kills
+    assert records.freezes
+    assert any(records.outcomes.values())
+
+
+def visit(start, took=0.1, *, page=0, worker="w0", transit=0.0, **rest):
+    path = "robots.txt" if page is None else f"page/{page}"
+    return Visit(f"http://a.test/{path}", worker, start - transit, start, start + took, **rest)
+
+
+def faults(judge, limits, *visits, **rest):
+    return list(judge(Records(limits={"a": limits}, visits={"a": list(visits)}, **rest)))
+
+
+@pytest.mark.parametrize(
+    ("max_load", "next_at", "circumstances", "is_early"),
+    [
+        pytest.param(50, 8.2, {}, False, id="after the wait"),
+        pytest.param(50, 8.0, {}, True, id="just within it"),
+        pytest.param(50, 0.2, {}, True, id="one lane has no news in transit"),
+        pytest.param(50, 4.5, {"freezes": [(0, 4)]}, True, id="nor in a freeze"),
+        pytest.param(300, 0.2, {}, False, id="news in transit"),
+        pytest.param(300, 2.0, {}, True, id="news that has arrived"),
+        pytest.param(300, 4.5, {"freezes": [(0, 4)]}, False, id="news held up by a freeze"),
+        pytest.param(300, 6.0, {"freezes": [(0, 4)]}, True, id="well after the thaw"),
+        pytest.param(300, 4.5, {"freezes": [(2, 4)]}, True, id="a later freeze"),
+        pytest.param(50, 6.0, {"kills": {"w0": 0.2}}, False, id="killed before it could tell"),
+        pytest.param(50, 6.0, {"kills": {"w0": 3.0}}, True, id="killed after it had told"),
+        pytest.param(50, 6.0, {"kills": {"w2": 0.2}}, True, id="another was killed"),
+    ],
+)
+def test_only_physics_excuses_a_request_in_a_stated_wait(
+    max_load, next_at, circumstances, is_early
+):
+    visits = visit(0, status=429, wait=8), visit(next_at, worker="w1")
+    found = faults(judges.early_after_a_refusal, Limits(max_load), *visits, **circumstances)
+    assert len(found) == is_early
+
+
+@pytest.mark.parametrize("limits", [Limits(interval=1), Limits(crawl_delay=1)])
+def test_a_short_gap_is_early_unless_transit_explains_it(limits):
+    judge = judges.early_for_an_interval
+    robots = visit(-5, page=None)
+    assert not faults(judge, limits, robots, visit(0), visit(1))
+    assert faults(judge, limits, robots, visit(0), visit(0.95))
+    assert not faults(judge, limits, robots, visit(0, transit=0.3), visit(0.7))
+    assert faults(judge, limits, robots, visit(0), visit(0.7, transit=0.3))
+
+
+def test_a_crawl_delay_counts_from_robots_txt():
+    judge, limits = judges.early_for_an_interval, Limits(crawl_delay=1)
+    assert faults(judge, limits, visit(0, page=None), visit(0.5))
+    assert not faults(judge, limits, visit(0, page=None, status=503), visit(0.5))
+    assert not faults(judge, limits, visit(0, page=None), visit(0.5, page=None))
+
+
+def test_a_short_rest_or_a_lane_too_many_exceeds_the_load():
+    judge = judges.over_a_load
+    assert not faults(judge, Limits(25), visit(0, 1), visit(4))
+    assert faults(judge, Limits(25), visit(0, 1), visit(3.9))
+    assert not faults(judge, Limits(200), visit(0, 1), visit(0.1, 1), visit(1))
+    assert faults(judge, Limits(200), visit(0, 1), visit(0.1, 1), visit(0.9))
+
+
+def test_a_quota_is_exceeded_unless_a_killed_worker_spent_it_unseen():
+    judge, limits = judges.over_a_quota, Limits(quota=(2, 10))
+    spent = visit(0, window=1), visit(3, window=1, worker="w1")
+    assert not faults(judge, limits, *spent, visit(10, window=2))
+    assert faults(judge, limits, *spent, visit(9, window=1))
+    assert not faults(judge, limits, *spent, visit(9, window=1), kills={"w1": 3.05})
+    assert faults(judge, limits, *spent, visit(9, window=1), kills={"w1": 6})
+
+
+def test_a_hidden_limit_may_be_met_but_not_leaned_on():
+    judge, limits = judges.over_a_hidden_limit, Limits(hidden_rate=1)
+    served = [visit(n) for n in range(100)]
+    assert not faults(judge, limits, *served, *[visit(0, status=429)] * 10)
+    assert faults(judge, limits, *served, *[visit(0, status=429)] * 30)
+
+
+@pytest.mark.parametrize(
+    ("more_outcomes", "circumstances", "is_lost"),
+    [
+        pytest.param([], {}, True, id="nowhere"),
+        pytest.param([Event("page", 1, NOT_FETCHED)], {}, False, id="callback"),
+        pytest.param([Event("error", 1, NOT_FETCHED)], {}, False, id="errback"),
+        pytest.param([], {"saved": {NOT_FETCHED}}, False, id="saved"),
+        pytest.param([], {"kills": {"w0": 1}}, True, id="died with its worker"),
+        pytest.param([], {"kills": {"w0": 1}, "saved": {visit(0).url}}, False, id="comes again"),
+    ],
+)
+def test_a_link_must_end_somewhere(more_outcomes, circumstances, is_lost):
+    parent = visit(0, links=(NOT_FETCHED,))
+    outcomes = {"w0": [Event("page", 0, parent.url)], "w1": more_outcomes}
+    found = faults(judges.lost, Limits(), parent, outcomes=outcomes, **circumstances)
+    assert len(found) == is_lost
+
+
+def test_a_start_url_or_a_fetched_page_with_no_outcome_is_lost():
+    assert faults(judges.lost, Limits(), start_urls=[NOT_FETCHED])
+    assert faults(judges.lost, Limits(), visit(0))
+
+
+def test_a_request_that_no_queue_leads_to_is_not_saved(redis_server):
+    client, prefix = redis_server.client, "polite:frontier:job:requests:"
+    client.hset(f"{prefix}meta", "format", 1)
+    client.hset(f"{prefix}requests", "1", pickle.dumps({"url": NOT_FETCHED}))
+    client.zadd(f"{prefix}queue:a.test", {"1": 0})
+    assert saved_urls(client) == set()
+    client.zadd(f"{prefix}waiting", {"a.test": 0})
+    assert saved_urls(client) == {NOT_FETCHED}
+
+
+def test_a_silent_fleet_does_not_pass():
+    assert not faults(judges.stalled, Limits(), visit(30), ended=60)
+    assert faults(judges.stalled, Limits(), visit(1), ended=60)
+    assert faults(judges.stalled, Limits(), ended=10)
+
+
+def test_a_worker_may_end_only_by_our_hand_and_without_a_traceback():
+    traceback = "[scrapy.core.engine] ERROR: Oops\nTraceback (most recent call last):\n"
+    closed = {"w0": "shutdown"}
+    assert not faults(judges.crashed, Limits(), logs={"w0": ""}, close_reasons=closed)
+    assert not faults(judges.crashed, Limits(), logs={"w0": ""}, kills={"w0": 1})
+    assert faults(judges.crashed, Limits(), logs={"w0": ""})
+    assert faults(judges.crashed, Limits(), logs={"w0": ""}, close_reasons={"w0": "finished"})
+    assert faults(judges.crashed, Limits(), logs={"w0": traceback}, close_reasons=closed)
+
+
+def test_memory_may_grow_only_while_it_warms_up():
+    assert not faults(judges.leaked, Limits(), memory=[min(80 + n, 100) for n in range(100)])
+    assert faults(judges.leaked, Limits(), memory=[80 + n / 5 for n in range(100)])
+
+
+def test_a_seed_fixes_the_hosts():
+    assert draw_limits(Random(1)) == draw_limits(Random(1)) != draw_limits(Random(2))
