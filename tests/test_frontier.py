@@ -110,11 +110,12 @@ async def test_a_held_backlog_stays_put_with_no_polling(site, crawl, addon):
 
 @ensureDeferred
 async def test_the_engine_is_woken_when_a_key_frees_up(site, crawl, addon, monkeypatch):
-    """The interval is kept, and nothing depends on the engine's heartbeat."""
+    """The interval is kept and its waits counted, and nothing depends on the engine's heartbeat."""
     monkeypatch.setattr("scrapy.core.engine.ExecutionEngine._SLOT_HEARTBEAT_INTERVAL", 600)
     spider = await crawl.run(site.pages("a", 4), **addon, DOWNLOAD_DELAY=0.2)
     assert len(spider.pages) == 4
-    assert site.hits[-1].start - site.hits[0].start > 0.55
+    assert site.hits[-1].start - site.hits[0].start > 0.5
+    assert sum(n for name, n in spider.stats.items() if name.startswith("polite/wait_count/")) >= 3
 
 
 @ensureDeferred

@@ -32,6 +32,7 @@ F = TypeVar("F", bound="Frontier")
 
 # The queue of the requests that wait for no key.
 UNTHROTTLED = ""
+MOST_WAITS = 50_000
 
 
 class Frontier(BaseScheduler):
@@ -44,6 +45,7 @@ class Frontier(BaseScheduler):
         self._clock = self._runtime.clock
         self._out: dict[Request, str] = {}
         self._out_by_key: dict[str, list[Request]] = {}
+        self._waits: dict[str, tuple[str, float]] = {}  # each key's cause, and since when
         self._logs_unserializable = crawler.settings.getbool("SCHEDULER_DEBUG")
         crawler.signals.connect(self._spider_idle, signals.spider_idle)
 
@@ -111,13 +113,24 @@ class Frontier(BaseScheduler):
     def _probe_position(self, key: str) -> float | None:
         return probe_position(self._gate.store.peek(key)) if self._gate else None
 
-    def _take_delay(self, request: Request) -> float:
+    def _take_delay(self, request: Request, key: str) -> float:
         try:
-            return meta.take_delay(request, self._clock.seconds())
+            delay = meta.take_delay(request, self._clock.seconds())
         except ValueError:
             return 0.0  # it stays in meta, so that the middleware tells the errback
+        if delay <= 0 or (key == UNTHROTTLED and self._runtime.route(request) and self._gate):
+            return 0.0  # a cache hit never waits
+        self._runtime.journal.waited(key, "backoff", delay)
+        return delay
+
+    def _note_wait(self, key: str, cause: str) -> None:
+        if len(self._waits) > MOST_WAITS:
+            self._waits.clear()  # in a fleet, a peer may have taken them all
+        self._waits[key] = cause, self._waits.get(key, (cause, self._clock.seconds()))[1]
 
     def _mark_out(self, request: Request, key: str) -> None:
+        if wait := self._waits.pop(key, None):
+            self._runtime.journal.waited(key, wait[0], self._clock.seconds() - wait[1])
         if key != UNTHROTTLED:
             self._out[request] = key
             self._out_by_key.setdefault(key, []).append(request)

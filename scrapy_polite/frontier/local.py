@@ -91,7 +91,7 @@ class Scheduler(Frontier):
             self.df.log(request, self.spider)
             return False
         key, due = self._key_of(request), None
-        if (delay := self._take_delay(request)) > 0 and not self._is_cache_hit(request, key):
+        if delay := self._take_delay(request, key):
             due = self._clock.seconds() + delay
         self._count("enqueued", self._push(key, request, due))
         if due is None:
@@ -121,9 +121,6 @@ class Scheduler(Frontier):
         if self._disk is None or not len(self._memory):
             return self._queues[-1].lengths()
         return (Counter(dict(self._memory.lengths())) + Counter(dict(self._disk.lengths()))).items()
-
-    def _is_cache_hit(self, request: Request, key: str) -> bool:
-        return key == UNTHROTTLED and self._gate is not None and bool(self._runtime.route(request))
 
     def _push(self, key: str, request: Request, due: float | None) -> str:
         number = next(self._numbers)
@@ -165,7 +162,7 @@ class Scheduler(Frontier):
         self._given_up.discard(key)
         if key not in self._keys or key in self._out_by_key:
             return
-        free_in, _, is_given_up = self._prospect(key)
+        free_in, cause, is_given_up = self._prospect(key)
         if is_given_up:
             self._given_up.add(key)
         # No one tells us of another worker's answer, so that wait is left to the gate.
@@ -174,6 +171,8 @@ class Scheduler(Frontier):
             self._free.put(key, self._best_rank(key))
             return
         self._free.discard(key)
+        if not is_given_up:
+            self._note_wait(key, cause)
         if free_in == inf:
             self._waiting.discard(key)
             return
@@ -206,10 +205,10 @@ class Scheduler(Frontier):
                 if request.meta.get("download_slot") == urlparse_cached(request).hostname:
                     del request.meta["download_slot"]  # Scrapy wrote that, not the user
                 route, number = self._runtime.route(request), next(self._numbers)
-                delay, is_start = self._take_delay(request), request.meta.get("is_start_request")
-                due = self._clock.seconds() + delay if delay > 0 else None
-                order = number + _AFTER_THE_REST * bool(is_start)
-                disk.push(route.key if route else UNTHROTTLED, request, order, due, number)
+                key = route.key if route else UNTHROTTLED
+                due = self._clock.seconds() + d if (d := self._take_delay(request, key)) else None
+                order = number + _AFTER_THE_REST * bool(request.meta.get("is_start_request"))
+                disk.push(key, request, order, due, number)
         (folder / "active.json").unlink()
         shutil.rmtree(folder)
 

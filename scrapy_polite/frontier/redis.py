@@ -114,7 +114,8 @@ class RedisScheduler(Frontier):
 
     def enqueue_request(self, request: Request) -> bool:
         """Whether it is a duplicate is known only later, and request_dropped is sent then."""
-        push = Push(request, b"", self._key_of(request), self._take_delay(request))
+        key = self._key_of(request)
+        push = Push(request, b"", key, self._take_delay(request, key))
         try:
             data = self._serializer.dumps(request.to_dict(spider=self.spider))
             push.data = data.encode() if isinstance(data, str) else data
@@ -175,7 +176,7 @@ class RedisScheduler(Frontier):
             self._send.ring_within(seconds)
 
     def _key_changed(self, key: str) -> None:
-        free_in, _, is_given_up = self._prospect(key)
+        free_in, cause, is_given_up = self._prospect(key)
         is_long = MOST_GATE_WAIT < free_in < inf or is_given_up
         if out := self._out_by_key.get(key):
             if not is_long:
@@ -186,6 +187,8 @@ class RedisScheduler(Frontier):
                 self._recall(request)
         if is_long and self._gate:
             self._gate.watch.add(key)
+        if free_in and not is_given_up:
+            self._note_wait(key, cause)
         free_at = time.monotonic() + (AWAITING_ANSWER if free_in == inf else free_in)
         self._exchange.outbox.append(Report(key, free_at, is_given_up, self._probe_position(key)))
         if free_in != inf:
