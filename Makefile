@@ -4,10 +4,16 @@ BIN := $(abspath $(VENV))/bin
 # The tests mostly wait, so more of them run at once than there are cores.
 PYTEST := $(BIN)/python -m pytest -q -n 4
 
-.PHONY: demo test lint
+.PHONY: demo demo-fleet test lint bench
 
 demo: $(VENV)/.installed
 	cd example_project && $(BIN)/scrapy crawl recipes
+
+demo-fleet: $(VENV)/.installed
+	cd example_project && $(BIN)/python fleet.py
+
+bench: $(VENV)/.installed
+	$(BIN)/python -m benchmarks
 
 # Every test on the asyncio reactor, then those that run on it again on the default one.
 test: $(VENV)/.installed
@@ -22,5 +28,5 @@ lint: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -q -e ".[test]" $(PINS)
+	$(BIN)/python -m pip install -q -e ".[test]" $(if $(PINS),"$(PINS)")
 	touch $@
