@@ -9,6 +9,8 @@ import pytest
 import scrapy
 from pytest_twisted import ensureDeferred
 from scrapy import Request
+from scrapy.dupefilters import BaseDupeFilter
+from scrapy.utils.request import fingerprint
 from scrapy_redis import queue as stock_queues
 from scrapy_redis.dupefilter import RFPDupeFilter
 from scrapy_redis.spiders import RedisSpider
@@ -17,6 +19,7 @@ from scrapy_polite import Throttle
 from tests.support.crawls import Recorder
 from tests.support.site import Reply
 from tests.support.workers import wait_until
+from tests.test_frontier import AllAtOnce
 
 
 @pytest.fixture
@@ -61,6 +64,63 @@ async def test_a_projects_own_dupefilter_decides(site, crawl, fleet, redis_serve
     spider = await crawl.run(urls, **fleet, DUPEFILTER_CLASS=AsksRedisItself)
     assert spider.pages == urls[:1]
     assert not frontier_keys(redis_server)
+
+
+class BinaryFingerprints(RFPDupeFilter):
+    def request_fingerprint(self, request):
+        return fingerprint(request)
+
+
+class MadeForScrapy(BaseDupeFilter):
+    def open(self):
+        self.seen = set()
+
+    def request_seen(self, request):
+        was_seen = request.url in self.seen
+        self.seen.add(request.url)
+        return was_seen
+
+    def log(self, request, spider):
+        pass
+
+
+@pytest.mark.parametrize("kind", [BinaryFingerprints, MadeForScrapy])
+@ensureDeferred
+async def test_other_dupefilters_work(site, crawl, fleet, kind):
+    """A fingerprint may be bytes, and a dupefilter that expects open() gets it."""
+    urls = site.pages("a", 2)
+    spider = await crawl.run(urls * 2, **fleet, DUPEFILTER_CLASS=kind, REDIS_DECODE_RESPONSES=True)
+    assert spider.pages == urls
+
+
+class Faulty(AsksRedisItself):
+    def request_seen(self, request):
+        if request.url.endswith("/0"):
+            raise KeyError("in request_seen")
+        return super().request_seen(request)
+
+    def log(self, request, spider):
+        raise KeyError("in log")
+
+
+@ensureDeferred
+async def test_a_dupefilters_errors_strand_no_request(site, crawl, fleet, caplog):
+    """They are logged, and a request that could not be judged counts as new."""
+    urls = site.pages("a", 2)
+    requests, options = [Request(url) for url in [*urls, urls[1]]], {"CLOSESPIDER_TIMEOUT": 3}
+    spider = await crawl.run(requests, AllAtOnce, **fleet, **options, DUPEFILTER_CLASS=Faulty)
+    assert (spider.pages, spider.stats["finish_reason"]) == (urls, "finished")
+    assert "in request_seen" in caplog.text
+    assert "in log" in caplog.text
+
+
+@ensureDeferred
+async def test_huge_priorities_keep_their_order_within_a_key(site, crawl, fleet):
+    """A timestamp can be a priority, and any odd string a key."""
+    priorities = [-(10**30), -(10**15) - 1, -(10**15), 0, 10**15, 10**15 + 1, 10**30]
+    urls, meta = site.pages("a", len(priorities)), {"polite_key": "a b\n:é"}
+    requests = [Request(u, priority=p, meta=meta) for u, p in zip(urls, priorities, strict=True)]
+    assert (await crawl.run(requests, AllAtOnce, **fleet)).pages == urls[::-1]
 
 
 @ensureDeferred
@@ -125,6 +185,37 @@ async def test_a_redis_spider_reads_start_urls_while_a_key_is_held(
     assert (await done).pages == [well, held]
 
 
+@ensureDeferred
+async def test_a_bad_start_url_costs_no_other(site, crawl, fleet, redis_server, caplog):
+    """It is logged, and the rest of its batch is fetched."""
+    urls = site.pages("a", 2)
+    entries = [json.dumps({"url": url}) for url in (urls[0], "no scheme", urls[1])]
+    redis_server.client.rpush("recorder:start_urls", *entries)
+    limits = {"CLOSESPIDER_PAGECOUNT": 2, "CLOSESPIDER_TIMEOUT": 5}
+    assert sorted((await crawl.run(spider=FromRedis, **fleet, **limits)).pages) == urls
+    assert "Missing scheme" in caplog.text
+
+
+class ReadsAsItCloses(FromRedis):
+    def pop_list_queue(self, key, count):
+        found = super().pop_list_queue(key, count)
+        self.has_read = True
+        time.sleep(0.2)
+        return found
+
+
+@ensureDeferred
+async def test_start_urls_read_while_closing_go_back(site, crawl, fleet, redis_server):
+    """They are in Redis again, in their order."""
+    entries = [json.dumps({"url": url}).encode() for url in site.pages("a", 3)]
+    redis_server.client.rpush("recorder:start_urls", *entries)
+    crawler, done = crawl.start(spider=ReadsAsItCloses, **fleet)
+    await crawl.until(lambda: hasattr(crawler.spider, "has_read"))
+    crawl.close(crawler)
+    await done
+    assert redis_server.client.lrange("recorder:start_urls", 0, -1) == entries
+
+
 @pytest.mark.parametrize("robots", [False, True])
 @ensureDeferred
 async def test_held_keys_cost_a_worker_nothing(site, crawl, fleet, robots):
@@ -174,6 +265,22 @@ async def test_a_worker_that_leaves_early_does_not_clear_the_queue(site, crawl, 
     stays = crawl.run(urls, **fleet, DOWNLOAD_DELAY=0.1)
     leaves = await crawl.run(**fleet, DOWNLOAD_DELAY=0.1, CLOSESPIDER_TIMEOUT=0.5)
     assert sorted((await stays).pages + leaves.pages) == sorted(urls)
+
+
+@ensureDeferred
+async def test_a_paused_worker_gives_back_what_it_has_not_begun(site, crawl, fleet):
+    """Its peer waits neither for the key nor for the request."""
+    urls = site.pages("a", 3)
+    requests = [Request(url, meta={"polite_delay": 0.2}) for url in urls]
+    paused, done = crawl.start(requests, **fleet)
+    await crawl.until(lambda: crawl.stat(paused, "scheduler/enqueued") == len(urls))
+    paused.engine.pause()
+    await crawl.sleep(0.3)
+    peer = await crawl.run(**fleet, CLOSESPIDER_TIMEOUT=5)
+    paused.engine.unpause()
+    await crawl.close(paused)
+    assert sorted(peer.pages + (await done).pages) == urls
+    assert peer.stats["finish_reason"] == "finished"
 
 
 @ensureDeferred

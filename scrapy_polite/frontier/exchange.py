@@ -7,14 +7,16 @@ again unchanged, and Redis answers a repeat from memory.
 from __future__ import annotations
 
 import json
+import logging
 import random
 import secrets
 import time
 from collections import deque
 from dataclasses import dataclass, field
 from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from redis import RedisError
 from scrapy import Request
 from scrapy.settings import BaseSettings
 from scrapy_redis import defaults
@@ -22,12 +24,13 @@ from scrapy_redis import defaults
 from scrapy_polite.errors import FormatError
 from scrapy_polite.stores.redis import Connection
 
+logger = logging.getLogger("scrapy_polite")
+
 FORMAT = 1
 MOST_PUSHES = 500
 MOST_INHERITED = 200
 SURVEY_EVERY = 1.0
-# A rank and a turn share one of Redis's 53-bit scores.
-MOST_RANK = 2**21 - 1
+MOST_RANK = 2**53  # Redis's scores are doubles
 
 
 class Names(NamedTuple):
@@ -52,7 +55,7 @@ class Push:
     data: bytes  # empty for one that cannot be serialized, which is only checked for a duplicate
     key: str = ""
     delay: float = 0.0
-    fingerprint: str | None = None
+    fingerprint: str | bytes = ""
     inherited: str | None = None
     needs_check: bool = False  # by a dupefilter that the script cannot stand in for
     is_duplicate: bool = False
@@ -61,16 +64,16 @@ class Push:
         rank = max(-MOST_RANK, min(-self.request.priority, MOST_RANK)) if self.request else 0
         optional = {
             "delay": self.delay,
-            "fingerprint": self.fingerprint,
             "inherited": self.inherited,
             "unreadable": self.request is None,
         }
-        return {"key": self.key, "rank": rank, **{k: v for k, v in optional.items() if v}}
+        # The rank goes as text, since Lua would write a number back with only 14 digits.
+        return {"key": self.key, "rank": str(rank), **{k: v for k, v in optional.items() if v}}
 
 
 class Done(NamedTuple):
     id: str
-    is_readable: bool = True
+    how: Literal["done", "unreadable", "returned"] = "done"
 
 
 class Report(NamedTuple):
@@ -100,6 +103,7 @@ class Reply:
     reclaimed: int = 0
     next_in: float | None = None
     had_news: bool = False  # whether the message said anything
+    found_due: bool = False  # whether this call was the first since a wait ended
     was_emptied: bool = False
 
 
@@ -133,8 +137,8 @@ class Exchange:
                 self._message = self._compose()
             pushes = [item for item in self._taken if isinstance(item, Push)]
             sent = [push for push in pushes if not push.is_duplicate]
-            arguments = [json.dumps(self._message), *(push.data for push in sent)]
-            text, *requests = self._script(self.names, arguments)
+            parts = [part for push in sent for part in (push.data, push.fingerprint)]
+            text, *requests = self._script(self.names, [json.dumps(self._message), *parts])
             told = json.loads(text)
             if "format" in told:
                 raise FormatError.newer(f"The queue {self.names.prefix}", told["format"], FORMAT)
@@ -161,6 +165,7 @@ class Exchange:
             reclaimed=told.get("reclaimed", 0),
             next_in=told.get("next_in"),
             had_news=bool(self._taken),
+            found_due="found_due" in told,
             was_emptied=self._born not in (None, told["born"]),
         )
         if leased:
@@ -180,7 +185,7 @@ class Exchange:
             if push.needs_check:
                 # If this times out the mark may still be made, so it is never asked twice.
                 push.needs_check = False
-                push.is_duplicate = self._dupefilter.request_seen(push.request)
+                push.is_duplicate = self._is_seen(push.request)
         held = list(self._held)
         ended = [item for item in self._taken if isinstance(item, Done)]
         for done in ended:
@@ -191,8 +196,9 @@ class Exchange:
             **self._options,
             "number": self._number,
             "pushes": [push.fields() for push in pushes if not push.is_duplicate],
-            "done": [done.id for done in ended if done.is_readable],
-            "unreadable": [done.id for done in ended if not done.is_readable],
+            "done": [done.id for done in ended if done.how == "done"],
+            "unreadable": [done.id for done in ended if done.how == "unreadable"],
+            "returned": [done.id for done in ended if done.how == "returned"],
             "reports": {r.key: _report(r, now) for r in self._taken if isinstance(r, Report)},
             "held": held,
             "want": 0 if self.is_leaving else self.want,
@@ -202,6 +208,15 @@ class Exchange:
         if now - self._surveyed_at > SURVEY_EVERY:
             self._surveyed_at, message["survey"] = now, random.random()
         return message
+
+    def _is_seen(self, request: Request | None) -> bool:
+        try:
+            return bool(self._dupefilter.request_seen(request))
+        except RedisError:
+            raise
+        except Exception:
+            logger.exception("The dupefilter failed on a request, which is taken to be new")
+            return False
 
     def _read_inherited(self, client: Any, kind: str | None) -> list[tuple[str, bytes]]:
         """Only a look: each is removed by the call that queues it here."""

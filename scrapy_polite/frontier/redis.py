@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import random
 import time
 from collections import deque
 from collections.abc import Iterable
@@ -16,7 +15,7 @@ from scrapy import Request, Spider, signals
 from scrapy.crawler import Crawler
 from scrapy.dupefilters import RFPDupeFilter as LocalDupeFilter
 from scrapy.exceptions import CloseSpider
-from scrapy.utils.defer import deferred_from_coro
+from scrapy.utils.defer import deferred_from_coro, ensure_awaitable
 from scrapy.utils.misc import build_from_crawler, load_object
 from scrapy.utils.request import request_from_dict
 from scrapy_redis import picklecompat
@@ -29,6 +28,7 @@ from scrapy_polite import meta
 from scrapy_polite.clock import Alarm
 from scrapy_polite.frontier.base import UNTHROTTLED, Frontier
 from scrapy_polite.frontier.exchange import Done, Exchange, Leased, Names, Push, Reply, Report
+from scrapy_polite.frontier.poller import POLL_EVERY, Poller
 from scrapy_polite.frontier.start_urls import StartUrls
 from scrapy_polite.stores.link import Link
 from scrapy_polite.stores.redis import Connection
@@ -38,12 +38,10 @@ logger = logging.getLogger("scrapy_polite")
 
 QUEUE_LOST = "polite_queue_lost"
 MOST_WANTED = 32
-# How often a worker with room to spare looks for work that others have queued.
-POLL_EVERY = 0.4
 # News that can wait this long shares a call with whatever comes next.
 GATHER_FOR = 0.02
-# The worker that last used a key wakes this much later for it, so that its peers get their share.
-HANDICAP = 0.002
+# A request that the engine has not taken by then goes back: it is paused, or busy with items.
+MOST_AT_HAND = 0.5
 # A request that would wait longer than this at the gate goes back, for any worker to take.
 MOST_GATE_WAIT = 2.0
 # How long a key stays with this worker while it awaits an answer, unless it says more.
@@ -66,9 +64,10 @@ class RedisScheduler(Frontier):
         self._has_lost_queue = False
         self._start_urls: StartUrls | None = None
         self._is_open = False
+        self._untaken = Alarm(self._clock, self._return_untaken)
         crawler.signals.connect(self._start, signals.spider_opened)
 
-    def open(self, spider: Spider) -> None:
+    def open(self, spider: Spider) -> Deferred[None] | None:
         settings, config = self.crawler.settings, self._runtime.config
         self.spider = spider
         self.df = _dupefilter(self.crawler, spider)
@@ -87,20 +86,21 @@ class RedisScheduler(Frontier):
                 "lifo": issubclass(queue_class, LifoQueue),
             },
         )
+        if isinstance(spider, RedisMixin) and spider.server is not None:
+            self._start_urls = StartUrls(spider)
         self._link = Link(
             f"The queue in {self._connection.name}",
-            self._work,
+            Poller(self._exchange, self._start_urls, config.lease, self._hand_over).work,
             self._connection.close,
             self._clock,
             config.keys.default.rule.give_up_after,
             partial(self._runtime.stop, STORE_LOST),
         )
         self._send = Alarm(self._clock, self._link.nudge)
-        if isinstance(spider, RedisMixin) and spider.server is not None:
-            self._start_urls = StartUrls(spider)
+        return None if _is_for_scrapy_redis(self.df) else self.df.open()
 
     def close(self, reason: str) -> Deferred[None]:
-        return deferred_from_coro(self._close())
+        return deferred_from_coro(self._close(reason))
 
     def __len__(self) -> int:
         in_redis = self._latest.total - len(self._leases) if self._latest else 0
@@ -131,6 +131,8 @@ class RedisScheduler(Frontier):
     def next_request(self) -> Request | None:
         if self._at_hand:
             request = self._at_hand.popleft()
+            if not self._at_hand:
+                self._untaken.cancel()
             self._count("dequeued", "redis" if request in self._leases else "memory")
             return request
         crawl = self._crawl
@@ -154,9 +156,10 @@ class RedisScheduler(Frontier):
         self._is_open = True
         self._link.nudge()
 
-    async def _close(self) -> None:
+    async def _close(self, reason: str) -> None:
         self._is_open = False
         self._send.cancel()
+        self._untaken.cancel()
         self._exchange.is_leaving = True
         await self._link.close()
         if self._unconfirmed:
@@ -165,6 +168,8 @@ class RedisScheduler(Frontier):
                 "will come again, since the request before them is still leased.",
                 self._unconfirmed,
             )
+        if not _is_for_scrapy_redis(self.df):
+            await ensure_awaitable(self.df.close(reason))
 
     def _push(self, push: Push) -> None:
         self._unconfirmed += 1
@@ -204,26 +209,19 @@ class RedisScheduler(Frontier):
             self._exchange.outbox.append(Done(lease))
             self._tell_within(GATHER_FOR)
 
-    def _work(self) -> float | None:
-        """Runs in the link's thread. Returns how long it may rest."""
-        exchange = self._exchange
-        while not exchange.has_left:
-            reply = exchange.sync()
-            is_hungry = exchange.want > 0 or not reply.pending
-            if self._start_urls is not None and is_hungry and not exchange.is_leaving:
-                self._start_urls.fetch(is_urgent=not reply.pending)
-            self._link.tell_loop(self._receive, reply)
-            if not (exchange.is_leaving or exchange.is_behind):
-                return self._rest_after(reply)
-        return None
+    def _return_untaken(self) -> None:
+        at_hand, self._at_hand = self._at_hand, deque()
+        for request in at_hand:
+            if (lease := self._leases.pop(request, None)) is None:
+                self._at_hand.append(request)
+            else:
+                self._exchange.outbox.append(Done(lease, "returned"))
+                self._passed(request)
+                self._tell_within(0)
 
-    def _rest_after(self, reply: Reply) -> float:
-        rest = min(POLL_EVERY * random.uniform(0.5, 1.5), self._runtime.config.lease / 4)
-        if self._exchange.want and reply.free_keys:
-            return 0.0
-        if self._exchange.want and reply.next_in is not None:
-            return min(rest, reply.next_in + (HANDICAP if reply.had_news and reply.peers else 0))
-        return rest
+    def _hand_over(self, reply: Reply) -> None:
+        """Runs in the link's thread."""
+        self._link.tell_loop(self._receive, reply)
 
     def _receive(self, reply: Reply) -> None:
         self._unconfirmed -= len(reply.pushes)
@@ -254,7 +252,10 @@ class RedisScheduler(Frontier):
         if push.inherited or request is None:
             self._exchange.wants_inherited = True
         elif push.is_duplicate:
-            self.df.log(request, self.spider)
+            try:
+                self.df.log(request, self.spider)
+            except Exception:  # or the requests leased in the same reply would be stranded
+                logger.exception("The dupefilter failed to log a duplicate")
             self.crawler.signals.send_catch_log(
                 signals.request_dropped, request=request, spider=self.spider
             )
@@ -265,12 +266,13 @@ class RedisScheduler(Frontier):
 
     def _accept(self, leased: Leased) -> None:
         if (request := self._decode(leased.data)) is None:
-            self._exchange.outbox.append(Done(leased.id, is_readable=False))
+            self._exchange.outbox.append(Done(leased.id, "unreadable"))
             self._key_changed(leased.key)
             return
         self._leases[request] = leased.id
         self._mark_out(request, leased.key)
         self._at_hand.append(request)
+        self._untaken.ring_within(0 if self._crawl.closing.has_begun else MOST_AT_HAND)
 
     def _decode(self, data: bytes) -> Request | None:
         try:
@@ -302,8 +304,11 @@ def _dupefilter(crawler: Crawler, spider: Spider) -> Any:
     kind = load_object(crawler.settings["DUPEFILTER_CLASS"])
     if kind is LocalDupeFilter:  # Scrapy's default, which each worker would keep to itself
         kind = RFPDupeFilter
-    return (
-        kind.from_spider(spider)
-        if hasattr(kind, "from_spider")
-        else build_from_crawler(kind, crawler)
-    )
+    if _is_for_scrapy_redis(kind):
+        return kind.from_spider(spider)
+    return build_from_crawler(kind, crawler)
+
+
+def _is_for_scrapy_redis(dupefilter: object) -> bool:
+    """Such a one is neither opened nor closed: its close() would clear what the fleet has seen."""
+    return hasattr(dupefilter, "from_spider")

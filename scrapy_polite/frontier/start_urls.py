@@ -6,12 +6,16 @@ worker never is while a held key has a queue.
 
 from __future__ import annotations
 
+import logging
 import time
 from collections import deque
 from contextlib import suppress
+from math import inf
 from typing import Any
 
 from redis import RedisError
+
+logger = logging.getLogger("scrapy_polite")
 
 FETCH_EVERY = 1.0
 
@@ -36,10 +40,31 @@ class StartUrls:
                 spider = self._spider
                 self._fetched.extend(self._fetch_data(spider.redis_key, spider.redis_batch_size))
 
+    def put_back(self) -> None:
+        """For those that were read as the crawl closed. Blocks."""
+        spider, left = self._spider, list(self._fetched)
+        if not left:
+            return
+        self._fetched.clear()
+        try:
+            if self._fetch_data == spider.pop_list_queue:
+                spider.server.lpush(spider.redis_key, *reversed(left))
+            elif self._fetch_data == spider.pop_priority_queue:
+                # Their scores are gone, but they were the highest.
+                spider.server.zadd(spider.redis_key, dict.fromkeys(left, inf))
+            else:
+                spider.server.sadd(spider.redis_key, *left)
+        except RedisError:
+            logger.error("%d start URLs could not be put back in %s", len(left), spider.redis_key)
+
     def schedule(self) -> None:
-        if self._fetched:
+        # One at a time, so that a bad one does not take the rest of its batch with it.
+        for _ in range(len(self._fetched)):
             self._spider.spider_idle_start_time = int(time.time())
-            self._spider.schedule_next_requests()
+            try:
+                self._spider.schedule_next_requests()
+            except Exception:
+                logger.exception("An entry of %s is not a start URL", self._spider.redis_key)
 
     def _take(self, _key: str, _count: int) -> list[bytes]:
-        return [self._fetched.popleft() for _ in range(len(self._fetched))]
+        return [self._fetched.popleft()] if self._fetched else []

@@ -1,5 +1,5 @@
 -- One worker's whole exchange with the shared frontier, as one atomic step.
--- ARGV[1] is the message in JSON, and the rest are the requests that it pushes.
+-- ARGV[1] is the message in JSON, and the rest are each pushed request and its fingerprint.
 -- The reply is JSON too, followed by the requests that it names.
 --
 -- Keys, after the prefix:
@@ -22,7 +22,8 @@
 local FORMAT = 1
 local SUSPECT_AT, SET_ASIDE_AT = 2, 3 -- deaths
 local MOST_AT_ONCE = 500
-local TURNS = 2 ^ 31
+-- Among the free keys, a rank and a turn share one 53-bit score.
+local TURNS, MOST_RANK = 2 ^ 31, 2 ^ 21 - 1
 
 local message = cjson.decode(ARGV[1])
 local P, me = KEYS[1], message.worker
@@ -63,7 +64,8 @@ end
 local function offer(key)
   local head = call('ZRANGE', P .. 'queue:' .. key, 0, 0, 'WITHSCORES')
   if head[1] then
-    local floor, score = head[2] * TURNS, tonumber(call('ZSCORE', P .. 'free', key))
+    local rank = math.max(-MOST_RANK, math.min(tonumber(head[2]), MOST_RANK))
+    local floor, score = rank * TURNS, tonumber(call('ZSCORE', P .. 'free', key))
     if not score or score >= floor + TURNS then
       call('ZADD', P .. 'free', floor + call('HINCRBY', P .. 'meta', 'turn', 1) % TURNS, key)
     end
@@ -147,16 +149,16 @@ local function return_forgotten_leases()
   end
 end
 
-local function is_new(push, request)
+local function is_new(push, request, fingerprint)
   if push.inherited == 'zset' then return call('ZREM', KEYS[2], request) == 1 end
   if push.inherited == 'list' then return call('LREM', KEYS[2], -1, request) == 1 end
-  return not push.fingerprint or call('SADD', KEYS[3], push.fingerprint) == 1
+  return fingerprint == '' or call('SADD', KEYS[3], fingerprint) == 1
 end
 
 local function take_pushes()
   for n, push in ipairs(message.pushes) do
-    local request = ARGV[n + 1]
-    if not is_new(push, request) then
+    local request = ARGV[2 * n]
+    if not is_new(push, request, ARGV[2 * n + 1]) then
       reply.dropped[#reply.dropped + 1] = n - 1
     elseif request ~= '' then
       local id = string.format('%016.0f', message.lifo and 2 ^ 53 - next_number() or next_number())
@@ -179,6 +181,9 @@ local function end_leases()
   end
   for _, id in ipairs(message.unreadable) do
     if call('SREM', P .. 'leased:' .. me, id) == 1 then set_aside(id) end
+  end
+  for _, id in ipairs(message.returned) do
+    if call('SREM', P .. 'leased:' .. me, id) == 1 then give_back(id) end
   end
 end
 
@@ -224,9 +229,11 @@ local function release_what_is_due()
   for _, id in ipairs(call('ZRANGEBYSCORE', P .. 'delayed', '-inf', now, 'LIMIT', 0, MOST_AT_ONCE)) do
     call('ZREM', P .. 'delayed', id)
     enqueue(id)
+    reply.found_due = true
   end
   for _, key in ipairs(call('ZRANGEBYSCORE', P .. 'waiting', '-inf', now, 'LIMIT', 0, MOST_AT_ONCE)) do
     stop_waiting(key)
+    reply.found_due = true
   end
 end
 
