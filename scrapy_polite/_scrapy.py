@@ -153,6 +153,14 @@ class Engine:
 
         manager.download_async = download_and_tell
 
+    def stop_silent_resends(self) -> None:
+        """If a connection drops, Twisted and aiohttp send a GET again at once, below the gate."""
+        get_handler = getattr(self._downloader.handlers, "_get_handler", lambda _: None)
+        for handler in map(get_handler, ("http", "https")):
+            for part, flag in (("_pool", "retryAutomatically"), ("_session", "_retry_connection")):
+                if hasattr(client := getattr(handler, part, None), flag):
+                    setattr(client, flag, False)
+
     def track_queue(self) -> None:
         """No scheduler lists its requests, and ours does not hand out those that must wait."""
         enqueue_request = self.scheduler.enqueue_request

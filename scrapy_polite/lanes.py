@@ -53,7 +53,13 @@ class Lanes:
         assert isinstance(trip.outcome, Go)
         trip.sent_at = self._clock.seconds()
         now = self._store.now()
-        if trip.outcome.spacing and now - trip.outcome.departed > NOTABLE_LATENESS:
+        # A robots.txt has a floor and no spacing yet, but its Crawl-delay will count from now.
+        is_spaced = trip.outcome.spacing or trip.floors
+        if not is_spaced or now - trip.outcome.departed <= NOTABLE_LATENESS:
+            return
+        if trip.route.terms.rule.lanes == 1 and not trip.floors:
+            trip.left_late_at = now  # nothing can leave before its answer, which will tell
+        else:
             for key in {trip.route.key, *trip.floors}:
                 self._store.edit(key, lambda state, _: turns.note_departure(state, now))
 
@@ -66,7 +72,9 @@ class Lanes:
         )
 
         def change(states: Sequence[KeyState], now: float) -> tuple[Sequence[KeyState], Settlement]:
-            state, settlement = settle(rule, states[0], answer, now, exits)
+            state, settlement = settle(
+                rule, turns.note_departure(states[0], trip.left_late_at), answer, now, exits
+            )
             return (state,), settlement
 
         if leased := self._leased.get(key):

@@ -42,6 +42,7 @@ class Trip:
     decided: Deferred[None] | None = None
     lane: str = ""
     sent_at: float | None = None
+    left_late_at: float = 0.0  # on the store's clock, if the store has yet to be told
     took: float | None = None
     reading: Reading | None = None
     settlement: Settlement | None = None

@@ -27,6 +27,7 @@ class Fetch:
     netloc: str
     pages: dict[Request, Deferred[Any]] = field(default_factory=dict)
     has_direct_page: bool = False
+    is_answered: bool = False  # with a file, or with the word that there is none
     refusal: Throttled | None = None
 
 
@@ -47,6 +48,7 @@ class Robots:
         self._refusals: dict[Request, Throttled] = {}
         self._delays: dict[str, dict[str, RobotsDelays]] = {}  # by host, then by port
         self._to_ask_again: set[str] = set()
+        self.unread_hosts: set[str] = set()
         self._parsers = RobotsParsers(middleware, self._wait_for_parser) if middleware else None
         # A download from a pipeline's open_spider has asked for its robots.txt before we exist.
         for netloc in self._parsers.underway() if self._parsers else ():
@@ -68,7 +70,10 @@ class Robots:
         return self._refusals.pop(request, None)
 
     def response_received(self, request: Request, response: Response) -> None:
-        if (fetch := self.fetch_of(request)) and 200 <= response.status < 300:
+        if not (fetch := self.fetch_of(request)):
+            return
+        fetch.is_answered = response.status < 500 and response.status != 429
+        if 200 <= response.status < 300:
             delays = RobotsDelays.parse(response.body)
             self._journal.unreadable(fetch.host, delays.unreadable)
             if delays:
@@ -108,6 +113,10 @@ class Robots:
         except Exception as error:
             failure = error
         del self._fetches[fetch.netloc]
+        if fetch.is_answered:
+            self.unread_hosts.discard(fetch.host)
+        else:
+            self.unread_hosts.add(fetch.host)
         if fetch.refusal or failure:
             self._to_ask_again.add(fetch.netloc)
         for page, arrival in fetch.pages.items():

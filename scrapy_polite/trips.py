@@ -23,7 +23,7 @@ from scrapy_polite.line import Trip
 from scrapy_polite.policy.answers import Kind, Reading
 from scrapy_polite.policy.settling import Settlement
 from scrapy_polite.policy.state import Pace
-from scrapy_polite.policy.turns import Go
+from scrapy_polite.policy.turns import UNREAD_DELAY, Go
 from scrapy_polite.stores.base import Store
 
 if TYPE_CHECKING:
@@ -54,6 +54,7 @@ class Trips:
         self._spider_delay: float = runtime.throttle.spider_delay
         self.gate = Gate(runtime.config, store, self._clock, runtime.journal, self._places)
         self.gate.on_change.append(self._key_changed)
+        engine.stop_silent_resends()
 
     def get(self, request: Request) -> Trip | None:
         return self._trips.get(request)
@@ -163,8 +164,9 @@ class Trips:
             floors[route.key] = Pace(self._spider_delay, "interval")
         host = urlparse_cached(request).hostname or ""
         # A Crawl-delay counts from the robots.txt that states it, whichever key that draws on.
-        if (crawl_delay := crawl.robots.crawl_delay(host, request)) or is_robots:
-            pace = Pace(crawl_delay, "crawl-delay") if crawl_delay else Pace()
+        is_unread = is_robots or host in crawl.robots.unread_hosts
+        if (crawl_delay := crawl.robots.crawl_delay(host, request)) or is_unread:
+            pace = Pace(crawl_delay, "crawl-delay") if crawl_delay else UNREAD_DELAY
             floors[host] = max(floors.get(host, pace), pace)
         exits = () if terms.exits and _scrapy.has_own_proxy(request) else terms.exits
         if exits and terms.pool:

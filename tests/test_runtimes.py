@@ -50,3 +50,9 @@ if hasattr(default_settings, "TWISTED_REACTOR_ENABLED"):
         assert rests([hit for hit in site.hits if hit.host == "a"])[1] >= 0.2
         assert "2 requests were left unsent" in process.log
         assert "ERROR" not in process.log
+
+    def test_aiohttp_sends_nothing_again_by_itself(site, worker):
+        """A dropped connection comes back as one counted retry."""
+        site.behave = script(Reply(), Reply(hang_up=True))
+        process = worker(site.pages("a", 2), TWISTED_REACTOR_ENABLED=False).finish()
+        assert (len(site.hits), process.summary["stats"].get("retry/count")) == (3, 1)

@@ -24,6 +24,8 @@ POLLS_PER_TRANSFER = 16
 LEAST_POLL, MOST_POLL = 0.003, 0.5
 # Those ahead may be quicker than forecast, so a worker sleeps through only this part of them.
 TRUST_IN_FORECAST = 0.3
+# The floor of a worker that has not read robots.txt. It keeps the delay that a peer has read.
+UNREAD_DELAY = Pace(0.0, "crawl-delay")
 
 
 class Ask(NamedTuple):
@@ -120,6 +122,8 @@ def depart(
     state, *others = states
     if refusal := given_up(rule, state, now, ask.uptime):
         return states, refusal
+    if UNREAD_DELAY in ask.floors:
+        ask = ask._replace(floors=tuple(map(_known_floor, states, ask.floors)))
     for floor in ask.floors:
         if floor.cause == "crawl-delay" and rule.is_too_long(floor.seconds):
             hold = longer(state.hold, Hold(now + floor.seconds, floor.cause, 0, floor.seconds))
@@ -198,6 +202,12 @@ def _spacing(rule: Rule, state: KeyState) -> Pace:
     if state.learning.interval > rule.interval:
         return Pace(state.learning.interval, "learned")
     return Pace(rule.interval, "interval" if rule.interval else "")
+
+
+def _known_floor(state: KeyState, floor: Pace) -> Pace:
+    if floor != UNREAD_DELAY:
+        return floor
+    return state.spacing if state.spacing.cause == floor.cause else Pace()
 
 
 def _with_own_lanes(state: KeyState, ask: Ask, held: Sequence[Lane], now: float) -> KeyState:
