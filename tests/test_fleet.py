@@ -2,8 +2,11 @@
 
 import json
 import signal
+import subprocess
+import sys
 import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import scrapy
@@ -16,10 +19,15 @@ from scrapy_redis.dupefilter import RFPDupeFilter
 from scrapy_redis.spiders import RedisSpider
 
 from scrapy_polite import Throttle
-from tests.support.crawls import Recorder
+from scrapy_polite.frontier.exchange import Reply as SyncReply
+from scrapy_polite.frontier.poller import Poller
+from tests.support.crawls import QUIET, Recorder
 from tests.support.site import Reply
 from tests.support.workers import wait_until
 from tests.test_frontier import AllAtOnce
+
+# Scrapy 2.14 warns of scrapy-redis's own spider.
+pytestmark = pytest.mark.filterwarnings("ignore:scrapy_redis.spiders.RedisMixin .*start_requests")
 
 
 @pytest.fixture
@@ -28,7 +36,8 @@ def fleet(redis_server):
 
 
 def frontier_keys(redis_server):
-    return [key for key in redis_server.client.scan_iter() if not key.startswith(b"polite:key:")]
+    stores_own = (b"polite:key:", b"polite:waiting:")  # these expire by themselves
+    return [key for key in redis_server.client.scan_iter() if not key.startswith(stores_own)]
 
 
 def serve_links(site, urls, other=lambda _: Reply()):
@@ -167,6 +176,9 @@ class FromRedis(RedisSpider, Recorder):
     def make_request_from_data(self, data):
         return Request(json.loads(data)["url"])
 
+    def closed(self, reason):
+        self.server.connection_pool.disconnect()
+
 
 @ensureDeferred
 async def test_a_redis_spider_reads_start_urls_while_a_key_is_held(
@@ -283,6 +295,17 @@ async def test_a_paused_worker_gives_back_what_it_has_not_begun(site, crawl, fle
     assert peer.stats["finish_reason"] == "finished"
 
 
+def test_the_shell_is_no_worker(site, fleet, redis_server, tmp_path):
+    """It fetches its own request, and neither takes from the fleet's queue nor clears it."""
+    redis_server.client.zadd("default:requests", {b"theirs": 0})
+    settings = {**fleet, **QUIET, "ADDONS": '{"scrapy_polite.Addon": 100}'}
+    options = [f"--set={name}={value}" for name, value in settings.items()]
+    url = site.url("a", "/").replace("a.test", "127.0.0.1")
+    command = [sys.executable, "-m", "scrapy", "shell", *options, url, "-c", "response.status"]
+    assert subprocess.check_output(command, cwd=tmp_path, timeout=30).strip() == b"200"
+    assert frontier_keys(redis_server) == [b"default:requests"]
+
+
 @ensureDeferred
 async def test_an_emptied_redis_is_not_reported_as_finished(site, crawl, fleet, redis_server):
     """The crawl closes with a reason that says what happened."""
@@ -356,3 +379,18 @@ def test_workers_ride_out_an_absent_redis(site, worker, fleet, redis_server, how
     assert set(pages) == set(urls)
     assert [each.summary["reason"] for each in workers] == ["finished"] * 2
     assert max(each.summary["longest_stall"] for each in workers) < 2
+
+
+def test_idle_workers_leave_the_watch_to_one_and_poll_less(monkeypatch):
+    """The winner of a race wakes at the next free time; a loser skips it, and backs off."""
+    monkeypatch.setattr("scrapy_polite.frontier.poller.random.uniform", lambda *_: 1)
+    exchange = SimpleNamespace(want=1, has_left=False, is_leaving=False, is_behind=False)
+    poller = Poller(exchange, None, 30, lambda _: None)
+
+    def rest(**told):
+        exchange.sync = lambda: SyncReply(**{"peers": 7, **told})
+        return poller.work()
+
+    assert [rest(next_in=0.1, found_due=True) for _ in range(2)] == [0.1, 0.1]
+    assert [rest(next_in=0.1) for _ in range(3)] == [0.8, 0.1, 1.6]
+    assert [rest(), rest(had_news=True), rest(peers=0)] == [1.6, 0.4, 0.4]

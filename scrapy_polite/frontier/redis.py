@@ -28,6 +28,7 @@ from scrapy_polite import meta
 from scrapy_polite.clock import Alarm
 from scrapy_polite.frontier.base import UNTHROTTLED, Frontier
 from scrapy_polite.frontier.exchange import Done, Exchange, Leased, Names, Push, Reply, Report
+from scrapy_polite.frontier.local import Scheduler
 from scrapy_polite.frontier.poller import POLL_EVERY, Poller
 from scrapy_polite.frontier.start_urls import StartUrls
 from scrapy_polite.stores.link import Link
@@ -66,6 +67,12 @@ class RedisScheduler(Frontier):
         self._is_open = False
         self._untaken = Alarm(self._clock, self._return_untaken)
         crawler.signals.connect(self._start, signals.spider_opened)
+
+    @classmethod
+    def from_crawler(cls, crawler: Crawler) -> Any:
+        # `scrapy shell` runs an engine with no crawl. It is no worker, and hangs unless the very
+        # object that it queued comes back.
+        return cls(crawler) if crawler.crawling else Scheduler(crawler)
 
     def open(self, spider: Spider) -> Deferred[None] | None:
         settings, config = self.crawler.settings, self._runtime.config
