@@ -70,7 +70,9 @@ class Runtime:
         named = request_meta.get(meta.KEY) or getattr(self.crawler.spider, meta.KEY, None)
         slot = request_meta.get("download_slot")
         return self.config.keys.route(
-            url.hostname or "", str(named) if named else None, None if slot is None else str(slot)
+            url.hostname or "",
+            _text(named) if named else None,
+            None if slot is None else _text(slot),
         )
 
     def key_changed(self, key: str) -> None:
@@ -97,3 +99,8 @@ class Runtime:
         except UnsupportedScrapy as error:
             # Only from 2.19 may this handler raise CloseSpider.
             self.clock.callLater(0, self.stop, "polite_unsupported_scrapy", str(error).rstrip("."))
+
+
+def _text(name: object) -> str:
+    """SQLite and Redis cannot store a lone surrogate."""
+    return str(name).encode(errors="backslashreplace").decode()

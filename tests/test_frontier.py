@@ -171,3 +171,10 @@ async def test_max_wait_counts_from_the_moment_of_queueing(site, crawl):
     spider = await crawl.run(site.pages("a", 4), **ADDON, POLITE_KEYS=keys)
     assert len(spider.pages) == 1
     assert [error.reason for error in spider.errors] == ["max_wait"] * 3
+
+
+@ensureDeferred
+async def test_a_key_that_is_not_valid_unicode_is_queued(site, crawl, addon):
+    """Its lone surrogate is escaped."""
+    spider = await crawl.run([Request(site.url("a", "/"), meta={"polite_key": "\ud800"})], **addon)
+    assert len(spider.pages) == 1
