@@ -75,7 +75,8 @@ class JobSpider(Spider):
             for host in range(hosts):
                 engine.crawl(Request(template.format(host=host, page=page), errback=self.failed))
         scheduler = getattr(engine, "scheduler", None) or engine._slot.scheduler
-        seen = scheduler.df.fingerprints
+        # In newer versions the public attribute makes a copy, which would count toward the peak.
+        seen = getattr(scheduler.df, "_fingerprints", None) or scheduler.df.fingerprints
         seen_mb = (sys.getsizeof(seen) + len(seen) * sys.getsizeof(next(iter(seen)))) / 1e6
         self._record("queued", cpu=time.process_time(), length=len(scheduler), seen_mb=seen_mb)
 
