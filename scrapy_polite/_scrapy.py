@@ -33,6 +33,9 @@ logger = logging.getLogger(__name__)
 
 HAS_GIVE_UP_LOG_LEVEL = "give_up_log_level" in signature(get_retry_request).parameters
 
+# Meta keys in which Scrapy's middlewares keep notes on one trip.
+PRIVATE_META = ("_dont_cache", "_auth_proxy", "_scheme_proxy")
+
 Send = Callable[[Request], Coroutine[Any, Any, Response]]
 
 # Without any one of these a promise would be broken, so the crawl does not start.

@@ -11,6 +11,7 @@ from scrapy.http import Headers
 from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_polite import meta
+from scrapy_polite._scrapy import PRIVATE_META, has_own_proxy
 from scrapy_polite.reporting.failures import values
 from scrapy_polite.reporting.failures.values import Encoder, Unsavable
 
@@ -18,7 +19,7 @@ from scrapy_polite.reporting.failures.values import Encoder, Unsavable
 _SPENT_META = frozenset(
     {
         *("retry_times", "redirect_times", "redirect_ttl", "download_latency", "is_start_request"),
-        *("cached_response", "cache_timestamp", "_dont_cache", "_auth_proxy", "_scheme_proxy"),
+        *("cached_response", "cache_timestamp", *PRIVATE_META),
         meta.DELAY,
     }
 )
@@ -109,7 +110,7 @@ class Saver:
     def _meta(self, request: Request) -> dict[str, Any]:
         host = urlparse_cached(request).hostname
         stamped: dict[str, Any] = {"download_timeout": self._timeout, "download_slot": host}
-        if "_scheme_proxy" in request.meta:  # from the environment, not from the spider
+        if not has_own_proxy(request):  # any that it has is from the environment
             stamped["proxy"] = request.meta.get("proxy")
         return {
             name: value
