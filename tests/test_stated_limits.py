@@ -8,7 +8,7 @@ from scrapy import Request
 
 from tests.support.crawls import PAIR, RETRY, THROTTLE
 from tests.support.site import Reply, come_back_in, keeps_interval, rests, script
-from tests.support.virtual import Outcome, World
+from tests.support.virtual import TIMEOUT, Outcome, World
 
 OK = Outcome()
 
@@ -111,3 +111,9 @@ async def test_crawl_delay_binds_only_its_host(site, crawl):
     requests = site.pages("a", 2) + site.pages("b", 5)
     spider = await crawl.run(requests, ROBOTSTXT_OBEY=True, CLOSESPIDER_PAGECOUNT=7)
     assert sorted(spider.pages) == site.pages("b", 5)
+
+
+def test_a_request_that_ends_with_no_statement_still_counts():
+    """The site counted it after it wrote a slower answer, whose last request is thus gone."""
+    outcomes = [Outcome(quota=(2, 60)), Outcome(took=2, quota=(1, 60)), Outcome(TIMEOUT, 1), OK]
+    assert World(outcomes, POLITE_MAX_LOAD=0).send_many(4).run().starts == [0, 0, 0, 62]

@@ -17,9 +17,12 @@ class Window(NamedTuple):
     stated_at: float
 
 
-def observe(windows: tuple[Window, ...], answer: Answer, now: float) -> tuple[Window, ...]:
+def observe(
+    windows: tuple[Window, ...], answer: Answer, now: float, unstated: int = 0
+) -> tuple[Window, ...]:
+    """*unstated* requests ended with no statement meanwhile, and this one's may predate them."""
     stated = [
-        Window(quota.remaining, now + quota.reset, now)
+        Window(max(quota.remaining - unstated, 0), now + quota.reset, now)
         for quota in answer.reading.hints.quotas
         if quota.reset is not None
     ]

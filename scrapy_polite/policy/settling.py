@@ -29,7 +29,7 @@ class Notice(NamedTuple):
 
 class Settlement(NamedTuple):
     notices: tuple[Notice, ...] = ()
-    # The key is given up, or down with no response at all: the failure is not the page's.
+    # The key is given up, or is down and has never answered: the failure is not the page's.
     is_site_at_fault: bool = False
     try_another_exit: bool | None = None  # None unless the answer was refused under a lockout rule
 
@@ -46,6 +46,12 @@ def settle(
     if kind is Kind.UNSENT:
         return before._replace(lanes=lanes), _UNEVENTFUL
 
+    windows = before.quota
+    if windows or hints.quotas:
+        unstated = sum(lane.unstated for lane in before.lanes if lane.id == answer.lane)
+        windows = quota.observe(windows, answer, now, unstated)
+        if not hints.quotas:
+            lanes = tuple(lane._replace(unstated=lane.unstated + 1) for lane in lanes)
     rest = rule.rest_after(answer.took)
     latency = before.latency or answer.took
     latency += LATENCY_WEIGHT * (answer.took - latency)
@@ -70,7 +76,7 @@ def settle(
         turns=before.turns,
         hold=longer(before.hold, hold) if hold else before.hold,
         health=new_health,
-        quota=quota.observe(before.quota, answer, now) if before.quota or hints.quotas else (),
+        quota=windows,
         learning=(
             before.learning if is_stale else learning.observe(rule, before.learning, answer, now)
         ),
@@ -86,7 +92,7 @@ def settle(
     if kind is Kind.REFUSED and answer.exit is not None and rule.lock_base is not None:
         # An exit that is left unlocked after a refusal was pardoned: the page is forbidden.
         try_another_exit = answer.exit in record.locked(now) and bool(record.free(exits, now))
-    is_silent = not status and new_health.down_since is not None
+    is_silent = not new_health.answered and new_health.down_since is not None
     is_site_at_fault = is_silent or bool(given_up(rule, state, now))
     return state, Settlement(tuple(notices), is_site_at_fault, try_another_exit)
 

@@ -21,6 +21,7 @@ class Lane(NamedTuple):
     worker: str
     departed: float
     expires: float
+    unstated: int = 0  # other requests that ended meanwhile without stating the quota
 
 
 class Turn(NamedTuple):

@@ -189,7 +189,8 @@ def note_departure(state: KeyState, at: float) -> KeyState:
 def renew(state: KeyState, held: Sequence[Lane], until: float) -> KeyState:
     """A lane that lapsed, or that the store lost, counts again: its transfer is still running."""
     lanes = {lane.id: lane for lane in state.lanes}
-    lanes.update((lane.id, lane._replace(expires=until)) for lane in held)
+    for lane in held:
+        lanes[lane.id] = lanes.get(lane.id, lane)._replace(expires=until)
     return state._replace(lanes=tuple(lanes.values()))
 
 
