@@ -27,6 +27,14 @@ def test_a_retrys_500_says_nothing():
     assert (world.starts, world.notices) == ([0] * 4, [])
 
 
+@pytest.mark.parametrize("status", [TIMEOUT, 502])
+def test_an_outage_is_noticed_with_only_retries_in_line(status):
+    """Their failures count like any other, so the rest of them keep their tries."""
+    world = World([OK, Outcome(status), Outcome(status), OK])
+    world.send(0).send(1, tries=1).send(2, tries=1).send(3, tries=1).run()
+    assert world.starts == [0, 0, 0, 5]
+
+
 @pytest.mark.parametrize("status", [TIMEOUT, 408, 502, 504, 507, 522])
 def test_two_urls_failing_in_a_row_are_an_outage(status):
     """The site gets one probe after each doubling hold, and all lanes again once it answers."""

@@ -48,8 +48,9 @@ def _after_failure(
     rule: Rule, health: Health, answer: Answer, now: float
 ) -> tuple[Health, float | None]:
     kind = answer.reading.kind
-    if answer.tries and kind is not Kind.OVERLOADED and health.down_since is None:
-        return health, None  # a page that has failed before says nothing of a site that is up
+    is_500 = answer.reading.status == 500 and kind is not Kind.OVERLOADED
+    if answer.tries and is_500 and health.down_since is None:
+        return health, None  # a broken page says nothing of a site that is up
 
     if health.failed_page is None:
         health = health._replace(failed_page=answer.page)
