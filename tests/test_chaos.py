@@ -134,8 +134,9 @@ def test_a_request_that_no_queue_leads_to_is_not_saved(redis_server):
 
 
 def test_a_silent_fleet_does_not_pass():
-    assert not faults(judges.stalled, Limits(), visit(30), ended=60)
-    assert faults(judges.stalled, Limits(), visit(1), ended=60)
+    assert not faults(judges.stalled, Limits(), visit(30), ended=60, saved={NOT_FETCHED})
+    assert faults(judges.stalled, Limits(), visit(1), ended=60, saved={NOT_FETCHED})
+    assert not faults(judges.stalled, Limits(), visit(1), ended=60)
     assert faults(judges.stalled, Limits(), ended=10)
 
 

@@ -127,7 +127,8 @@ async def test_a_scrapy_redis_crawl_shares_by_default(site, crawl, redis_server,
     """Under scrapy-redis's scheduler the state is in its Redis, unless POLITE_STORE is set."""
     settings = {**REDIS_SCHEDULER, "REDIS_URL": redis_server.url, "POLITE_STORE": store}
     crawler, done = crawl.start(site.pages("a", 2), **settings)
-    await crawl.until(lambda: site.hits or done.called)
+    while crawler.engine._slot is None:
+        await crawl.sleep(0)
     scheduler = crawler.engine._slot.scheduler
     assert len((await done).pages) == 2
     scheduler.server.connection_pool.disconnect()

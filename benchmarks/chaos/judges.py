@@ -112,7 +112,10 @@ def lost(records: Records) -> Iterator[str]:
 def stalled(records: Records) -> Iterator[str]:
     """A fleet that sends nothing would satisfy every other judge."""
     for host, visits in records.visits.items():
-        times = [records.began, *(visit.start for visit in visits), records.ended]
+        times = [records.began, *(visit.start for visit in visits)]
+        # A host whose pages have all ended is rightly left alone.
+        if not visits or any(url.startswith(f"http://{host}.") for url in records.saved):
+            times.append(records.ended)
         silence, since = max((later - earlier, earlier) for earlier, later in pairwise(times))
         if silence > MOST_SILENCE or not visits:
             yield f"{host} heard nothing for {silence:.0f} s from {since - records.began:.0f} s"
