@@ -126,6 +126,7 @@ def test_refusals_lose_no_recipe(project):
             DEMO_SITE_URL=url,
             POLITE_OVERLOAD_PAUSE=0.1,
             POLITE_BACKOFF_BASE=0.05,
+            RETRY_TIMES=9,  # at so tight a limit, one page can meet three refusals
         )
         seen = json.loads(get(f"{url}/stats")[2])
 

@@ -66,7 +66,6 @@ def test_every_field_of_a_keys_state_is_read():
 @pytest.mark.parametrize(
     "scheduler", ["scrapy.core.scheduler.Scheduler", "scrapy_polite.Scheduler"]
 )
-@pytest.mark.filterwarnings("ignore:unclosed file:ResourceWarning")  # Scrapy 2.14's empty queues
 @ensureDeferred
 async def test_the_pairs_jobdir_resumes(proxied, crawl, tmp_path, scheduler):
     """Its requests are fetched, and its hold still binds."""
