@@ -26,6 +26,8 @@ CASES: dict[str, Measurement] = {
         manners.fast_site,
         costs.overhead,
         costs.many_hosts,
+        costs.failing_queue,
+        costs.max_wait_queue,
         costs.long_queue,
         costs.few_files,
         fleet.busy_fleet,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from statistics import median
 
@@ -9,10 +10,10 @@ from benchmarks.harness import memory
 from benchmarks.harness.contenders import ADDON, OURS
 from benchmarks.harness.crawl import Crawl, Job, Settings, release_together, run_alone
 from benchmarks.harness.servers import Missing
+from benchmarks.harness.site import Hit, Reply, Site
 from benchmarks.report import Bench, Result, Target, spelled
-from tests.support.site import Hit, Reply, Site
 
-MOST_FILES = 1024
+MAX_FILES = 1024
 
 
 def overhead(bench: Bench) -> Result:
@@ -82,6 +83,48 @@ def many_hosts(bench: Bench) -> Result:
     )
 
 
+def failing_queue(bench: Bench) -> Result:
+    """The first few answers give the key up, and all that is queued for it then fails."""
+    settings = {"POLITE_GIVE_UP_AFTER": 0.2, "POLITE_OVERLOAD_PAUSE": 0.05, "RETRY_TIMES": 0}
+    return _scaling(
+        bench,
+        "Failing a given-up key's queue",
+        f"One host answers 502 until it is given up ({spelled(settings)}).",
+        settings,
+        lambda _: Reply(502),
+    )
+
+
+def max_wait_queue(bench: Bench) -> Result:
+    """Every request is within its max_wait, so each arrival finds a longer line."""
+    settings = {"POLITE_KEYS": {"h0.test": {"interval": 1, "max_wait": 86400}}}
+    return _scaling(
+        bench,
+        "Arrivals on a key with max_wait",
+        f"One host's requests are queued ({spelled(settings)}), and a few are fetched.",
+        {**settings, "CLOSESPIDER_PAGECOUNT": 3},
+        lambda _: Reply(),
+    )
+
+
+def _scaling(
+    bench: Bench, title: str, method: str, settings: Settings, behave: Callable[[Hit], Reply]
+) -> Result:
+    few = bench.size(800, 200)
+    rows: dict[str, dict[str, float]] = {name: {} for name in OURS}
+    targets = []
+    for name, row in rows.items():
+        for count in (few, 10 * few):
+            with Site(behave) as site:
+                job = Job({**OURS[name], **settings}, backlog=(_url(site), 1, count))
+                crawl = run_alone(bench.folder, job)
+            seconds = crawl.fact("closed")["cpu"] - crawl.fact("released")["cpu"]
+            row[f"µs each, of {count:,}"] = 1e6 * seconds / count
+        short, long = row.values()
+        targets.append(Target(f"The {name}'s cost per request, 10 N over N", long / short, 1.5))
+    return Result(title, f"{method} The CPU time is per request queued.", rows, targets=targets)
+
+
 def long_queue(bench: Bench) -> Result:
     hosts, pages = 100, bench.size(10_000, 200)
     crawls = _under_jobdir(bench, {"stock": {}, "add-on": ADDON}, hosts, pages)
@@ -121,10 +164,10 @@ def few_files(bench: Bench) -> Result:
     return Result(
         "Many hosts under JOBDIR",
         f"One page of each of {hosts:,} hosts is queued, and a few are fetched, in a process that "
-        f"may have {MOST_FILES:,} files open.",
+        f"may have {MAX_FILES:,} files open.",
         rows,
         notes,
-        [Target(f"Hosts queued with {MOST_FILES:,} files", queued, hosts, True, "{:,.0f}")],
+        [Target(f"Hosts queued with {MAX_FILES:,} files", queued, hosts, True, "{:,.0f}")],
     )
 
 
@@ -138,7 +181,7 @@ def _under_jobdir(
         crawls = {}
         for name, settings in contenders.items():
             settings = {**settings, "JOBDIR": "job", "CLOSESPIDER_PAGECOUNT": 500}
-            job = Job(settings, backlog=(_url(site), hosts, pages), most_files=MOST_FILES)
+            job = Job(settings, backlog=(_url(site), hosts, pages), most_files=MAX_FILES)
             crawls[name] = stack.enter_context(Crawl(bench.folder, job))
         release_together(list(crawls.values()))
         for crawl in crawls.values():

@@ -7,13 +7,13 @@ from contextlib import ExitStack
 from benchmarks.harness import servers
 from benchmarks.harness.contenders import FLEET, SCRAPY_REDIS
 from benchmarks.harness.crawl import Crawl, Job, Settings, release_together
+from benchmarks.harness.site import Hit, Reply, Site
 from benchmarks.report import Bench, Result, Target, spelled
-from tests.support.site import Hit, Reply, Site
 
 LATENCY = 0.02
-MOST_SECONDS = 120
+MAX_SECONDS = 120
 TRIPS, REDIS_CPU = "Round trips per request", "Redis CPU per request, µs"
-MOST_TRIPS = 4
+MAX_TRIPS = 4
 _COUNTING = (
     "Redis has `appendonly yes`, and `REDIS_URL` names it. A round trip is a reply that Redis "
     "wrote (`total_writes_processed`), so a script or a pipeline is one, whatever is in it. "
@@ -39,7 +39,7 @@ def busy_fleet(bench: Bench) -> Result:
             f"full at about {round(1e6 / ours[REDIS_CPU], -2):,.0f} requests a second. This is "
             "arithmetic, not a measurement, and it holds for a crawl as busy as this one.",
         ],
-        [Target(TRIPS, ours[TRIPS], MOST_TRIPS)],
+        [Target(TRIPS, ours[TRIPS], MAX_TRIPS)],
     )
 
 
@@ -55,7 +55,7 @@ def one_key(bench: Bench) -> Result:
         {"fleet": row},
         [f"Fleet: {spelled(settings)}."],
         [
-            Target(TRIPS, row[TRIPS], MOST_TRIPS),
+            Target(TRIPS, row[TRIPS], MAX_TRIPS),
             Target("Share of the key's budget used", share, 0.9, True, "{:.1%}"),
         ],
     )
@@ -75,7 +75,7 @@ def _crawl(
         before = redis.client.info()
         release_together(crawls)
         for crawl in crawls:
-            crawl.wait(MOST_SECONDS)
+            crawl.wait(MAX_SECONDS)
             crawl.fact("closed")
         after = redis.client.info()
 

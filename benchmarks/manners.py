@@ -12,9 +12,9 @@ from scrapy.settings import default_settings
 from benchmarks.harness import servers
 from benchmarks.harness.contenders import ADDON, OURS, PEERS
 from benchmarks.harness.crawl import Settings
+from benchmarks.harness.site import Hit, Reply, Site
 from benchmarks.race import Track, one_host, race
 from benchmarks.report import Bench, Result, spelled
-from tests.support.site import Hit, Reply, Site
 
 IDEAL = "stock, ideal delay"
 LATENCY = 0.02

@@ -9,8 +9,8 @@ from math import inf
 from time import sleep
 
 from benchmarks.harness.crawl import Crawl, Job, Settings, wait_until
+from benchmarks.harness.site import Hit, Reply, Site
 from benchmarks.report import Bench
-from tests.support.site import Hit, Reply, Site
 
 # Some contenders begin with a burst, which should not take the CPU from another's.
 STAGGER = 1.0

@@ -26,7 +26,7 @@ RATES = (0.2, 0.5, 1, 5, 50)
 NGINX_RATES, NGINX_BURSTS = (10, 20, 50), (0, 1, 5, 10)
 OVERLOAD_CODES = (429, 500, 503)
 # A timer never fires on the dot, and a clock that did would stall on rounding errors.
-LEAST_LATENESS = 1e-6
+MIN_LATENESS = 1e-6
 
 
 @dataclass(kw_only=True)
@@ -108,7 +108,7 @@ class Crawl:
                 self._send(page)
                 continue
             wait = outcome.ask_again_in if isinstance(outcome, turns.Wait) else outcome.retry_in
-            return self.now + wait + LEAST_LATENESS + self._random.uniform(0, self.site.jitter)
+            return self.now + wait + MIN_LATENESS + self._random.uniform(0, self.site.jitter)
         return inf
 
     def _send(self, page: int) -> None:

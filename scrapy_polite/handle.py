@@ -11,15 +11,15 @@ from scrapy.settings import BaseSettings, Settings
 from scrapy.utils.defer import maybe_deferred_to_future
 from twisted.internet.defer import Deferred
 
-from scrapy_polite.clock import Alarm
+from scrapy_polite._util.clock import Alarm
 from scrapy_polite.config import Config, values
 from scrapy_polite.config.keys import Terms
 from scrapy_polite.config.proxies import name_in_pool
+from scrapy_polite.crawl.runtime import Runtime
 from scrapy_polite.errors import SettingError
 from scrapy_polite.policy import settling, turns
 from scrapy_polite.policy.lockout import DIRECT
 from scrapy_polite.policy.state import KeyState
-from scrapy_polite.runtime import Runtime
 from scrapy_polite.stores import open_backend
 from scrapy_polite.stores.base import Change
 from scrapy_polite.stores.swapping import Swapper
@@ -27,7 +27,7 @@ from scrapy_polite.stores.swapping import Swapper
 T = TypeVar("T")
 
 # A callback that waited for an absent store for good would keep the crawl from closing.
-PATIENCE = 5.0
+STORE_TIMEOUT = 5.0
 
 
 class Throttle:
@@ -141,16 +141,17 @@ class CrawlerThrottle:
         if store.is_closed:
             raise ConnectionError("The crawl has closed its store. Use Throttle.from_settings.")
         result: Deferred[T] = Deferred()
-        late = f"The store {store.name} has not answered in {PATIENCE:g} s"
+        late = f"The store {store.name} has not answered in {STORE_TIMEOUT:g} s"
         alarm = Alarm(runtime.clock, lambda: result.errback(ConnectionError(late)))
 
         def applied(value: T) -> None:
             alarm.cancel()
-            runtime.key_changed(self.key)
+            if runtime.crawl:
+                runtime.crawl.gate.changed(self.key)
             if not result.called:
                 result.callback(value)
 
-        alarm.ring_within(PATIENCE)
+        alarm.ring_within(STORE_TIMEOUT)
         store.update((self.key,), change, applied)
         return maybe_deferred_to_future(result)
 

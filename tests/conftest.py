@@ -4,7 +4,7 @@ from itertools import count
 import pytest
 from hypothesis import settings
 
-from tests.support import crawls, loopback
+from tests.support import crawls, loopback, timers
 from tests.support.servers import RedisServer
 from tests.support.site import Site
 from tests.support.workers import Worker
@@ -53,14 +53,7 @@ def crawl():
 
     reactor.installNameResolver(GAIResolver(reactor, getaddrinfo=loopback.getaddrinfo))
     yield crawls
-    leaked = [call for call in reactor.getDelayedCalls() if _is_ours(call.func)]
-    for call in leaked:
-        call.cancel()
-    assert not leaked
-
-
-def _is_ours(function):
-    return getattr(function, "__module__", "").startswith("scrapy_polite")
+    assert not timers.cancel_leaked()
 
 
 @pytest.fixture

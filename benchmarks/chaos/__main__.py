@@ -18,8 +18,8 @@ from benchmarks.chaos.run import run
 from benchmarks.harness.crawl import CrawlError
 from benchmarks.harness.servers import Missing
 
-LEAST_SECONDS, MOST_SECONDS = 15, 7200
-MOST_SHOWN = 10
+MIN_SECONDS, MAX_SECONDS = 15, 7200
+MAX_SHOWN = 10
 
 
 def main() -> int:
@@ -27,8 +27,8 @@ def main() -> int:
     parser.add_argument("--seconds", type=int, default=600, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=1, help="default: %(default)s")
     arguments = parser.parse_args()
-    if not LEAST_SECONDS <= arguments.seconds <= MOST_SECONDS:
-        parser.error(f"--seconds must be from {LEAST_SECONDS} to {MOST_SECONDS}")
+    if not MIN_SECONDS <= arguments.seconds <= MAX_SECONDS:
+        parser.error(f"--seconds must be from {MIN_SECONDS} to {MAX_SECONDS}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no frozen Redis is left
 
     folder = Path(mkdtemp(prefix="chaos-"))
@@ -40,7 +40,7 @@ def main() -> int:
     findings = {promise: list(judge(records)) for promise, judge in JUDGES.items()}
     for promise, faults in findings.items():
         print(f"BROKEN {promise}: {len(faults)} found" if faults else f"ok     {promise}")
-        for fault in faults[:MOST_SHOWN]:
+        for fault in faults[:MAX_SHOWN]:
             print(f"         {fault}")
     if any(findings.values()):
         (folder / "records.json").write_text(json.dumps(asdict(records), default=sorted))

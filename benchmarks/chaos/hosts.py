@@ -7,7 +7,7 @@ from math import ceil, inf
 from random import Random
 
 from benchmarks.chaos.records import Limits, Visit
-from tests.support.site import Hit, Reply
+from benchmarks.harness.site import Hit, Reply
 
 HOSTS = 50
 OVERLOAD_PAUSE = 0.5

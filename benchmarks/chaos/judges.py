@@ -24,10 +24,10 @@ CLOCK_ERROR = 0.02
 # From a host's answer through a worker to the store, and back to a peer, on a busy machine.
 NEWS_TIME = 1.0
 # A hidden limit can only be found by meeting it.
-FREE_REFUSALS, MOST_REFUSED_SHARE = 10, 0.1
+FREE_REFUSALS, MAX_REFUSED_SHARE = 10, 0.1
 # Longer than any hold here, with a freeze and a lease on top.
-MOST_SILENCE = 45.0
-MOST_GROWTH_MB = 5.0
+MAX_SILENCE = 45.0
+MAX_GROWTH_MB = 5.0
 
 
 def early_after_a_refusal(records: Records) -> Iterator[str]:
@@ -88,7 +88,7 @@ def over_a_quota(records: Records) -> Iterator[str]:
 def over_a_hidden_limit(records: Records) -> Iterator[str]:
     for host, visits in records.visits.items():
         refused = sum(visit.status == 429 for visit in visits)
-        allowed = FREE_REFUSALS + MOST_REFUSED_SHARE * len(visits)
+        allowed = FREE_REFUSALS + MAX_REFUSED_SHARE * len(visits)
         if records.limits[host].hidden_rate and refused > allowed:
             yield f"{host} refused {refused} of {len(visits)} requests"
 
@@ -117,7 +117,7 @@ def stalled(records: Records) -> Iterator[str]:
         if not visits or any(url.startswith(f"http://{host}.") for url in records.saved):
             times.append(records.ended)
         silence, since = max((later - earlier, earlier) for earlier, later in pairwise(times))
-        if silence > MOST_SILENCE or not visits:
+        if silence > MAX_SILENCE or not visits:
             yield f"{host} heard nothing for {silence:.0f} s from {since - records.began:.0f} s"
 
 
@@ -134,7 +134,7 @@ def crashed(records: Records) -> Iterator[str]:
 
 
 def leaked(records: Records) -> Iterator[str]:
-    if (growth := memory_growth(records)) > MOST_GROWTH_MB:
+    if (growth := memory_growth(records)) > MAX_GROWTH_MB:
         yield f"a worker grew by {growth:.1f} MB after it had warmed up"
 
 

@@ -21,13 +21,13 @@ from benchmarks.harness import servers
 from benchmarks.harness.contenders import FLEET
 from benchmarks.harness.crawl import Crawl, Job, Settings, release_together
 from benchmarks.harness.memory import resident_mb
-from tests.support.site import Site
+from benchmarks.harness.site import Site
 
 WORKERS = 3
 LEASE = 5
 # No fault comes this near the end, so that the last one is seen to heal.
 CALM = 3.0
-MOST_CLOSING_TIME = 60
+MAX_CLOSING_TIME = 60
 # The real rules, with waits short enough that a run meets each of them many times.
 SETTINGS: Settings = {
     **FLEET,
@@ -122,4 +122,4 @@ def _stop(workers: list[Crawl]) -> None:
     for crawl in workers:
         crawl.process.send_signal(signal.SIGINT)
     for crawl in workers:
-        crawl.wait(MOST_CLOSING_TIME)
+        crawl.wait(MAX_CLOSING_TIME)

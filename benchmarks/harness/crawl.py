@@ -22,7 +22,7 @@ QUIET: Settings = {
     "TELNETCONSOLE_ENABLED": False,
     "REMOTE_CONTROL_ENABLED": False,
 }
-MOST_START_TIME = 90.0
+MAX_START_TIME = 90.0
 
 
 class CrawlError(Exception):
@@ -78,7 +78,7 @@ class Crawl:
         self.kill()
 
     def wait_until_ready(self) -> None:
-        wait_until(lambda: self.events("ready") or not self.is_running, MOST_START_TIME)
+        wait_until(lambda: self.events("ready") or not self.is_running, MAX_START_TIME)
         self.fact("ready")
 
     def release(self) -> None:

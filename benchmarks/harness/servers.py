@@ -14,7 +14,7 @@ from tempfile import mkdtemp
 from typing import Any
 
 from benchmarks.harness.crawl import Settings, wait_until
-from tests.support.site import Hit
+from benchmarks.harness.site import Hit
 
 _NGINX_CONF = """
 daemon off; master_process off; pid nginx.pid; error_log error.log;

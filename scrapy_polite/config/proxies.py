@@ -18,7 +18,7 @@ from scrapy_polite.config import values
 from scrapy_polite.errors import SettingError
 from scrapy_polite.policy.lockout import DIRECT
 
-MOST_FILE_BYTES = 16 * 1024 * 1024
+MAX_FILE_BYTES = 16 * 1024 * 1024
 _DEFAULT_PORTS = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9]*)://")
 _HOST = r"(?P<host>[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])"
@@ -94,11 +94,11 @@ def _read_entry(where: str, entry: Any) -> Iterable[Exit]:
 def _read_file(where: str, path: Path) -> Iterator[Exit]:
     try:
         with path.open("rb") as file:
-            data = file.read(MOST_FILE_BYTES + 1)
+            data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise SettingError(f"{where} is the file {path}: {error.strerror}") from None
-    if len(data) > MOST_FILE_BYTES:
-        raise SettingError(f"{where} is the file {path}, which is over {MOST_FILE_BYTES} bytes")
+    if len(data) > MAX_FILE_BYTES:
+        raise SettingError(f"{where} is the file {path}, which is over {MAX_FILE_BYTES} bytes")
     content = _decode(data)
     if _JSON_LIST.match(content):
         for position, entry in enumerate(values.from_json(str(path), content), 1):

@@ -6,22 +6,21 @@ Each worker keeps its own record, since a proxy can be out of reach from one mac
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import inf
 from typing import NamedTuple
 
-from scrapy_polite.clock import Clock
+from scrapy_polite._util.clock import Clock
 from scrapy_polite.config.keys import LOCK_BASE_WITH_POOL, Terms
 from scrapy_polite.policy.backoff import exponential
-from scrapy_polite.policy.health import GIVEN_UP_PROBE_EVERY, patience
+from scrapy_polite.policy.health import GIVEN_UP_PROBE_EVERY, give_up_limit
 from scrapy_polite.policy.turns import GiveUp, Wait
-from scrapy_polite.reporting.journal import Journal
 
 # With the whole pool set aside nothing else can be sent, so it is probed sooner.
 FIRST_PROBE_AFTER = 1.0
 # Timeouts and resets that a working proxy may have while the same sites answer through others.
-MOST_SUSPICIONS = 2
-MOST_SUSPECTS = 10_000
+MAX_SUSPICIONS = 2
+MAX_SUSPECTS = 10_000
 
 
 class Fault(NamedTuple):
@@ -31,9 +30,11 @@ class Fault(NamedTuple):
 
 
 class ExitHealth:
-    def __init__(self, clock: Clock, journal: Journal) -> None:
+    """The gate asks which exits are usable, and each transfer says how its exit did."""
+
+    def __init__(self, clock: Clock, on_set_aside: Callable[[str, str, float], None]) -> None:
         self._clock = clock
-        self._journal = journal
+        self._on_set_aside = on_set_aside
         self._faults: dict[str, Fault] = {}
         self._working: set[str] = set()
         self._suspects: dict[str, set[str]] = {}
@@ -53,7 +54,9 @@ class ExitHealth:
         if probe_in <= 0:
             return [min(exits, key=lambda exit: self._faults[exit].last_at)]
         has_worked = not self._working.isdisjoint(exits)
-        if last_at - max(fault.first_at for fault in faults) >= patience(terms.rule, has_worked):
+        if last_at - max(fault.first_at for fault in faults) >= give_up_limit(
+            terms.rule, has_worked
+        ):
             return GiveUp("no_exit", probe_in)
         return Wait(probe_in, "no exit", probe_in, 0.0)
 
@@ -71,11 +74,11 @@ class ExitHealth:
         fault = self._faults.get(exit, Fault(now, 0.0, 0))
         if sent_at >= fault.last_at:  # otherwise it was in flight, and this is the same fault
             self._faults[exit] = Fault(fault.first_at, now, fault.strikes + 1)
-            self._journal.exit_set_aside(exit, why, self._back_at(terms, exit) - now)
+            self._on_set_aside(exit, why, self._back_at(terms, exit) - now)
 
     def failed(self, key: str, exit: str) -> None:
         """A timeout or a reset could be the site's or the proxy's. The key's next answer tells."""
-        if len(self._suspects) > MOST_SUSPECTS:
+        if len(self._suspects) > MAX_SUSPECTS:
             self._suspects.clear()
         self._suspects.setdefault(key, set()).add(exit)
 
@@ -85,7 +88,7 @@ class ExitHealth:
         self._suspicions.pop(exit, None)
         for suspect in self._suspects.pop(key, set()) - {exit}:
             self._suspicions[suspect] += 1
-            if suspect not in self._working or self._suspicions[suspect] >= MOST_SUSPICIONS:
+            if suspect not in self._working or self._suspicions[suspect] >= MAX_SUSPICIONS:
                 why = "it fails where other exits work"
                 self.set_aside(terms, suspect, why, self._clock.seconds())
 

@@ -1,8 +1,8 @@
 """What both schedulers share: the queue that a request joins, and when a key's queue may move.
 
-A frontier holds no rule of its own. It hands out one request of a key, waits until that one has
-passed the gate, and then asks the gate when the key is next free. The gate still checks every
-departure, so a frontier that is wrong costs time and never makes a request early.
+A frontier holds no rule of its own. It asks the gate when a key is next free, and then hands out as
+many requests as could leave together. The gate still checks every departure, so a frontier that is
+wrong costs time and never makes a request early.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ from __future__ import annotations
 import logging
 from abc import abstractmethod
 from collections.abc import Iterable
-from functools import cached_property
 from typing import TypeVar
 
 from scrapy import Request, Spider, signals
@@ -19,34 +18,42 @@ from scrapy.crawler import Crawler
 from scrapy.exceptions import CloseSpider
 from scrapy.utils.httpobj import urlparse_cached
 
-from scrapy_polite import cache, meta
-from scrapy_polite.crawl import GAVE_UP, Crawl
-from scrapy_polite.gate import Gate, Prospect
+from scrapy_polite.config import meta
+from scrapy_polite.crawl.context import GAVE_UP
+from scrapy_polite.crawl.crawl import Crawl
+from scrapy_polite.crawl.runtime import Runtime
+from scrapy_polite.crawl.trips import Phase, Trip
+from scrapy_polite.gate.gate import Prospect
+from scrapy_polite.gate.line import UNTHROTTLED
 from scrapy_polite.policy.probes import probe_position
 from scrapy_polite.reporting.text import printable
-from scrapy_polite.runtime import Runtime
 
 logger = logging.getLogger("scrapy_polite")
 
 F = TypeVar("F", bound="Frontier")
 
-# The queue of the requests that wait for no key.
-UNTHROTTLED = ""
-MOST_WAITS = 50_000
+MAX_WAITS = 50_000
+# A request in one of these phases has yet to use its key's turn, or to give it up.
+_BEFORE_DEPARTURE = (Phase.APPROACHING, Phase.DAWDLING, Phase.ROBOTS, Phase.ASLEEP, Phase.IN_LINE)
 
 
 class Frontier(BaseScheduler):
+    """Scrapy calls the scheduler's methods, and `crawl/` calls the other public ones."""
+
     spider: Spider
+    _crawl: Crawl  # from the first call that Scrapy makes once its engine is whole
 
     def __init__(self, crawler: Crawler) -> None:
         self.crawler = crawler
         self._runtime = Runtime.of(crawler)
         self._runtime.frontier = self
         self._clock = self._runtime.clock
+        # The requests that were handed out, and have not yet passed the gate.
         self._out: dict[Request, str] = {}
-        self._out_by_key: dict[str, list[Request]] = {}
+        self._out_by_key: dict[str, dict[Request, None]] = {}
         self._waits: dict[str, tuple[str, float]] = {}  # each key's cause, and since when
         self._logs_unserializable = crawler.settings.getbool("SCHEDULER_DEBUG")
+        self._hand_out_safely = self._runtime.guard.wrap(self._hand_out)
         crawler.signals.connect(self._spider_idle, signals.spider_idle)
 
     @classmethod
@@ -65,32 +72,50 @@ class Frontier(BaseScheduler):
         """Each key with requests in its queue, and their number, as far as this worker knows."""
 
     @abstractmethod
-    def _key_changed(self, key: str) -> None:
+    def key_changed(self, key: str) -> None:
         """The key may now be free at another time."""
 
     @abstractmethod
-    def _done(self, request: Request) -> None:
+    def done(self, request: Request) -> None:
         """All that the request's callback returned has been queued."""
 
-    @cached_property
-    def _crawl(self) -> Crawl:
-        """Not in open(): the engine is not whole until after that."""
-        crawl = self._runtime.crawl
-        crawl.frontier_keeps = self._keeps
-        crawl.on_passed = self._passed
-        crawl.engine.when_done(self._done)
-        if crawl.trips:
-            crawl.trips.gate.on_change.append(self._key_changed)
-        return crawl
+    @abstractmethod
+    def _has_ready(self) -> bool:
+        """Whether a request could be handed out now. If not, see to it that the engine is woken."""
 
-    @cached_property
-    def _gate(self) -> Gate | None:
-        return self._crawl.trips.gate if self._crawl.trips else None
+    @abstractmethod
+    def _hand_out(self) -> Request | None: ...
+
+    def next_request(self) -> Request | None:
+        self._attach()
+        return self._hand_out_safely()
+
+    def is_backlogged(self) -> bool:
+        """Whether POLITE_MAX_PARKED requests wait here, and none of them can go now."""
+        if len(self) < max(self._runtime.config.max_parked, 1):
+            return False
+        self._attach()
+        return not self._has_ready() and self.has_pending_requests()
+
+    def keeps(self, request: Request) -> bool:
+        """Whether the request would stay in its queue, because its key is given up."""
+        return self._prospect(self._key_of(request)).is_given_up
+
+    def trip_moved(self, trip: Trip) -> None:
+        if (key := self._out.get(trip.request)) is None:
+            return
+        has_deadline = trip.phase is Phase.IN_LINE and self._has_max_wait(key)
+        if trip.phase not in _BEFORE_DEPARTURE or has_deadline:
+            self._passed(trip.request)
+        elif trip.phase is Phase.DAWDLING:
+            self.key_changed(key)
+
+    def _attach(self) -> None:
+        self._crawl = self._runtime.attach()
 
     def _key_of(self, request: Request) -> str:
-        crawl, gate = self._crawl, self._gate
-        route = self._runtime.route(request) if gate else None
-        if route is None or (crawl.cache and cache.will_answer(crawl.cache, self.spider, request)):
+        route = self._runtime.route(request) if self._runtime.throttle else None
+        if route is None or self._crawl.cache.will_answer(request):
             return UNTHROTTLED
         host = urlparse_cached(request).hostname or ""
         if route.key != host and self.crawler.settings.getbool("ROBOTSTXT_OBEY"):
@@ -102,29 +127,46 @@ class Frontier(BaseScheduler):
 
     def _prospect(self, key: str) -> Prospect:
         """When to hand out the key's next request. Given up means that its requests stay here."""
-        if key == UNTHROTTLED or self._gate is None:
+        if key == UNTHROTTLED:
             return Prospect()
-        prospect = self._gate.prospect(key)
+        gate = self._crawl.gate
+        prospect = gate.prospect(key)
         if prospect.is_given_up:
-            return prospect if self._crawl.is_queue_saved else Prospect()
-        # With max_wait, time in the frontier would not count against the deadline.
-        return Prospect() if self._runtime.config.keys.terms(key).rule.max_wait else prospect
+            return prospect if self._runtime.is_queue_saved else Prospect()
+        # Time in the frontier does not count toward max_wait, so those requests wait at the gate.
+        if self._has_max_wait(key) and (key not in gate.lines or self._crawl.trips.can_park_more()):
+            return Prospect()
+        return prospect
+
+    def _has_max_wait(self, key: str) -> bool:
+        return bool(self._runtime.config.keys.terms(key).rule.max_wait)
+
+    def _has_room(self, key: str, prospect: Prospect) -> bool:
+        """Whether the key could send more than is on its way, not counting what dawdles."""
+        if (out := self._out_by_key.get(key)) is None:
+            return True
+        trips = map(self._crawl.trips.get, out)
+        return sum(not trip or trip.phase is not Phase.DAWDLING for trip in trips) < prospect.room
 
     def _probe_position(self, key: str) -> float | None:
-        return probe_position(self._gate.store.peek(key)) if self._gate else None
+        """None unless the key's next request would be sent as a probe."""
+        gate = self._crawl.gate
+        position = probe_position(gate.store.peek(key))
+        is_sent = position is not None and not gate.prospect(key).is_given_up
+        return position if is_sent and not self._has_max_wait(key) else None
 
     def _take_delay(self, request: Request, key: str) -> float:
         try:
             delay = meta.take_delay(request, self._clock.seconds())
         except ValueError:
             return 0.0  # it stays in meta, so that the middleware tells the errback
-        if delay <= 0 or (key == UNTHROTTLED and self._runtime.route(request) and self._gate):
+        if delay <= 0 or (key == UNTHROTTLED and self._crawl.cache.will_answer(request)):
             return 0.0  # a cache hit never waits
         self._runtime.journal.waited(key, "backoff", delay)
         return delay
 
     def _note_wait(self, key: str, cause: str) -> None:
-        if len(self._waits) > MOST_WAITS:
+        if len(self._waits) > MAX_WAITS:
             self._waits.clear()  # in a fleet, a peer may have taken them all
         self._waits[key] = cause, self._waits.get(key, (cause, self._clock.seconds()))[1]
 
@@ -133,17 +175,14 @@ class Frontier(BaseScheduler):
             self._runtime.journal.waited(key, wait[0], self._clock.seconds() - wait[1])
         if key != UNTHROTTLED:
             self._out[request] = key
-            self._out_by_key.setdefault(key, []).append(request)
+            self._out_by_key.setdefault(key, {})[request] = None
 
     def _passed(self, request: Request) -> None:
         if (key := self._out.pop(request, None)) is not None:
-            self._out_by_key[key].remove(request)
+            del self._out_by_key[key][request]
             if not self._out_by_key[key]:
                 del self._out_by_key[key]
-            self._key_changed(key)
-
-    def _keeps(self, request: Request) -> bool:
-        return self._prospect(self._key_of(request)).is_given_up
+            self.key_changed(key)
 
     def _count(self, event: str, place: str) -> None:
         assert self.crawler.stats

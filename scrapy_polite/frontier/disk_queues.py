@@ -19,7 +19,7 @@ from typing import Any
 from scrapy import Request, Spider
 from scrapy.utils.request import request_from_dict
 
-from scrapy_polite import meta
+from scrapy_polite.config import meta
 from scrapy_polite.errors import FormatError
 from scrapy_polite.policy.probes import PROBE_DEPTH, pick_probe
 from scrapy_polite.reporting.text import printable
@@ -27,7 +27,7 @@ from scrapy_polite.reporting.text import printable
 logger = logging.getLogger("scrapy_polite")
 
 FORMAT = 1
-_MOST_RANK = 2**62
+_MAX_RANK = 2**62
 # due is NULL in a key's queue, a time while the request is delayed, and 0 once it is handed out.
 _SCHEMA = f"""
 BEGIN;
@@ -75,7 +75,7 @@ class DiskQueues:
             data = pickle.dumps(request.to_dict(spider=self._spider), protocol=4)
         except (ValueError, TypeError, AttributeError, pickle.PicklingError) as error:
             raise Unserializable(str(error)) from error
-        rank = max(-_MOST_RANK, min(-request.priority, _MOST_RANK))
+        rank = max(-_MAX_RANK, min(-request.priority, _MAX_RANK))
         row = (number, key, rank, order, due, meta.tries(request), data)
         self._db.execute("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?)", row)
         self._size += 1

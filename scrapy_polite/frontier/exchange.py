@@ -27,10 +27,10 @@ from scrapy_polite.stores.redis import Connection
 logger = logging.getLogger("scrapy_polite")
 
 FORMAT = 1
-MOST_PUSHES = 500
-MOST_INHERITED = 200
+MAX_PUSHES = 500
+MAX_INHERITED = 200
 SURVEY_EVERY = 1.0
-MOST_RANK = 2**53  # Redis's scores are doubles
+MAX_RANK = 2**53  # Redis's scores are doubles
 
 
 class Names(NamedTuple):
@@ -61,7 +61,7 @@ class Push:
     is_duplicate: bool = False
 
     def fields(self) -> dict[str, Any]:
-        rank = max(-MOST_RANK, min(-self.request.priority, MOST_RANK)) if self.request else 0
+        rank = max(-MAX_RANK, min(-self.request.priority, MAX_RANK)) if self.request else 0
         optional = {
             "delay": self.delay,
             "inherited": self.inherited,
@@ -177,7 +177,7 @@ class Exchange:
     def _compose(self) -> dict[str, Any]:
         # In order, so that a request's lease never ends before what it yielded is queued. The
         # first message takes nothing, since it may clear the dupefilter.
-        while self.outbox and len(self._taken) < MOST_PUSHES and self._number:
+        while self.outbox and len(self._taken) < MAX_PUSHES and self._number:
             self._taken.append(self.outbox.popleft())
         self.is_behind = bool(self.outbox)
         pushes = [item for item in self._taken if isinstance(item, Push)]
@@ -223,9 +223,9 @@ class Exchange:
         if kind is None or not self.wants_inherited or self.is_leaving:
             return []
         if kind == "zset":
-            found = client.zrange(self.names.inherited, 0, MOST_INHERITED - 1)
+            found = client.zrange(self.names.inherited, 0, MAX_INHERITED - 1)
         else:
-            found = client.lrange(self.names.inherited, -MOST_INHERITED, -1)[::-1]
+            found = client.lrange(self.names.inherited, -MAX_INHERITED, -1)[::-1]
         self.wants_inherited = not found
         return [(kind, data) for data in found]
 

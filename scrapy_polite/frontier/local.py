@@ -18,14 +18,15 @@ from scrapy.utils.job import job_dir
 from scrapy.utils.misc import build_from_crawler, load_object
 from twisted.internet.defer import Deferred
 
-from scrapy_polite._scrapy import stock_disk_requests
-from scrapy_polite.clock import Alarm
-from scrapy_polite.frontier.base import UNTHROTTLED, Frontier
+from scrapy_polite._scrapy.queues import stock_disk_requests
+from scrapy_polite._util.clock import Alarm
+from scrapy_polite.crawl.runtime import QUEUE_FILE
+from scrapy_polite.frontier.base import Frontier
 from scrapy_polite.frontier.disk_queues import DiskQueues, Unserializable
 from scrapy_polite.frontier.key_heap import KeyHeap
 from scrapy_polite.frontier.memory_queues import MemoryQueues
-from scrapy_polite.runtime import QUEUE_FILE
-from scrapy_polite.watch import LOOK_EVERY
+from scrapy_polite.gate.line import UNTHROTTLED
+from scrapy_polite.gate.watch import LOOK_EVERY
 
 logger = logging.getLogger("scrapy_polite")
 
@@ -90,6 +91,7 @@ class Scheduler(Frontier):
         if not request.dont_filter and self.df.request_seen(request):
             self.df.log(request, self.spider)
             return False
+        self._attach()
         key, due = self._key_of(request), None
         if delay := self._take_delay(request, key):
             due = self._clock.seconds() + delay
@@ -98,7 +100,25 @@ class Scheduler(Frontier):
             self._queue_grew(key)
         return True
 
-    def next_request(self) -> Request | None:
+    def unsaved_count(self) -> int:
+        return len(self._memory)
+
+    def queue_lengths(self) -> Iterable[tuple[str, int]]:
+        if self._disk is None or not len(self._memory):
+            return self._queues[-1].lengths()
+        return (Counter(dict(self._memory.lengths())) + Counter(dict(self._disk.lengths()))).items()
+
+    def key_changed(self, key: str) -> None:
+        if key in self._keys:
+            self._place(key)
+        if self._keys and not self._runtime.is_closing:
+            self._crawl.engine.wake()
+
+    def done(self, request: Request) -> None:
+        if self._disk is not None:
+            self._disk.done(request)
+
+    def _has_ready(self) -> bool:
         now = self._clock.seconds()
         for queues in self._queues:
             for key in queues.release(now):
@@ -107,20 +127,17 @@ class Scheduler(Frontier):
             self._place(self._unplaced.pop())
         for key in list(self._waiting.pop_up_to(now)):
             self._place(key)
-        while self._free and (self._gate is None or self._gate.spare_places() > 0):
-            if (request := self._pop(self._free.pop())) is not None:
-                return request
+        if self._free and self._crawl.gate.spare_places() > 0:
+            return True
         if (next_free := min(self._waiting.lowest_score(), self._next_due())) != inf:
             self._alarm.ring_within(next_free - now)
+        return False
+
+    def _hand_out(self) -> Request | None:
+        while self._has_ready():
+            if (request := self._pop(self._free.pop())) is not None:
+                return request
         return None
-
-    def unsaved_count(self) -> int:
-        return len(self._memory)
-
-    def queue_lengths(self) -> Iterable[tuple[str, int]]:
-        if self._disk is None or not len(self._memory):
-            return self._queues[-1].lengths()
-        return (Counter(dict(self._memory.lengths())) + Counter(dict(self._disk.lengths()))).items()
 
     def _push(self, key: str, request: Request, due: float | None) -> str:
         number = next(self._numbers)
@@ -143,6 +160,7 @@ class Scheduler(Frontier):
         queues = min(self._queues, key=lambda queues: queues.best_rank(key))
         request = queues.pop(key, self._probe_position(key))
         if request is not None:
+            request = self._crawl.engine.distinct(request)
             self._count("dequeued", queues.place)
             self._mark_out(request, key)
         if self._best_rank(key) == inf:
@@ -160,13 +178,17 @@ class Scheduler(Frontier):
     def _place(self, key: str) -> None:
         """Put a key among the free ones, or in the order of next free times."""
         self._given_up.discard(key)
-        if key not in self._keys or key in self._out_by_key:
+        if key not in self._keys:
             return
-        free_in, cause, is_given_up = self._prospect(key)
+        free_in, cause, is_given_up, _ = prospect = self._prospect(key)
+        if not self._has_room(key, prospect):
+            self._free.discard(key)
+            return
+        gate = self._crawl.gate
         if is_given_up:
             self._given_up.add(key)
         # No one tells us of another worker's answer, so that wait is left to the gate.
-        if free_in <= 0 or (free_in == inf and self._gate and self._gate.store.is_shared):
+        if free_in <= 0 or (free_in == inf and gate.store.is_shared):
             self._waiting.discard(key)
             self._free.put(key, self._best_rank(key))
             return
@@ -177,17 +199,8 @@ class Scheduler(Frontier):
             self._waiting.discard(key)
             return
         self._waiting.put(key, self._clock.seconds() + free_in)
-        if self._gate and free_in > LOOK_EVERY:
-            self._gate.watch.add(key)
-
-    def _key_changed(self, key: str) -> None:
-        self._place(key)
-        if self._keys and not self._crawl.closing.has_begun:
-            self._crawl.engine.wake()
-
-    def _done(self, request: Request) -> None:
-        if self._disk is not None:
-            self._disk.done(request)
+        if free_in > LOOK_EVERY:
+            gate.watch.add(key)
 
     def _best_rank(self, key: str) -> float:
         rank = self._memory.best_rank(key)
@@ -206,9 +219,8 @@ class Scheduler(Frontier):
                     del request.meta["download_slot"]  # Scrapy wrote that, not the user
                 route, number = self._runtime.route(request), next(self._numbers)
                 key = route.key if route else UNTHROTTLED
-                due = self._clock.seconds() + d if (d := self._take_delay(request, key)) else None
                 order = number + _AFTER_THE_REST * bool(request.meta.get("is_start_request"))
-                disk.push(key, request, order, due, number)
+                disk.push(key, request, order, None, number)  # any delay is waited out in the gate
         (folder / "active.json").unlink()
         shutil.rmtree(folder)
 

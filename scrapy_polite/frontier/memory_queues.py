@@ -8,7 +8,7 @@ from math import inf
 
 from scrapy import Request
 
-from scrapy_polite import meta
+from scrapy_polite.config import meta
 from scrapy_polite.policy.probes import PROBE_DEPTH, pick_probe
 
 # The rank, which is the priority negated, then the order within it, then the request.

@@ -10,8 +10,8 @@ from __future__ import annotations
 import random
 from collections.abc import Callable
 
+from scrapy_polite._scrapy.start_urls import StartUrls
 from scrapy_polite.frontier.exchange import Exchange, Reply
-from scrapy_polite.frontier.start_urls import StartUrls
 
 # How often a worker with room to spare looks for work that others have queued.
 POLL_EVERY = 0.4

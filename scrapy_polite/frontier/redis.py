@@ -24,27 +24,29 @@ from scrapy_redis.queue import LifoQueue
 from scrapy_redis.spiders import RedisMixin
 from twisted.internet.defer import Deferred
 
-from scrapy_polite import meta
-from scrapy_polite.clock import Alarm
-from scrapy_polite.frontier.base import UNTHROTTLED, Frontier
+from scrapy_polite._scrapy.start_urls import StartUrls
+from scrapy_polite._util.clock import Alarm
+from scrapy_polite.config import meta
+from scrapy_polite.crawl.context import STORE_LOST
+from scrapy_polite.crawl.unsent import RECALLED
+from scrapy_polite.frontier.base import Frontier
 from scrapy_polite.frontier.exchange import Done, Exchange, Leased, Names, Push, Reply, Report
 from scrapy_polite.frontier.local import Scheduler
 from scrapy_polite.frontier.poller import POLL_EVERY, Poller
-from scrapy_polite.frontier.start_urls import StartUrls
+from scrapy_polite.gate.line import UNTHROTTLED
 from scrapy_polite.stores.link import Link
 from scrapy_polite.stores.redis import Connection
-from scrapy_polite.throttle import STORE_LOST
 
 logger = logging.getLogger("scrapy_polite")
 
 QUEUE_LOST = "polite_queue_lost"
-MOST_WANTED = 32
+MAX_WANTED = 32
 # News that can wait this long shares a call with whatever comes next.
 GATHER_FOR = 0.02
 # A request that the engine has not taken by then goes back: it is paused, or busy with items.
-MOST_AT_HAND = 0.5
+MAX_AT_HAND = 0.5
 # A request that would wait longer than this at the gate goes back, for any worker to take.
-MOST_GATE_WAIT = 2.0
+MAX_GATE_WAIT = 2.0
 # How long a key stays with this worker while it awaits an answer, unless it says more.
 AWAITING_ANSWER = 1.0
 
@@ -94,10 +96,10 @@ class RedisScheduler(Frontier):
             },
         )
         if isinstance(spider, RedisMixin) and spider.server is not None:
-            self._start_urls = StartUrls(spider)
+            self._start_urls = StartUrls(spider, is_only_reader=True)
         self._link = Link(
             f"The queue in {self._connection.name}",
-            Poller(self._exchange, self._start_urls, config.lease, self._hand_over).work,
+            Poller(self._exchange, self._start_urls, config.lease, self._pass_to_loop).work,
             self._connection.close,
             self._clock,
             config.keys.default.rule.give_up_after,
@@ -121,6 +123,7 @@ class RedisScheduler(Frontier):
 
     def enqueue_request(self, request: Request) -> bool:
         """Whether it is a duplicate is known only later, and request_dropped is sent then."""
+        self._attach()
         key = self._key_of(request)
         push = Push(request, b"", key, self._take_delay(request, key))
         try:
@@ -135,24 +138,27 @@ class RedisScheduler(Frontier):
         self._push(push)
         return True
 
-    def next_request(self) -> Request | None:
+    def _has_ready(self) -> bool:
         if self._at_hand:
-            request = self._at_hand.popleft()
-            if not self._at_hand:
-                self._untaken.cancel()
-            self._count("dequeued", "redis" if request in self._leases else "memory")
-            return request
-        crawl = self._crawl
-        room = crawl.engine.concurrency - crawl.engine.active + len(crawl.room)
-        room = min(room, self._gate.spare_places() if self._gate else inf, MOST_WANTED)
+            return True
+        room = min(self._crawl.trips.spare_places(), self._crawl.gate.spare_places(), MAX_WANTED)
         was_full, self._exchange.want = not self._exchange.want, max(int(room), 0)
         latest = self._latest
         if was_full and room > 0 and latest:
             self._tell_within(0 if latest.free_keys else min(latest.next_in or inf, POLL_EVERY))
-        return None
+        return False
+
+    def _hand_out(self) -> Request | None:
+        if not self._has_ready():
+            return None
+        request = self._at_hand.popleft()
+        if not self._at_hand:
+            self._untaken.cancel()
+        self._count("dequeued", "redis" if request in self._leases else "memory")
+        return request
 
     def unsaved_count(self) -> int:
-        if self._crawl.is_queue_saved or (self._latest and self._latest.peers):
+        if self._runtime.is_queue_saved or (self._latest and self._latest.peers):
             return sum(request not in self._leases for request in self._at_hand)
         return len(self)
 
@@ -160,6 +166,7 @@ class RedisScheduler(Frontier):
         return ()  # only Redis knows, and `scrapy polite status` asks it
 
     def _start(self) -> None:
+        self._attach()
         self._is_open = True
         self._link.nudge()
 
@@ -187,18 +194,16 @@ class RedisScheduler(Frontier):
         if self._is_open:
             self._send.ring_within(seconds)
 
-    def _key_changed(self, key: str) -> None:
-        free_in, cause, is_given_up = self._prospect(key)
-        is_long = MOST_GATE_WAIT < free_in < inf or is_given_up
-        if out := self._out_by_key.get(key):
-            if not is_long:
-                if self._is_open:
-                    self._crawl.engine.wake()  # a place that it held at the gate may be free
-                return
-            for request in list(out):
+    def key_changed(self, key: str) -> None:
+        free_in, cause, is_given_up, _ = prospect = self._prospect(key)
+        if MAX_GATE_WAIT < free_in < inf or is_given_up:
+            for request in list(self._out_by_key.get(key, ())):
                 self._recall(request)
-        if is_long and self._gate:
-            self._gate.watch.add(key)
+            self._crawl.gate.watch.add(key)
+        elif not self._has_room(key, prospect):
+            if self._is_open:
+                self._crawl.engine.wake()  # a place that it held at the gate may be free
+            return
         if free_in and not is_given_up:
             self._note_wait(key, cause)
         free_at = time.monotonic() + (AWAITING_ANSWER if free_in == inf else free_in)
@@ -207,11 +212,11 @@ class RedisScheduler(Frontier):
             self._tell_within(min(free_in, GATHER_FOR))
 
     def _recall(self, request: Request) -> None:
-        trips = self._crawl.trips
-        if trips and request in self._leases and (trip := trips.get(request)):
-            trips.gate.recall(trip)
+        trip = self._crawl.trips.get(request)
+        if trip and trip.ticket and request in self._leases:
+            self._crawl.gate.turn_away(trip.ticket, RECALLED)
 
-    def _done(self, request: Request) -> None:
+    def done(self, request: Request) -> None:
         if (lease := self._leases.pop(request, None)) is not None:
             self._exchange.outbox.append(Done(lease))
             self._tell_within(GATHER_FOR)
@@ -226,7 +231,7 @@ class RedisScheduler(Frontier):
                 self._passed(request)
                 self._tell_within(0)
 
-    def _hand_over(self, reply: Reply) -> None:
+    def _pass_to_loop(self, reply: Reply) -> None:
         """Runs in the link's thread."""
         self._link.tell_loop(self._receive, reply)
 
@@ -246,10 +251,9 @@ class RedisScheduler(Frontier):
             request = self._decode(data)
             key = self._key_of(request) if request else UNTHROTTLED
             self._push(Push(request, data, key, inherited=kind))
-        if self._gate:
-            for key in reply.held_keys:
-                self._gate.watch.add(key)
-        if not self._crawl.closing.has_begun:
+        for key in reply.held_keys:
+            self._crawl.gate.watch.add(key)
+        if not self._runtime.is_closing:
             self._crawl.engine.wake()
         if self._start_urls is not None:
             self._start_urls.schedule()
@@ -274,12 +278,14 @@ class RedisScheduler(Frontier):
     def _accept(self, leased: Leased) -> None:
         if (request := self._decode(leased.data)) is None:
             self._exchange.outbox.append(Done(leased.id, "unreadable"))
-            self._key_changed(leased.key)
+            self.key_changed(leased.key)
             return
         self._leases[request] = leased.id
         self._mark_out(request, leased.key)
+        if self._prospect(leased.key).room > 1:
+            self.key_changed(leased.key)  # Redis hands out no more of a key until it is told to
         self._at_hand.append(request)
-        self._untaken.ring_within(0 if self._crawl.closing.has_begun else MOST_AT_HAND)
+        self._untaken.ring_within(0 if self._runtime.is_closing else MAX_AT_HAND)
 
     def _decode(self, data: bytes) -> Request | None:
         try:

@@ -24,14 +24,14 @@ class Backoff:
     jitter: Jitter = "additive"
     download_delay: float = 0.0
 
-    def wait(self, failure: int, luck: float) -> float:
+    def wait(self, failure: int, random_draw: float) -> float:
         """``min(base * factor**failure, max) + uniform(0, base) + download_delay``.
 
-        *failure* counts from 0, and *luck* is a random number from 0 to 1.
+        *failure* counts from 0, and *random_draw* is a random number from 0 to 1.
         """
         wait = exponential(self.base, self.factor, failure, self.max)
         if self.jitter == "additive":
-            wait += luck * self.base
+            wait += random_draw * self.base
         elif self.jitter == "full":
-            wait *= luck
+            wait *= random_draw
         return wait + self.download_delay

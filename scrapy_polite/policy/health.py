@@ -69,7 +69,7 @@ def _after_failure(
     if health.down_since is None:
         return health, flat
 
-    limit = patience(rule, health.answered)
+    limit = give_up_limit(rule, health.answered)
     time_left = health.down_since + limit - now
     if time_left > 0:
         # The last probe goes when time is up, rather than a whole hold later.
@@ -77,7 +77,7 @@ def _after_failure(
     return health._replace(gave_up_at=now), max(flat, min(limit, GIVEN_UP_PROBE_EVERY))
 
 
-def patience(rule: Rule, has_answered: bool) -> float:
+def give_up_limit(rule: Rule, has_answered: bool) -> float:
     """How long something may stay down before it is given up."""
     if rule.give_up_after is None:
         return inf

@@ -36,24 +36,24 @@ FIRST_STEP = 1.04
 # Paces within this ratio count as the same limit. It covers a probe's first two steps.
 SAME_LIMIT = 1.1
 # The longest of the usual windows. Refusals that last longer are more likely an outage.
-MOST_MEMORY = 60.0
+MAX_MEMORY = 60.0
 # A limiter counts whole requests, so a stage proves nothing until it has sent a few, and until
 # its pace has gained more than one on the pace before.
-LEAST_STAGE, LEAST_GAIN = 4, 2
+MIN_STAGE, MIN_GAIN = 4, 2
 # A pace is trusted after this many requests, if they also span several of the limiter's windows.
 CALM_REQUESTS, CALM_MEMORIES = 100, 4
 PATIENCE_GROWTH = 4
 # Patience stops growing at the longer of these. A probe costs up to three refusals, which is
 # under 0.5% of that many requests, and five minutes is soon enough to find a raised limit.
-MOST_PATIENCE_REQUESTS, MOST_PATIENCE = 800, 300.0
+MAX_PATIENCE_REQUESTS, MAX_PATIENCE = 800, 300.0
 # Keeps the holds that probes earn under 5% of the time, where a site asks for long ones.
 PATIENCE_PER_HOLD = 20
 # A large bucket hides a fast pace for long, so a limit that has stood is probed in slower stages.
 STAGES_PER_PATIENCE = 16
 # A search, or a lowered limit, makes the average worse once or twice. Chance keeps doing so.
-MOST_SETBACKS = 2
+MAX_SETBACKS = 2
 # No crawl sends faster than this, so a floor below it is none.
-LEAST_INTERVAL = 0.001
+MIN_INTERVAL = 0.001
 # A gap this many times the expected one was not of our making: the crawl had nothing to send.
 IDLE_GAP = 2
 
@@ -148,7 +148,7 @@ def _is_stage_over(rule: Rule, learning: Learning) -> bool:
         return lasted >= learning.patience and _is_calm(learning)
     # The step that led here was about as large as the distance to the goal.
     gain = requests * (1 - min(interval / goal, goal / interval))
-    if requests < LEAST_STAGE or gain < LEAST_GAIN or lasted < learning.memory:
+    if requests < MIN_STAGE or gain < MIN_GAIN or lasted < learning.memory:
         return False
     if interval > goal:
         # A bucket refills during a hold, and refuses nothing until that has been used up.
@@ -161,7 +161,7 @@ def _speed_up(learning: Learning) -> Learning:
     if interval > goal:
         return learning._replace(interval=_midway(interval, goal), accepted_in_stage=0)
     interval /= FIRST_STEP if interval == goal else min(goal / interval, 2)
-    if interval < LEAST_INTERVAL:
+    if interval < MIN_INTERVAL:
         return Learning()
     return learning._replace(interval=interval, accepted_in_stage=0, setbacks=0, excused=0)
 
@@ -173,7 +173,7 @@ def _midway(interval: float, goal: float) -> float:
 
 def _conclude(rule: Rule, learning: Learning, held: float) -> Learning:
     """End a cycle whose refusals stopped us for *held* seconds."""
-    remembered = min(held, MOST_MEMORY)
+    remembered = min(held, MAX_MEMORY)
     if not learning.accepted:
         return Learning(memory=remembered)
     if learning.interval < learning.goal:
@@ -185,9 +185,9 @@ def _conclude(rule: Rule, learning: Learning, held: float) -> Learning:
 
 
 def _after_probe(rule: Rule, learning: Learning, held: float) -> Learning:
-    most = max(MOST_PATIENCE, MOST_PATIENCE_REQUESTS * learning.interval)
+    most = max(MAX_PATIENCE, MAX_PATIENCE_REQUESTS * learning.interval)
     waited = max(learning.patience, CALM_REQUESTS * learning.goal, CALM_MEMORIES * learning.memory)
-    patience = max(min(waited * PATIENCE_GROWTH, most), PATIENCE_PER_HOLD * min(held, MOST_MEMORY))
+    patience = max(min(waited * PATIENCE_GROWTH, most), PATIENCE_PER_HOLD * min(held, MAX_MEMORY))
     learning = learning._replace(patience=patience)
     if learning.goal < learning.interval * SAME_LIMIT:
         return learning._replace(interval=learning.goal)
@@ -205,9 +205,9 @@ def _after_cycle(rule: Rule, learning: Learning, held: float) -> Learning:
 
     if accepted == 1 and before > refused:
         average = min(average, before)  # the limiter allows no burst, so the hold says nothing
-    elif before and average > before * SAME_LIMIT and accepted > LEAST_STAGE:
+    elif before and average > before * SAME_LIMIT and accepted > MIN_STAGE:
         learning = learning._replace(setbacks=learning.setbacks + 1)
-        if learning.setbacks > MOST_SETBACKS:
+        if learning.setbacks > MAX_SETBACKS:
             return Learning()
 
     if refused > before * SAME_LIMIT:
@@ -231,6 +231,6 @@ def _search(rule: Rule, learning: Learning, average: float, refused: float) -> L
         too_fast = max(refused, (learning.accepted_for + learning.refused_for) / learning.accepted)
         if learning.status == 429:
             refused = too_fast
-    goal = min(max(refused, LEAST_INTERVAL) * MARGIN, rule.max_delay)
+    goal = min(max(refused, MIN_INTERVAL) * MARGIN, rule.max_delay)
     interval = min(_midway(average, max(too_fast * MARGIN, goal)), rule.max_delay)
     return learning._replace(interval=interval, goal=goal, average=average)

@@ -11,7 +11,7 @@ from scrapy_polite.policy.rule import Rule
 
 DIRECT = "direct"
 # Keeps a key's state small under a pool of thousands.
-MOST_GOOD_EXITS = 64
+MAX_GOOD_EXITS = 64
 
 
 class Lockout(NamedTuple):
@@ -56,7 +56,7 @@ def observe(rule: Rule, record: Exits, answer: Answer, now: float) -> tuple[Exit
     others = tuple(lockout for lockout in record.lockouts if lockout is not own)
     if answer.reading.kind is Kind.FINE:
         good = (*_without(record.good, exit, *record.pardoned), *_without(record.pardoned, exit))
-        return Exits(others, (*good, exit)[-MOST_GOOD_EXITS:]), None
+        return Exits(others, (*good, exit)[-MAX_GOOD_EXITS:]), None
     if not is_refusal(answer):
         return record, None
 

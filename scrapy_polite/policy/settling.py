@@ -154,9 +154,9 @@ def _notices(rule: Rule, before: KeyState, after: KeyState, now: float) -> list[
     if hold is before.hold:
         return notices
     seconds = hold.until - now
-    if refusal := given_up(rule, after, now):
+    if give_up := given_up(rule, after, now):
         if not given_up(rule, before, now):
-            notices.append(Notice("give_up", refusal.reason, seconds, hold.status))
+            notices.append(Notice("give_up", give_up.reason, seconds, hold.status))
         return notices
     if is_down is not None and was_down is None and hold.cause == "outage":
         notices.append(Notice("outage", hold.cause, seconds, hold.status))

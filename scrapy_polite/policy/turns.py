@@ -17,11 +17,11 @@ from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import Hold, KeyState, Lane, Pace, Turn, longer
 
 # How long the worker ahead has to take a contested lane, and how late it may be for its turn.
-LEAST_STEP = 0.02
+MIN_STEP = 0.02
 TURN_SLACK = 1.0
 # No worker is told when another's transfer ends, so it looks, this often in a transfer's time.
 POLLS_PER_TRANSFER = 16
-LEAST_POLL, MOST_POLL = 0.003, 0.5
+MIN_POLL, MAX_POLL = 0.003, 0.5
 # Those ahead may be quicker than forecast, so a worker sleeps through only this part of them.
 TRUST_IN_FORECAST = 0.3
 # The floor of a worker that has not read robots.txt. It keeps the delay that a peer has read.
@@ -37,7 +37,7 @@ class Ask(NamedTuple):
     uptime: float = inf
     floors: tuple[Pace, ...] = ()  # robots.txt or slot limits, one for each state that is passed
     exits: Sequence[str] = ()
-    luck: float = 0.0  # a random number from 0 to 1
+    random_draw: float = 0.0  # a random number from 0 to 1
     held: Sequence[Lane] | None = None  # the worker's lanes on this key, if the store is shared
 
 
@@ -120,8 +120,8 @@ def depart(
     bind it under any key.
     """
     state, *others = states
-    if refusal := given_up(rule, state, now, ask.uptime):
-        return states, refusal
+    if give_up := given_up(rule, state, now, ask.uptime):
+        return states, give_up
     if UNREAD_DELAY in ask.floors:
         ask = ask._replace(floors=tuple(map(_known_floor, states, ask.floors)))
     for floor in ask.floors:
@@ -143,7 +143,7 @@ def depart(
     pace = steady_pace(rule, spacing, state.latency)
     step = spacing.seconds
     if spare <= ahead:
-        step = max(pace.seconds, LEAST_STEP, 2 * _poll_every(state.latency))
+        step = max(pace.seconds, MIN_STEP, 2 * _poll_every(state.latency))
     turn_in = free_at + ahead * step - now
 
     if turn_in > 0 or not spare:
@@ -164,7 +164,9 @@ def depart(
 
     del turns[ahead : ahead + 1]
     if rule.jitter:
-        spacing = max(spacing, Pace(rule.interval * (1 + rule.jitter * ask.luck), "interval"))
+        spacing = max(
+            spacing, Pace(rule.interval * (1 + rule.jitter * ask.random_draw), "interval")
+        )
     state = state._replace(
         departed=now,
         spacing=spacing,
@@ -221,7 +223,7 @@ def _with_own_lanes(state: KeyState, ask: Ask, held: Sequence[Lane], now: float)
 
 
 def _poll_every(transfer: float) -> float:
-    return min(max(transfer / POLLS_PER_TRANSFER, LEAST_POLL), MOST_POLL)
+    return min(max(transfer / POLLS_PER_TRANSFER, MIN_POLL), MAX_POLL)
 
 
 def _poll_in(
@@ -233,9 +235,9 @@ def _poll_in(
         return inf
     lasted = now - max(departures)
     # Even a transfer that ended now would be followed by its rest.
-    return max(_poll_every(max(lasted, state.latency)), min(rule.rest_after(lasted), MOST_POLL))
+    return max(_poll_every(max(lasted, state.latency)), min(rule.rest_after(lasted), MAX_POLL))
 
 
 def _pick_exit(state: KeyState, ask: Ask, now: float) -> str | None:
     free = state.exits.free(ask.exits, now) if ask.exits else ()
-    return free[min(int(ask.luck * len(free)), len(free) - 1)] if free else None
+    return free[min(int(ask.random_draw * len(free)), len(free) - 1)] if free else None

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from scrapy_polite.clock import Alarm, Clock
+from scrapy_polite._util.clock import Alarm, Clock
 
-MOST_DELAY = 0.1
+MAX_DELAY = 0.1
 
 
 class Batched:
@@ -24,7 +24,7 @@ class Batched:
             self._count(name, count)
         else:
             pending[name] = count
-            self._alarm.ring_within(MOST_DELAY)
+            self._alarm.ring_within(MAX_DELAY)
 
     def flush(self) -> None:
         while self._pending:

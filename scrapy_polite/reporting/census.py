@@ -2,45 +2,48 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable
 from math import inf
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
-from scrapy_polite.gate import Gate
+from scrapy_polite.gate.gate import Prospect
+from scrapy_polite.policy.rule import Rule
+from scrapy_polite.policy.state import KeyState
 from scrapy_polite.reporting.tally import describe_pace
 from scrapy_polite.reporting.text import cause_of, counted, duration, printable, time_in
 
-if TYPE_CHECKING:
-    from scrapy_polite.runtime import Runtime
-
-MOST_KEYS = 200
+MAX_KEYS = 200
 NAMED_KEYS = 3
-_STOPS = ("quota", "lockout", "no exit")
 
 
 class Census(NamedTuple):
     by_key: dict[str, int]  # the longest queues, with the requests that are in line at the gate
     keys: int
     elsewhere: int  # in another scheduler, in a backoff, or under a key that is not listed
+    is_whole: bool  # with any queue in the store's Redis, `by_key` accounts for all that waits
 
     @property
     def total(self) -> int:
         return sum(self.by_key.values()) + self.elsewhere
 
 
-def take(runtime: Runtime, *, is_queue_shared: bool) -> Census:
-    crawl, frontier = runtime.crawl, runtime.frontier
-    lines = crawl.trips.gate.lines if crawl.trips else {}
-    counts = Counter({key: len(line) for key, line in lines.items() if line})
-    total = max(len(crawl.room), counts.total())
-    if frontier is not None:
-        counts.update({key: length for key, length in frontier.queue_lengths() if key and length})
-        total += len(frontier)
-    elif not is_queue_shared and hasattr(crawl.engine.scheduler, "__len__"):
-        total += len(crawl.engine.scheduler)  # scrapy-redis's own would block on Redis for this
-    by_key = dict(counts.most_common(MOST_KEYS))
-    return Census(by_key, len(counts), max(total - sum(by_key.values()), 0))
+class KeySnapshot(NamedTuple):
+    rule: Rule
+    state: KeyState | None
+    now: float  # on the store's clock
+    prospect: Prospect
+    is_stopped: bool
+
+
+class SnapshotSource(Protocol):
+    """Where reporting gets its copies of a running crawl's state: `crawl.Snapshots`."""
+
+    has_throttle: bool
+    is_store_shared: bool
+
+    def census(self) -> Census: ...
+    def take_touched_keys(self) -> list[str]: ...
+    def of_key(self, key: str) -> KeySnapshot: ...
 
 
 class _Standing(NamedTuple):
@@ -49,16 +52,16 @@ class _Standing(NamedTuple):
     text: str
 
 
-def describe(runtime: Runtime, census: Census, others: Iterable[str], drain: float) -> str:
+def describe(source: SnapshotSource, census: Census, others: Iterable[str], drain: float) -> str:
     """*others* are more keys to look at. *drain* is how many requests a second have gone lately."""
     line = f"Waiting: {counted(census.total, 'request')}"
-    if (trips := runtime.crawl.trips) is None:
+    if not source.has_throttle:
         return line
     # Scrapy's scheduler holds more of much the same, unless the rest belongs to other keys.
     listed = sum(census.by_key.values())
-    scale = census.total / listed if listed and census.keys <= MOST_KEYS else 1.0
-    standings = [_standing(runtime, trips.gate, k, n, scale) for k, n in census.by_key.items()]
-    unlisted = (_standing(runtime, trips.gate, k, 0, 0) for k in others if k not in census.by_key)
+    scale = census.total / listed if listed and census.keys <= MAX_KEYS else 1.0
+    standings = [_standing(source, k, n, scale) for k, n in census.by_key.items()]
+    unlisted = (_standing(source, k, 0, 0) for k in others if k not in census.by_key)
     standings += [standing for standing in unlisted if standing.is_stopped]
     standings.sort(reverse=True)
     needs = max((standing.needs for standing in standings if standing.needs != inf), default=0.0)
@@ -72,21 +75,19 @@ def describe(runtime: Runtime, census: Census, others: Iterable[str], drain: flo
     return f"{line}. {'; '.join(parts)}" if parts else line
 
 
-def _standing(runtime: Runtime, gate: Gate, key: str, count: int, scale: float) -> _Standing:
-    state, (free_in, cause, is_given_up) = gate.store.peek(key), gate.prospect(key)
+def _standing(source: SnapshotSource, key: str, count: int, scale: float) -> _Standing:
+    rule, state, now, (free_in, cause, is_given_up, _), is_stopped = source.of_key(key)
     name = f"{printable(key)} ({count})" if count else printable(key)
     if is_given_up:
         return _Standing(inf, True, f"{name} is given up for {duration(free_in)} ({cause})")
-    lanes = runtime.config.keys.terms(key).rule.lanes
-    needs = count * scale * max(state.pace.seconds, state.latency / lanes) if state else 0.0
-    is_held = bool(state and state.hold.until > gate.store.now())
-    if free_in != inf and (is_held or cause in _STOPS):
-        status = state.hold.status if state and is_held and cause == state.hold.cause else 0
+    needs = count * scale * max(state.pace.seconds, state.latency / rule.lanes) if state else 0.0
+    if is_stopped:
+        status = state.hold.status if state and cause == state.hold.cause else 0
         when = f"{duration(free_in)} more, until {time_in(free_in)}"
         text = f"{name} is held for {when} ({cause_of(cause, status)})"
         return _Standing(needs + free_in, True, text)
     if state and free_in == inf and state.lanes:
-        lasted = gate.store.now() - min(lane.departed for lane in state.lanes)
+        lasted = now - min(lane.departed for lane in state.lanes)
         if lasted > max(2 * state.latency, 1):
             return _Standing(needs, False, f"{name} has awaited an answer for {duration(lasted)}")
     if state and state.pace.seconds:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 
-from scrapy_polite.clock import Alarm, Clock
+from scrapy_polite._util.clock import Alarm, Clock
 from scrapy_polite.reporting.text import duration, printable
 
 logger = logging.getLogger("scrapy_polite")
 
-MOST_AWAITED = 1000
+MAX_AWAITED = 1000
 
 
 class Endings:
@@ -37,7 +37,7 @@ class Endings:
             self._end(key, exit)
 
     def expect(self, key: str, exit: str | None, seconds: float) -> None:
-        if not self._is_closed and len(self._spans) < MOST_AWAITED:
+        if not self._is_closed and len(self._spans) < MAX_AWAITED:
             now = self._clock.seconds()
             began, _ = self._spans.get((key, exit), (now, now))
             self._spans[key, exit] = began, now + seconds

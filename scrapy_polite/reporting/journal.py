@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import logging
+from weakref import WeakSet
 
 from scrapy import Request
 from scrapy.crawler import Crawler
 
-from scrapy_polite import meta, signals
-from scrapy_polite.clock import Clock
+from scrapy_polite import signals
+from scrapy_polite._scrapy.components import suppress_download_errors
+from scrapy_polite._util.clock import Clock
+from scrapy_polite.config import meta
 from scrapy_polite.errors import Throttled
 from scrapy_polite.policy.answers import Answer, Kind
 from scrapy_polite.policy.settling import Notice
@@ -16,10 +19,10 @@ from scrapy_polite.policy.state import Hold, KeyState
 from scrapy_polite.reporting.batched import Batched
 from scrapy_polite.reporting.endings import Endings
 from scrapy_polite.reporting.failures.recorder import Failure, Recorder
-from scrapy_polite.reporting.report.timeline import Timelines
 from scrapy_polite.reporting.tally import Tallies
 from scrapy_polite.reporting.text import cause_of, duration, printable, time_in
-from scrapy_polite.reporting.volume import MOST_THROTTLED_LINES, Volume, hush
+from scrapy_polite.reporting.timeline import Timelines
+from scrapy_polite.reporting.volume import MAX_THROTTLED_LINES, Volume
 
 logger = logging.getLogger("scrapy_polite")
 
@@ -34,6 +37,8 @@ _FINE = Kind.FINE
 
 
 class Journal:
+    """Is told each event, and turns it into stats, log lines, signals and tallies."""
+
     def __init__(self, crawler: Crawler, clock: Clock) -> None:
         self.tallies = Tallies()
         self.volume = Volume(clock)
@@ -41,9 +46,11 @@ class Journal:
         self.endings = Endings(clock, self.release)
         self.timelines: Timelines | None = None  # only if a report is asked for
         self.recorder: Recorder | None = None
+        self.is_all_accounted_for = False
         self._crawler = crawler
         self._clock = clock
         self._has_explained_403 = False
+        self._unlogged: WeakSet[BaseException] | None = None
 
     def notice(self, key: str, notice: Notice) -> None:
         event, cause, seconds, status, exit = notice
@@ -84,7 +91,7 @@ class Journal:
         if self.timelines and key in self.timelines:
             self.timelines[key].release(now)
 
-    def answered(self, key: str, request: Request, answer: Answer, state: KeyState | None) -> None:
+    def answered(self, key: str, answer: Answer, state: KeyState | None) -> None:
         """*state* is the key's once the answer is settled."""
         self.batched.add("polite/answers", 1)
         now, took, kind = self._clock.seconds(), answer.took, answer.reading.kind
@@ -124,13 +131,16 @@ class Journal:
         self.batched.add(f"polite/wait_count/{cause}", 1)
         self.batched.add(f"polite/wait_ms/{cause}", round(seconds * 1000))
 
-    def throttled(self, request: Request, refusal: Throttled) -> None:
+    def throttled(self, request: Request, error: Throttled) -> None:
         self._count("polite/throttled/count")
-        self._count(f"polite/throttled/reason_count/{refusal.reason}")
-        if self.volume.allows(f"Throttled ({refusal.reason})", MOST_THROTTLED_LINES):
-            logger.warning("Throttled: %s was %s", printable(request), refusal)
-        else:
-            hush(refusal)
+        self._count(f"polite/throttled/reason_count/{error.reason}")
+        if self.volume.allows(f"Throttled ({error.reason})", MAX_THROTTLED_LINES):
+            logger.warning("Throttled: %s was %s", printable(request), error)
+            return
+        if self._unlogged is None:
+            self._unlogged = WeakSet()
+            suppress_download_errors(self._crawler, self._unlogged)
+        self._unlogged.add(error)
 
     def given_up(self, key: str, request: Request, failure: Failure, *, is_direct: bool) -> None:
         """The request has ended without its page, and no queue keeps it."""
@@ -141,7 +151,7 @@ class Journal:
             tries = meta.tries(request) + (failure.outcome != "unsent")
             self.recorder.add(key, request, failure, tries, is_direct)
 
-    def unreadable(self, key: str, count: int) -> None:
+    def unreadable(self, count: int) -> None:
         if count:
             self._count("polite/unreadable_headers", count)
 
@@ -156,6 +166,11 @@ class Journal:
         if self.volume.allows("set-aside"):
             what = printable(request or "A request")
             logger.error("%s is set aside in %s, because %s", what, place, printable(why))
+
+    def drained(self, is_all_accounted_for: bool) -> None:
+        """The crawl is closing. The flag says that each request left is saved or written down."""
+        self.is_all_accounted_for = is_all_accounted_for
+        self.batched.close()  # before any handler of spider_closed reads the stats
 
     def _tally_hold(self, key: str, seconds: float) -> None:
         now = self._clock.seconds()

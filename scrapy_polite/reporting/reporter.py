@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import logging
-from typing import TYPE_CHECKING
 
 from scrapy import Spider, signals
+from scrapy.crawler import Crawler
 
+from scrapy_polite._util.clock import Clock
+from scrapy_polite.config import Config
 from scrapy_polite.errors import SettingError
 from scrapy_polite.reporting import paths
+from scrapy_polite.reporting.census import SnapshotSource
 from scrapy_polite.reporting.failures.recorder import Recorder
 from scrapy_polite.reporting.failures.replay import Replay
+from scrapy_polite.reporting.journal import Journal
 from scrapy_polite.reporting.monitor import Monitor
-from scrapy_polite.reporting.report.timeline import Timelines
 from scrapy_polite.reporting.report.writer import Report
-
-if TYPE_CHECKING:
-    from scrapy_polite.runtime import Runtime
+from scrapy_polite.reporting.timeline import Timelines
 
 logger = logging.getLogger("scrapy_polite")
 
@@ -24,10 +25,12 @@ logger = logging.getLogger("scrapy_polite")
 class Reporter:
     """Built before the engine, so that a bad file stops the crawl before it starts."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        crawler = runtime.crawler
-        self._runtime = runtime
-        self._journal = runtime.journal
+    def __init__(self, crawler: Crawler, config: Config, clock: Clock, journal: Journal) -> None:
+        self._crawler = crawler
+        self._config = config
+        self._clock = clock
+        self._journal = journal
+        self._source: SnapshotSource | None = None
         self._monitor: Monitor | None = None
         self._report: Report | None = None
         self._replay: Replay | None = None
@@ -38,16 +41,12 @@ class Reporter:
         # After Scrapy's dump of the stats, which would push the table off the screen.
         crawler.signals.connect(self._sum_up, signals.engine_stopped)
 
-    def start(self) -> None:
-        self._monitor = Monitor(self._runtime)
-
-    def all_accounted_for(self) -> None:
-        """The crawl is closing, and each request that is left is saved or written down."""
-        if self._replay:
-            self._replay.confirm()
+    def start(self, source: SnapshotSource) -> None:
+        self._source = source
+        self._monitor = Monitor(self._crawler, self._config, self._clock, self._journal, source)
 
     def _open_files(self, spider: Spider) -> None:
-        config = self._runtime.config
+        config = self._config
         report, failures, replay = (
             paths.resolve(template, spider.name) if template else None
             for template in (config.report_file, config.failures_file, config.replay_file)
@@ -55,7 +54,7 @@ class Reporter:
         if report:
             if report.resolve() in [path.resolve() for path in (failures, replay) if path]:
                 raise SettingError("POLITE_REPORT_FILE would overwrite the failure file")
-            self._report = Report(report, self._runtime)
+            self._report = Report(report, self._crawler, config, self._clock, self._journal)
             self._journal.timelines = Timelines()
         if replay:
             is_same = bool(failures and failures.resolve() == replay.resolve())
@@ -64,10 +63,11 @@ class Reporter:
             self._journal.recorder = Recorder(failures, spider)
 
     def _seconds_left(self, key: str, exit: str | None) -> float:
-        store = self._runtime.store
-        if store is None or (state := store.peek(key)) is None:
+        if self._source is None:
             return 0.0
-        now = store.now()
+        _, state, now, *_ = self._source.of_key(key)
+        if state is None:
+            return 0.0
         return (state.hold.until if exit is None else state.exits.locked(now).get(exit, 0)) - now
 
     async def _spider_closed(self, reason: str) -> None:
@@ -80,17 +80,17 @@ class Reporter:
         for key in {*journal.tallies, *(journal.timelines or ())}:
             journal.release(key)
         if self._replay and journal.recorder and not journal.recorder.has_lost_any:
-            if reason == "finished":
+            if reason == "finished" or journal.is_all_accounted_for:
                 self._replay.confirm()
             try:
                 self._replay.close()
             except OSError as error:
                 logger.warning("The failure file still lists what was replayed: %s", error)
         if self._report:
-            await self._report.write(reason)
+            await self._report.write(reason, self._source)
 
     def _sum_up(self) -> None:
-        if self._journal.tallies and self._runtime.store:
+        if self._journal.tallies and self._source and self._source.has_throttle:
             logger.info("%s", self._journal.tallies.closing_table())
         if self._journal.recorder:
             self._journal.recorder.sum_up()

@@ -8,7 +8,7 @@ from heapq import nlargest
 from scrapy_polite.policy.state import Pace
 from scrapy_polite.reporting.text import counted, duration, printable, rate, table
 
-MOST_KEYS = 10_000
+MAX_KEYS = 10_000
 ROWS = 10
 
 
@@ -61,7 +61,7 @@ class Tallies(dict[str, Tally]):
 
     def of(self, key: str, now: float) -> Tally:
         if (tally := self.get(key)) is None:
-            if len(self) >= MOST_KEYS:
+            if len(self) >= MAX_KEYS:
                 self._drop_the_least()
             tally = self[key] = Tally(now, now)
         return tally
@@ -82,7 +82,7 @@ class Tallies(dict[str, Tally]):
         return total
 
     def how_many(self) -> str:
-        return f"over {MOST_KEYS} keys" if self.has_dropped else counted(len(self), "key")
+        return f"over {MAX_KEYS} keys" if self.has_dropped else counted(len(self), "key")
 
     def closing_table(self) -> str:
         heads = "key", "requests", "rate", "latency", "refusals", "errors", "holds", "held"
@@ -100,7 +100,7 @@ class Tallies(dict[str, Tally]):
 
     def _drop_the_least(self) -> None:
         self.has_dropped = True
-        for key in self.keys() - set(self.that_mattered(MOST_KEYS // 4)):
+        for key in self.keys() - set(self.that_mattered(MAX_KEYS // 4)):
             _add(self.dropped, self.pop(key))
 
 

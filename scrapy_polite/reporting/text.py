@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection, Sequence
 from math import ceil
 
-MOST_CHARACTERS = 200
+MAX_CHARACTERS = 200
 _USERINFO = re.compile(r"(?<=://)[^/?#\s]*@")
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
@@ -20,8 +20,8 @@ def without_logins(text: str) -> str:
 def printable(text: object) -> str:
     """A stranger's text, cut short, with no login and no character that a terminal would act on."""
     text = without_logins(str(text))
-    if len(text) > MOST_CHARACTERS:
-        text = text[:MOST_CHARACTERS] + "..."
+    if len(text) > MAX_CHARACTERS:
+        text = text[:MAX_CHARACTERS] + "..."
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from scrapy.utils.defer import maybe_deferred_to_future
 from twisted.internet.defer import Deferred
 
-from scrapy_polite.clock import Clock, loop_caller
+from scrapy_polite._util.clock import Clock, guarded, loop_caller
 from scrapy_polite.stores.swapping import Unreachable
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ class Link:
     """Calls *work* in a thread whenever it is nudged, until it returns without Unreachable.
 
     *work* returns the seconds until it wants to run unasked, or None. *on_lost* is called on the
-    loop with an explanation, if the server stays away for *patience* or *work* fails for good.
+    loop with an explanation, if the server stays away for *give_up_after* or *work* fails for good.
     """
 
     def __init__(
@@ -36,7 +36,7 @@ class Link:
         work: Callable[[], float | None],
         finish: Callable[[], None],
         clock: Clock,
-        patience: float | None,
+        give_up_after: float | None,
         on_lost: Callable[[str], None],
     ) -> None:
         self.is_away = False
@@ -44,7 +44,7 @@ class Link:
         self._work = work
         self._finish = finish
         self._clock = clock
-        self._patience = patience
+        self._give_up_after = give_up_after
         self._on_lost = on_lost
         self._nudged = threading.Event()
         self._abandoned = threading.Event()
@@ -61,7 +61,7 @@ class Link:
     def tell_loop(self, function: Callable[..., object], *args: Any) -> None:
         if not self._abandoned.is_set():
             with suppress(RuntimeError):  # the loop has closed
-                self._call_on_loop(function, *args)
+                self._call_on_loop(guarded(self._clock, function), *args)
 
     async def close(self) -> None:
         """Let the work run once more, if the server allows it soon."""
@@ -112,7 +112,11 @@ class Link:
                     warned_at = now
                     message = "%s is unreachable, so requests wait for it: %s"
                     self.tell_loop(logger.warning, message, self._name, str(error))
-                if not is_lost and self._patience is not None and now - since > self._patience:
+                if (
+                    not is_lost
+                    and self._give_up_after is not None
+                    and now - since > self._give_up_after
+                ):
                     is_lost = True
                     message = f"{self._name} has been unreachable for {now - since:.0f} s"
                     self.tell_loop(self._on_lost, message)

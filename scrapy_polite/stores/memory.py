@@ -8,7 +8,7 @@ from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from scrapy_polite.clock import Clock
+from scrapy_polite._util.clock import Clock
 from scrapy_polite.policy.state import KeyState
 from scrapy_polite.stores import codec
 from scrapy_polite.stores.base import Change, Store, T

@@ -86,8 +86,8 @@ class Connection:
             if password := self._options.get("password"):
                 text = password.decode("latin-1") if isinstance(password, bytes) else str(password)
                 message = message.replace(text, "***")
-            is_refusal = isinstance(error, redis.AuthenticationError | redis.ResponseError)
-            if is_refusal and not self._has_answered and not message.startswith("BUSY "):
+            is_denied = isinstance(error, redis.AuthenticationError | redis.ResponseError)
+            if is_denied and not self._has_answered and not message.startswith("BUSY "):
                 advice = "check its login, its database number and its own settings"
                 raise SettingError(f"Redis refuses this client, so {advice}: {message}") from None
             raise Unreachable(message) from None

@@ -6,27 +6,31 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from scrapy_polite.clock import Alarm, Clock
+from scrapy_polite._util.clock import Alarm, Clock
 from scrapy_polite.policy.state import KeyState
 from scrapy_polite.stores.base import Change, Store, T
 from scrapy_polite.stores.link import Link
 from scrapy_polite.stores.swapping import Backend, Swapper, Update
 
 # Larger batches save round trips, but one conflict repeats the whole batch.
-MOST_IN_BATCH = 64
+MAX_IN_BATCH = 64
 
 
 class SharedStore(Store):
     is_shared = True
 
     def __init__(
-        self, backend: Backend, clock: Clock, patience: float | None, on_lost: Callable[[str], None]
+        self,
+        backend: Backend,
+        clock: Clock,
+        give_up_after: float | None,
+        on_lost: Callable[[str], None],
     ) -> None:
         self.name = backend.name
         self._swapper = Swapper(backend)
         self._pending: deque[tuple[Update, Callable[[Any], None]]] = deque()
         self._link = Link(
-            f"The store {backend.name}", self._work, backend.close, clock, patience, on_lost
+            f"The store {backend.name}", self._work, backend.close, clock, give_up_after, on_lost
         )
         # Waiting for the end of the tick lets an answer and the next departure share a trip.
         self._send = Alarm(clock, self._link.nudge)
@@ -51,7 +55,7 @@ class SharedStore(Store):
 
     def _work(self) -> None:
         while self._pending:
-            batch = [self._pending[n] for n in range(min(len(self._pending), MOST_IN_BATCH))]
+            batch = [self._pending[n] for n in range(min(len(self._pending), MAX_IN_BATCH))]
             results = self._swapper.apply([update for update, _ in batch])
             for (_, then), result in zip(batch, results, strict=True):
                 self._pending.popleft()

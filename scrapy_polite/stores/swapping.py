@@ -18,10 +18,10 @@ from scrapy_polite.stores.base import Change
 from scrapy_polite.stores.table import StateTable
 
 # How far the time that the policy was given may lie behind, beyond a round trip, and ahead.
-MOST_LAG, MOST_LEAD = 0.25, 0.005
-MOST_ATTEMPTS = 50
+MAX_LAG, MAX_LEAD = 0.25, 0.005
+MAX_ATTEMPTS = 50
 CACHED_TEXTS = 10_000
-MOST_LIFE = 10 * 365 * 86400.0  # Redis refuses an expiry that is too far off
+MAX_TTL = 10 * 365 * 86400.0  # Redis refuses an expiry that is too far off
 
 
 class Unreachable(ConnectionError):
@@ -77,7 +77,7 @@ class Swapper:
         if self._offset is None:
             self._swap([Swap(key, self._text(key), "", 0) for key in keys], 0.0)
         is_current = False
-        for _ in range(MOST_ATTEMPTS):
+        for _ in range(MAX_ATTEMPTS):
             now = self.now()
             states = {key: self._state(key, now) for key in keys}
             changed = {key for key in keys if self._was_lost(key, now)}
@@ -93,7 +93,7 @@ class Swapper:
                 stored = self._stored(key)
                 states[key] = states[key]._replace(revision=stored.revision + 1 if stored else 1)
             swaps = [
-                Swap(key, self._text(key), codec.encode(s), min(s.expires_at - now, MOST_LIFE))
+                Swap(key, self._text(key), codec.encode(s), min(s.expires_at - now, MAX_TTL))
                 if key in changed
                 else Swap(key, self._text(key), "", 0)
                 for key, s in states.items()
@@ -106,7 +106,7 @@ class Swapper:
                         self.seen.put(swap.key, states[swap.key], now)
                 return results
             is_current = True
-        raise Unreachable(f"{MOST_ATTEMPTS} updates in a row came too late")
+        raise Unreachable(f"{MAX_ATTEMPTS} updates in a row came too late")
 
     def _text(self, key: str) -> str:
         return self._texts.get(key, ("", None))[0]
@@ -132,14 +132,14 @@ class Swapper:
 
     def _swap(self, swaps: Sequence[Swap], now: float) -> bool:
         began = time.monotonic()
-        latest = now + MOST_LAG + 2 * self._round_trip
-        reply = self.backend.swap(swaps, now - MOST_LEAD, latest)
+        latest = now + MAX_LAG + 2 * self._round_trip
+        reply = self.backend.swap(swaps, now - MAX_LEAD, latest)
         ended = time.monotonic()
         self._round_trip += 0.2 * (min(ended - began, 1.0) - self._round_trip)
         # The store read its clock between those two moments. Of the offsets that all replies
         # allow, the lowest is kept: a limit is never over sooner by our estimate than in truth.
         lowest, highest = reply.now - ended, reply.now - began
-        if self._offset is None or not lowest <= self._offset <= highest + MOST_LEAD / 2:
+        if self._offset is None or not lowest <= self._offset <= highest + MAX_LEAD / 2:
             self._offset = lowest
         if reply.found is None:
             return True

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from scrapy_polite.policy.state import KeyState
 
-MOST_KEYS = 50_000
+MAX_KEYS = 50_000
 
 
 class StateTable(dict[str, KeyState]):
     """Past its size it forgets the keys that have been quiet longest, and never one that binds."""
 
-    def __init__(self, most_keys: int = MOST_KEYS) -> None:
+    def __init__(self, most_keys: int = MAX_KEYS) -> None:
         super().__init__()
         self._most_keys = self._sweep_at = most_keys
 

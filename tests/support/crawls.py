@@ -5,10 +5,13 @@ from scrapy.crawler import CrawlerRunner
 from scrapy.utils.defer import deferred_from_coro
 from twisted.internet.task import deferLater
 
+from scrapy_polite.crawl.runtime import Runtime
+
 NO_STOCK_RETRY = {"scrapy.downloadermiddlewares.retry.RetryMiddleware": None}
 RETRY = {**NO_STOCK_RETRY, "scrapy_polite.BackoffRetryMiddleware": 550}
 THROTTLE = {**NO_STOCK_RETRY, "scrapy_polite.ThrottleMiddleware": 950}
 PAIR = {**RETRY, **THROTTLE}
+ADDON = {"ADDONS": {"scrapy_polite.Addon": 100}}
 
 QUIET = {"TELNETCONSOLE_ENABLED": False, "REMOTE_CONTROL_ENABLED": False}
 # The real rules, with waits short enough for a test.
@@ -61,6 +64,12 @@ def sleep(seconds):
     return deferLater(reactor, seconds)
 
 
+async def settle():
+    """Let the loop run all that is due now, and what that sets off."""
+    for _ in range(20):
+        await sleep(0)
+
+
 async def until(condition):
     for _ in range(TIME_LIMIT * 100):
         if condition():
@@ -100,6 +109,15 @@ def in_downloader(crawler):
     return len(crawler.engine.downloader.active)
 
 
+def parked(crawler):
+    crawl = Runtime.of(crawler).crawl
+    return crawl.trips.parked() if crawl else 0
+
+
+def scheduler(crawler):
+    return crawler.engine._slot.scheduler
+
+
 class Component:
     """A base for pipelines and middlewares that need their crawler."""
 
@@ -122,3 +140,13 @@ class FileSpider(Recorder):
 
 def files_settings(folder):
     return {"ITEM_PIPELINES": {"scrapy.pipelines.files.FilesPipeline": 1}, "FILES_STORE": folder}
+
+
+class AllAtOnce(Recorder):
+    """Queues every request before the first one leaves."""
+
+    async def start(self):
+        for request in self.requests:
+            self.crawler.engine.crawl(request.replace(errback=self.failed))
+        return
+        yield

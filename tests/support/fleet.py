@@ -2,22 +2,20 @@
 
 import random
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, pairwise
 from math import inf
 from types import SimpleNamespace
 
-from scrapy import Request
 from scrapy.settings import Settings
-from twisted.internet.defer import Deferred
 from twisted.internet.task import Clock
 
 from scrapy_polite import Throttle
 from scrapy_polite.config import Config
-from scrapy_polite.gate import Gate
+from scrapy_polite.gate.gate import Gate
+from scrapy_polite.gate.line import Permit, Ticket
 from scrapy_polite.hints import NO_HINTS
-from scrapy_polite.line import Trip
 from scrapy_polite.policy.answers import read
-from scrapy_polite.policy.turns import Go
 from scrapy_polite.stores import swapping
 from scrapy_polite.stores.base import Store
 from scrapy_polite.stores.swapping import Swapped, Swapper
@@ -96,7 +94,8 @@ class Member:
     def __init__(self, fleet, number, skew):
         self.is_killed = False
         self._fleet, self._number, self._skew = fleet, number, skew
-        self.gate = Gate(fleet.config, _Store(fleet.backend, self), self, _Silent(), lambda: 16)
+        downloader = SimpleNamespace(concurrency=lambda: 16, is_braking=lambda: False)
+        self.gate = Gate(fleet.config, _Store(fleet.backend, self), self, _Silent(), downloader)
 
     def seconds(self):
         return EPOCH + self._fleet.clock.seconds() + self._skew
@@ -105,32 +104,31 @@ class Member:
         return self._fleet.clock.callLater(delay, lambda: self.is_killed or function(*args))
 
     def send(self, how_many=1, key=KEY, page=None):
-        route, trips = self._fleet.config.keys.route(key), []
+        route, tickets = self._fleet.config.keys.route(key), []
         for _ in range(how_many):
-            trip = Trip(Request(f"http://{key}/"), route, 0, {}, route.terms.exits)
+            ticket = Ticket(route, None, exits=route.terms.exits)
             if route.terms.rule.max_wait:
-                trip.deadline = self.seconds() + route.terms.rule.max_wait
-            trip.decided = Deferred()
-            trip.decided.addCallback(self._leave, trip, page or next(self._fleet.pages))
-            self.gate.enter(trip)
-            trips.append(trip)
-        return trips
+                ticket.deadline = self.seconds() + route.terms.rule.max_wait
+            ticket.on_decided = partial(self._leave, ticket, page or next(self._fleet.pages))
+            self.gate.enter(ticket)
+            tickets.append(ticket)
+        return tickets
 
-    def _leave(self, _, trip, page):
+    def _leave(self, ticket, page):
         fleet = self._fleet
-        if isinstance(trip.outcome, Go):
-            self.gate.note_sending(trip)
-            visit = Visit(self._number, trip.route.key, page, trip.outcome.exit, fleet.now)
+        if isinstance(permit := ticket.outcome, Permit):
+            self.gate.lanes.note_sending(permit)
+            visit = Visit(self._number, ticket.key, page, permit.go.exit, fleet.now)
             fleet.visits.append(visit)
-            trip.took = fleet.latency(visit)
-            self.callLater(trip.took, self._come_back, trip, visit)
+            took = fleet.latency(visit)
+            self.callLater(took, self._come_back, permit, visit, took)
 
-    def _come_back(self, trip, visit):
+    def _come_back(self, permit, visit, took):
         visit.end = self._fleet.now
         answer, config = self._fleet.answer(visit), self._fleet.config
         status, hints = answer if isinstance(answer, tuple) else (answer, NO_HINTS)
         reading = read(status, hints, config.overload_codes, config.retry_codes)
-        self.gate.settle(trip, reading, visit.page)
+        self.gate.release(permit, reading, took, visit.page)
 
 
 class Fleet:
@@ -144,7 +142,7 @@ class Fleet:
         # No clock of a worker's is anywhere near the store's.
         time = SimpleNamespace(monotonic=self.clock.seconds, time=lambda: 3 * EPOCH)
         monkeypatch.setattr(swapping, "time", time)
-        monkeypatch.setattr("scrapy_polite.gate.random", random.Random(1))
+        monkeypatch.setattr("scrapy_polite.gate.gate.random", random.Random(1))
         self.workers = [Member(self, n, skews[n] if skews else 0) for n in range(size)]
 
     def handle(self, key=KEY):
@@ -158,7 +156,7 @@ class Fleet:
         return self.clock.seconds()
 
     def send_each(self, how_many):
-        return [trip for worker in self.workers for trip in worker.send(how_many)]
+        return [ticket for worker in self.workers for ticket in worker.send(how_many)]
 
     def run(self, seconds):
         end = self.now + seconds

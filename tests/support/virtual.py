@@ -1,27 +1,33 @@
-"""The real gate, store and policy, with a scripted site, on a virtual clock."""
+"""The real middlewares and all below them, with a scripted site, on a virtual clock."""
 
 from dataclasses import dataclass
 from types import SimpleNamespace
+from unittest.mock import patch
 
-from scrapy import Request
+from scrapy import Request, Spider
+from scrapy.http import Response
 from scrapy.settings import BaseSettings, default_settings
-from twisted.internet.defer import Deferred
-from twisted.internet.task import Clock
+from scrapy.signalmanager import SignalManager
+from scrapy.statscollectors import StatsCollector
+from twisted.internet.task import Clock, deferLater
 
-from scrapy_polite import Throttled, meta
-from scrapy_polite.config import Config
-from scrapy_polite.gate import Gate
-from scrapy_polite.hints import NO_HINTS, Hints, Quota
-from scrapy_polite.line import Trip
-from scrapy_polite.policy.answers import Kind, Reading, read
-from scrapy_polite.stores.memory import MemoryStore
+from scrapy_polite import BackoffRetryMiddleware, Throttled, ThrottleMiddleware
+from scrapy_polite.crawl.runtime import Runtime
+from tests.support.virtual_engine import VirtualEngine
 
 START = 10_000.0
 TIMEOUT = 0  # in place of a status
 # Loading all of Scrapy's defaults would take longer than most of these crawls.
 _DEFAULTS = {
+    "CONCURRENT_REQUESTS": 16,
     "CONCURRENT_REQUESTS_PER_DOMAIN": 8,
+    "RETRY_ENABLED": True,
+    "RETRY_EXCEPTIONS": [TimeoutError],
+    "RETRY_GIVE_UP_LOG_LEVEL": "DEBUG",
     "RETRY_HTTP_CODES": default_settings.RETRY_HTTP_CODES,
+    "RETRY_PRIORITY_ADJUST": -1,
+    "RETRY_TIMES": 0,
+    "SCHEDULER": default_settings.SCHEDULER,
 }
 
 
@@ -41,6 +47,7 @@ class Flight:
     page: int
     tries: int
     start: float
+    is_direct: bool = False
     outcome: Outcome | None = None
 
     @property
@@ -48,30 +55,46 @@ class Flight:
         return self.start + self.outcome.took
 
 
-class _Journal:
-    def __init__(self):
-        self.notices = []
+class _Crawler:
+    crawling = True
 
-    def notice(self, key, notice):
-        self.notices.append(notice)
+    def __init__(self, settings):
+        self.settings, self.signals = settings, SignalManager(self)
+        self.stats = StatsCollector(self)
+        self.spider = Spider("virtual")
+        self.spider.crawler = self
+        self.logformatter = SimpleNamespace(download_error=None)
 
-    def __getattr__(self, _):
-        return lambda *args, **kwargs: None
+
+def _without_asyncio():
+    """Nothing here runs on the real loop, so Deferreds are awaited as they are."""
+    return patch("scrapy.utils.defer.is_asyncio_available", lambda: False)
 
 
 class World:
-    """*behave* gives each Flight its Outcome. The last of a list of them is repeated."""
+    """*behave* gives each Flight its Outcome. The last of a list of them is repeated.
 
-    def __init__(self, behave=(), **settings):
+    Requests are retried only if RETRY_TIMES is given.
+    """
+
+    def __init__(self, behave=(), *, throttle=True, **settings):
         self.clock = Clock()
         self.clock.advance(START)
-        self.config = Config.from_settings(BaseSettings({**_DEFAULTS, **settings}))
-        self.flights, self.refusals = [], []
+        self.flights, self.endings, self.notices = [], [], []
         self._behave = behave if callable(behave) else self._in_turn(list(behave) or [Outcome()])
-        journal = _Journal()
-        self.notices = journal.notices
-        places = settings.get("CONCURRENT_REQUESTS", 16)
-        self.gate = Gate(self.config, MemoryStore(self.clock), self.clock, journal, lambda: places)
+        self.crawler = crawler = _Crawler(BaseSettings({**_DEFAULTS, **settings}))
+        runtime = Runtime(crawler, self.clock)
+        runtime.journal.notice = lambda _, notice: self.notices.append(notice)
+        kinds = [BackoffRetryMiddleware, ThrottleMiddleware][: 1 + throttle]
+        self.engine = crawler.engine = VirtualEngine(
+            self.clock,
+            [kind(crawler) for kind in kinds],
+            crawler.settings["CONCURRENT_REQUESTS"],
+            self._transfer,
+            self._ended,
+        )
+        with patch("scrapy_polite.crawl.closing.is_asyncio_available", lambda: False):
+            self.crawl = runtime.attach()
 
     @property
     def now(self):
@@ -81,41 +104,49 @@ class World:
     def starts(self):
         return [round(flight.start, 6) for flight in self.flights]
 
-    def send(self, page, key="a", *, tries=0, priority=0, at=0.0):
-        request = Request(f"http://{key}/{page}", priority=priority)
-        trip = Trip(request, self.config.keys.route(key), tries, {}, (), decided=Deferred())
-        trip.decided.addCallback(lambda _: self._decided(trip, page))
-        self.clock.callLater(max(at - self.now, 0), self.gate.enter, trip)
-        return self
+    @property
+    def refusals(self):
+        return [ending for ending in self.endings if isinstance(ending.error, Throttled)]
+
+    def send(self, page, key="a", *, tries=0, priority=0, at=0.0, is_direct=False):
+        meta = {"page": page, "retry_times": tries, "is_direct": is_direct}
+        request = Request(f"http://{key}/{page}", priority=priority, meta=meta)
+        return self.at(at, self.engine.download if is_direct else self.engine.crawl, request)
 
     def send_many(self, count, key="a"):
         for page in range(count):
             self.send(page, key)
         return self
 
+    def at(self, moment, function, *args):
+        self.clock.callLater(max(moment - self.now, 0), function, *args)
+        return self
+
     def run(self):
-        while calls := self.clock.getDelayedCalls():
-            self.clock.advance(max(calls[0].getTime() - self.clock.seconds(), 0))
+        with _without_asyncio():
+            while calls := self.clock.getDelayedCalls():
+                self.clock.advance(max(calls[0].getTime() - self.clock.seconds(), 0))
         return self
 
     def _in_turn(self, outcomes):
         return lambda _: outcomes[min(len(self.flights), len(outcomes)) - 1]
 
-    def _decided(self, trip, page):
-        if isinstance(error := trip.outcome, Throttled):
-            self.refusals.append(SimpleNamespace(page=page, at=self.now, error=error))
-            return
-        flight = Flight(trip.route.key, page, trip.tries, self.now)
+    async def _transfer(self, request):
+        meta, key = request.meta, request.url.split("/")[2]
+        flight = Flight(key, meta["page"], meta.get("retry_times", 0), self.now, meta["is_direct"])
         self.flights.append(flight)
         flight.outcome = outcome = self._behave(flight)
-        trip.took = outcome.took
-        page_id = meta.page_id(trip.request)
-        self.clock.callLater(outcome.took, self.gate.settle, trip, self._read(outcome), page_id)
-
-    def _read(self, outcome):
+        await deferLater(self.clock, outcome.took)
         if outcome.status == TIMEOUT:
-            return Reading(Kind.FAILED)
-        hints = NO_HINTS
-        if outcome.retry_after is not None or outcome.quota:
-            hints = Hints(outcome.retry_after, (Quota(*outcome.quota),) if outcome.quota else ())
-        return read(outcome.status, hints, self.config.overload_codes, self.config.retry_codes)
+            raise TimeoutError
+        headers = {} if outcome.retry_after is None else {"Retry-After": str(outcome.retry_after)}
+        if outcome.quota:
+            names = "X-RateLimit-Remaining", "X-RateLimit-Reset-After"
+            headers.update(zip(names, map(str, outcome.quota), strict=True))
+        return Response(request.url, status=outcome.status, headers=headers)
+
+    def _ended(self, request, result):
+        error = result if isinstance(result, Exception) else None
+        status = 0 if error else result.status
+        page = request.meta["page"]
+        self.endings.append(SimpleNamespace(page=page, at=self.now, error=error, status=status))

@@ -14,7 +14,8 @@ from pathlib import Path
 
 from scrapy import Request, Spider
 
-from scrapy_polite import meta
+from scrapy_polite._scrapy.components import replace_start
+from scrapy_polite.config import meta
 from scrapy_polite.errors import FormatError, SettingError
 from scrapy_polite.reporting import paths
 from scrapy_polite.reporting.failures import file
@@ -23,7 +24,7 @@ from scrapy_polite.reporting.text import counted, printable
 
 logger = logging.getLogger("scrapy_polite")
 
-MOST_NAMED = 10
+MAX_NAMED = 10
 
 
 class Replay:
@@ -44,7 +45,7 @@ class Replay:
                 paths.replace(path, self._old, file.MODE)
         except OSError as error:
             raise SettingError(f"POLITE_REPLAY_FILE: cannot use {path}: {error.strerror}") from None
-        spider.start = self._start  # type: ignore[method-assign]
+        replace_start(spider, self._start)
 
     def confirm(self) -> None:
         """Each request so far has been answered, saved in a queue or written down again."""
@@ -62,7 +63,8 @@ class Replay:
         self._requests.reverse()
         while self._requests:
             request, numbers = self._requests.pop()
-            yield meta.copy_to_requeue(request)  # a saved dupefilter has seen it
+            # As a copy, since a saved dupefilter has seen it.
+            yield meta.copy_to_requeue(request, has_passed=False)
             self._handed.update(numbers)
 
     def _read(self, spider: Spider) -> None:
@@ -96,12 +98,12 @@ class Replay:
         self._warn(skipped, left_out)
 
     def _warn(self, skipped: list[tuple[int, str]], left_out: Counter[str]) -> None:
-        for number, why in skipped[:MOST_NAMED]:
+        for number, why in skipped[:MAX_NAMED]:
             logger.warning("Line %d of %s is not replayed: %s", number, self._path, printable(why))
-        if len(skipped) > MOST_NAMED:
-            logger.warning("%d more lines are not replayed", len(skipped) - MOST_NAMED)
+        if len(skipped) > MAX_NAMED:
+            logger.warning("%d more lines are not replayed", len(skipped) - MAX_NAMED)
         if left_out:
-            names = (f"{printable(n)} ({count})" for n, count in left_out.most_common(MOST_NAMED))
+            names = (f"{printable(n)} ({count})" for n, count in left_out.most_common(MAX_NAMED))
             logger.warning("Replayed requests lack what was not saved: %s", ", ".join(names))
 
 

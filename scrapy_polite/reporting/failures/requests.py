@@ -10,8 +10,8 @@ from scrapy import Request, Spider
 from scrapy.http import Headers
 from scrapy.utils.httpobj import urlparse_cached
 
-from scrapy_polite import meta
-from scrapy_polite._scrapy import PRIVATE_META, has_own_proxy
+from scrapy_polite._scrapy.components import PRIVATE_META, has_own_proxy
+from scrapy_polite.config import meta
 from scrapy_polite.reporting.failures import values
 from scrapy_polite.reporting.failures.values import Encoder, Unsavable
 
@@ -19,7 +19,7 @@ from scrapy_polite.reporting.failures.values import Encoder, Unsavable
 _SPENT_META = frozenset(
     {
         *("retry_times", "redirect_times", "redirect_ttl", "download_latency", "is_start_request"),
-        *("cached_response", "cache_timestamp", *PRIVATE_META),
+        *PRIVATE_META,
         meta.DELAY,
     }
 )

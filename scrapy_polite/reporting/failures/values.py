@@ -23,7 +23,7 @@ from itemadapter import ItemAdapter
 
 from scrapy_polite.reporting.text import without_logins
 
-MOST_DEPTH = 40
+MAX_DEPTH = 40
 # A bare "key", or a "page_token", is more often a cursor than a secret.
 _SECRET_NAME = re.compile(
     r"(?:^|[\W_])(?:pass|pwd|auth|jwt|cookies?|(?:http|ftp|proxy)_?(?:user|username|login))$"
@@ -71,7 +71,7 @@ class Encoder:
 
     def encode(self, place: str, value: Any, depth: int = 0) -> Any:
         kind = type(value)
-        if depth > MOST_DEPTH:
+        if depth > MAX_DEPTH:
             raise Unsavable("it is nested too deeply, or holds itself")
         if value is None or kind in (bool, int) or (kind is float and isfinite(value)):
             return value

@@ -12,12 +12,12 @@ from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from scrapy_polite.reporting.report.timeline import Bucket, Timeline, join
+from scrapy_polite.reporting.timeline import Bucket, Timeline, join
 
 BLUE, INK, RED, AMBER, GREY = "#2563a8", "#1f2933", "#c0392b", "#f6dfb2", "#66717e"
 # With fewer requests in a step, the chart would show only how they happened to fall.
-LEAST_PER_STEP = 10
-LEAST_STEPS, MOST_STEPS = 8, 120
+MIN_PER_STEP = 10
+MIN_STEPS, MAX_STEPS = 8, 120
 
 
 def draw(timeline: Timeline, max_load: float | None, crawl_began: float) -> bytes:
@@ -76,15 +76,15 @@ def draw(timeline: Timeline, max_load: float | None, crawl_began: float) -> byte
 
 def _steps(timeline: Timeline) -> list[Bucket]:
     buckets = timeline.buckets
-    shortest = (buckets[-1].end - buckets[0].start) / MOST_STEPS
-    fewest = min(LEAST_PER_STEP, timeline.requests / LEAST_STEPS)
+    shortest = (buckets[-1].end - buckets[0].start) / MAX_STEPS
+    fewest = min(MIN_PER_STEP, timeline.requests / MIN_STEPS)
 
     def is_thin(step: Bucket) -> bool:
         return step.is_hold or step.requests < fewest or step.length < shortest
 
     steps = join(buckets, lambda a, b: a.is_hold == b.is_hold and is_thin(a))
     steps = join(steps, lambda a, b: a.is_hold == b.is_hold and is_thin(b))
-    if len(steps) > MOST_STEPS / 2 and sum(step.held > 0 for step in steps) > MOST_STEPS / 4:
+    if len(steps) > MAX_STEPS / 2 and sum(step.held > 0 for step in steps) > MAX_STEPS / 4:
         # So many holds would turn the line into a solid block.
         steps = join(steps, lambda a, b: max(a.length, b.length) < 2 * shortest)
     return steps

@@ -5,23 +5,21 @@ from __future__ import annotations
 from base64 import b64encode
 from datetime import datetime, timezone
 from importlib.resources import files
-from typing import TYPE_CHECKING
 
 from jinja2 import Environment, StrictUndefined
 
+from scrapy_polite.config import Config
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import Pace
+from scrapy_polite.reporting.journal import Journal
 from scrapy_polite.reporting.report import charts
 from scrapy_polite.reporting.tally import Tally
 from scrapy_polite.reporting.text import duration, printable, rate
 
-if TYPE_CHECKING:
-    from scrapy_polite.runtime import Runtime
-
 ROWS = 30
 CHARTS = 6
 # Fewer make no rate: a lone request would be drawn as a load of 100%.
-LEAST_CHARTED = 5
+MIN_CHARTED = 5
 # A site's owner has not read our docs.
 _LIMITS = {
     "load": "the site's response time",
@@ -31,13 +29,15 @@ _LIMITS = {
 }
 
 
-def render(runtime: Runtime, began: float, ended: float, reason: str) -> str:
-    tallies, timelines = runtime.journal.tallies, runtime.journal.timelines
+def render(
+    config: Config, journal: Journal, began: float, ended: float, facts: dict[str, object]
+) -> str:
+    tallies, timelines = journal.tallies, journal.timelines
     assert timelines is not None
     sections = []
     for key in [key for key in tallies.busiest(ROWS) if key in timelines][:CHARTS]:
-        rule, tally = runtime.config.keys.terms(key).rule, tallies[key]
-        if timelines[key].requests >= LEAST_CHARTED:
+        rule, tally = config.keys.terms(key).rule, tallies[key]
+        if timelines[key].requests >= MIN_CHARTED:
             chart = b64encode(charts.draw(timelines[key], rule.max_load, began)).decode()
             sections.append({"key": key, "tally": tally, "rule": _promise(rule), "chart": chart})
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
@@ -45,16 +45,11 @@ def render(runtime: Runtime, began: float, ended: float, reason: str) -> str:
         duration=duration, printable=printable, limit=_limit, load=_load, number="{:,}".format
     )
     template = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    spider = runtime.crawler.spider
     return environment.from_string(template).render(
-        spider=spider.name if spider else "",
-        agent=runtime.crawler.settings["USER_AGENT"],
+        facts,
         began=_utc(began),
         ended=_utc(ended),
         lasted=ended - began,
-        reason=reason,
-        has_throttle=runtime.store is not None,
-        is_shared=bool(runtime.store and runtime.store.is_shared),
         total=tallies.total(),
         rows=[(key, tallies[key]) for key in tallies.that_mattered(ROWS)],
         how_many=tallies.how_many().replace("key", "site"),

@@ -6,17 +6,17 @@ import logging
 import threading
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from scrapy.crawler import Crawler
 from scrapy.utils.defer import maybe_deferred_to_future
 from twisted.internet.defer import Deferred
 
-from scrapy_polite.clock import loop_caller
+from scrapy_polite._util.clock import Clock, loop_caller
+from scrapy_polite.config import Config
 from scrapy_polite.errors import SettingError
 from scrapy_polite.reporting import paths
-
-if TYPE_CHECKING:
-    from scrapy_polite.runtime import Runtime
+from scrapy_polite.reporting.census import SnapshotSource
+from scrapy_polite.reporting.journal import Journal
 
 logger = logging.getLogger("scrapy_polite")
 
@@ -25,7 +25,11 @@ _drawing = threading.Lock()
 
 
 class Report:
-    def __init__(self, path: Path, runtime: Runtime) -> None:
+    """The HTML page of one crawl. The reporter builds it if POLITE_REPORT_FILE is set."""
+
+    def __init__(
+        self, path: Path, crawler: Crawler, config: Config, clock: Clock, journal: Journal
+    ) -> None:
         if not (find_spec("jinja2") and find_spec("matplotlib")):
             raise SettingError(
                 "POLITE_REPORT_FILE needs the report extra: install scrapy-polite[report]"
@@ -33,17 +37,28 @@ class Report:
         paths.prepare_to_write("POLITE_REPORT_FILE", path)
         self.path = path
         self.is_written = False
-        self._runtime = runtime
-        self._began = runtime.clock.seconds()
+        self._crawler = crawler
+        self._config = config
+        self._clock = clock
+        self._journal = journal
+        self._began = clock.seconds()
 
-    async def write(self, reason: str) -> None:
+    async def write(self, reason: str, source: SnapshotSource | None) -> None:
         done, call_on_loop = Deferred[None](), loop_caller()
-        ended = self._runtime.clock.seconds()
+        spider = self._crawler.spider
+        facts = {
+            "spider": spider.name if spider else "",
+            "agent": self._crawler.settings["USER_AGENT"],
+            "reason": reason,
+            "has_throttle": bool(source and source.has_throttle),
+            "is_shared": bool(source and source.is_store_shared),
+        }
+        ended = self._clock.seconds()
 
         def work() -> None:
             try:
                 with _drawing:
-                    self._write(ended, reason)
+                    self._write(ended, facts)
             except Exception:
                 logger.exception("The report could not be written to %s", self.path)
             finally:
@@ -52,12 +67,16 @@ class Report:
         threading.Thread(target=work, name="scrapy-polite-report", daemon=True).start()
         await maybe_deferred_to_future(done)
 
-    def _write(self, ended: float, reason: str) -> None:
-        # At Scrapy's default level it would log a line for every font on the machine.
-        if not (noisy := logging.getLogger("matplotlib")).level:
-            noisy.setLevel(logging.WARNING)
-        from scrapy_polite.reporting.report.page import render
+    def _write(self, ended: float, facts: dict[str, object]) -> None:
+        # At Scrapy's default level, matplotlib would log a line for every font on the machine.
+        noisy = logging.getLogger("matplotlib")
+        level = noisy.level
+        noisy.setLevel(level or logging.WARNING)
+        try:
+            from scrapy_polite.reporting.report.page import render
 
-        page = render(self._runtime, self._began, ended, reason)
+            page = render(self._config, self._journal, self._began, ended, facts)
+        finally:
+            noisy.setLevel(level)
         paths.replace(self.path, page.encode(errors="replace"))
         self.is_written = True

@@ -1,0 +1,70 @@
+"""What we patch or read in Scrapy's other components: middlewares, the spider and the log."""
+
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Container
+from inspect import signature
+from typing import Any
+
+from scrapy import Request, Spider
+from scrapy.crawler import Crawler
+from scrapy.downloadermiddlewares.retry import get_retry_request
+from scrapy.http import Response
+from scrapy.utils.httpobj import urlparse_cached
+from twisted.internet.defer import Deferred
+
+HAS_GIVE_UP_LOG_LEVEL = "give_up_log_level" in signature(get_retry_request).parameters
+
+# Meta keys in which Scrapy's middlewares keep notes on one pass through the downloader.
+CACHED_RESPONSE = "cached_response"
+PRIVATE_META = ("_dont_cache", "_auth_proxy", "_scheme_proxy", CACHED_RESPONSE, "cache_timestamp")
+
+
+def has_own_proxy(request: Request) -> bool:
+    """Whether the user chose the proxy, rather than Scrapy taking it from the environment."""
+    return "proxy" in request.meta and "_scheme_proxy" not in request.meta
+
+
+class RobotsParsers:
+    """Scrapy's table of robots.txt files, and the place where pages wait for one."""
+
+    def __init__(self, middleware: Any, wait: Callable[[Request], Awaitable[Any]]) -> None:
+        self._parsers: dict[str, Any] = middleware._parsers
+        self.get: Callable[[Request], Awaitable[Any]] = middleware.robot_parser
+        middleware.robot_parser = wait
+
+    def underway(self) -> list[str]:
+        """The netlocs whose robots.txt is on its way."""
+        return [netloc for netloc, found in self._parsers.items() if isinstance(found, Deferred)]
+
+    def has(self, request: Request) -> bool:
+        return urlparse_cached(request).netloc in self._parsers
+
+    def forget(self, request: Request) -> None:
+        self._parsers.pop(urlparse_cached(request).netloc, None)
+
+
+def hide_cache_entries(cache: Any, is_hidden: Callable[[Request, Response], bool]) -> None:
+    """Make the HTTP cache miss where *is_hidden* says so."""
+    retrieve = cache.storage.retrieve_response
+
+    def retrieve_unless_hidden(spider: Spider, request: Request) -> Response | None:
+        entry: Response | None = retrieve(spider, request)
+        return None if entry is None or is_hidden(request, entry) else entry
+
+    cache.storage.retrieve_response = retrieve_unless_hidden
+
+
+def replace_start(spider: Spider, start: Callable[[], AsyncIterator[Request]]) -> None:
+    spider.start = start  # type: ignore[method-assign]
+
+
+def suppress_download_errors(crawler: Crawler, errors: Container[BaseException]) -> None:
+    """Scrapy logs a traceback for each failed request that has no errback. Leave out *errors*."""
+    formatter: Any = crawler.logformatter
+    describe = formatter.download_error
+
+    def describe_unless_suppressed(failure: Any, *args: Any, **kwargs: Any) -> Any:
+        line = describe(failure, *args, **kwargs)
+        return {**line, "level": logging.NOTSET} if failure.value in errors else line
+
+    formatter.download_error = describe_unless_suppressed

@@ -1,0 +1,264 @@
+"""Our hooks in a running engine, and the private state that we read there."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial, wraps
+from math import inf
+from operator import attrgetter
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary, WeakSet
+
+import scrapy
+from scrapy import Request
+from scrapy.crawler import Crawler
+from scrapy.downloadermiddlewares.robotstxt import RobotsTxtMiddleware
+from scrapy.http import Response
+from scrapy.utils.deprecate import argument_is_required
+
+from scrapy_polite._util.guard import Guard
+
+Send = Callable[[Request], Coroutine[Any, Any, Response]]
+Hook = Callable[[Request], Any]
+
+# Without any one of these a promise would be broken, so the crawl does not start.
+_REQUIRED = (
+    "_process_start_next",
+    "_slot.close",
+    "_slot.nextcall.schedule",
+    "_slot.remove_request",
+    "_slot.scheduler.next_request",
+    "_start",
+    "downloader.active",
+    "downloader.handlers.download_request_async",
+    "downloader.middleware.download_async",
+    "downloader.middleware.methods",
+    "downloader.middleware.middlewares",
+    "downloader.total_concurrency",
+    "scraper.slot.active",
+    "scraper.slot.is_idle",
+)
+
+
+class UnsupportedScrapy(RuntimeError):
+    def __init__(self, missing: str) -> None:
+        super().__init__(
+            f"scrapy-polite needs {missing}, which Scrapy {scrapy.__version__} lacks here. "
+            "Nothing is sent, rather than crawling unthrottled. Upgrade scrapy-polite, or use "
+            "an earlier Scrapy with its own engine and downloader."
+        )
+
+
+class Listener(Protocol):
+    """What the hooks call. `crawl.Crawl` implements each method, and explains it."""
+
+    def is_full(self) -> bool: ...
+    def is_backlogged(self) -> bool: ...
+    def shelved(self) -> int: ...
+    def entered(self, request: Request, is_scheduled: bool) -> None: ...
+    def transfer(self, request: Request, send: Send) -> Awaitable[Response]: ...
+    def downloaded(self, request: Request, result: Response | Request | Exception) -> None: ...
+    def left(self, request: Request) -> None: ...
+    def done(self, request: Request) -> None: ...
+    def closing_began(self) -> None: ...
+    def closing_drained(self) -> None: ...
+
+
+class _Active(set[Request]):
+    """The downloader's set of requests. Every request is added and removed, whatever its route."""
+
+    on_add: Callable[[Request], object]
+    on_remove: Callable[[Request], object]
+
+    def add(self, request: Request) -> None:
+        super().add(request)
+        self.on_add(request)
+
+    def remove(self, request: Request) -> None:
+        super().remove(request)
+        self.on_remove(request)
+
+
+class Engine:
+    """Scrapy's engine as `crawl/` sees it. Building it patches nothing: `install` does that."""
+
+    def __init__(self, crawler: Crawler) -> None:
+        engine: Any = crawler.engine
+        _require(engine, "ExecutionEngine", *_REQUIRED)
+        self.middlewares: tuple[Any, ...] = tuple(engine.downloader.middleware.middlewares)
+        if robots := self.middleware(RobotsTxtMiddleware):
+            _require(robots, "RobotsTxtMiddleware", "_parsers", "robot_parser")
+        self._engine = engine
+        self._slot = engine._slot
+        self._downloader = engine.downloader
+        self._handed_out: set[Request] = set()  # by the scheduler, and not yet in the downloader
+        self._interrupted: WeakSet[Request] = WeakSet()
+        # Weak, since a scheduler that serializes a request hands out another object for it.
+        self._queued: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
+        self.scheduler: Any = self._slot.scheduler
+        self.schedule: Callable[[Request], None] = engine.crawl
+        self.wake: Callable[[], None] = self._slot.nextcall.schedule
+
+    def install(self, listener: Listener, guard: Guard) -> None:
+        """Put the hooks in. An exception in *listener* goes to *guard*, and Scrapy carries on."""
+        self._hook_scheduling(listener, guard)
+        self._hook_downloader(listener, guard)
+        self._hook_endings(listener, guard)
+
+    def concurrency(self) -> float:
+        return self._downloader.total_concurrency or inf
+
+    def is_braking(self) -> bool:
+        """Whether Scrapy itself would start no scheduled request, however many places are free."""
+        return bool(self._engine.paused or self._engine.scraper.slot.needs_backout())
+
+    def in_scraper(self) -> set[Request]:
+        """The requests whose callback, errback or items are being worked on."""
+        return set(self._engine.scraper.slot.active)
+
+    def middleware(self, kind: type) -> Any:
+        return next((found for found in self.middlewares if isinstance(found, kind)), None)
+
+    def request_hook(self, middleware: Any) -> Hook:
+        """The middleware's process_request, with or without a spider argument as it needs."""
+        method = middleware.process_request
+        if argument_is_required(method, "spider"):
+            return lambda request: method(request=request, spider=self._engine.spider)
+        return lambda request: method(request=request)
+
+    def replace_request_hook(self, middleware: Any, hook: Hook) -> None:
+        """Have Scrapy call *hook* in place of the middleware's process_request."""
+        methods, original = self._downloader.middleware.methods, middleware.process_request
+        renamed = wraps(original)(partial(hook))  # Scrapy's messages name the method
+        # A new deque, since a request may be on its way through the old one.
+        methods["process_request"] = deque(
+            renamed if method == original else method for method in methods["process_request"]
+        )
+
+    def distinct(self, request: Request) -> Request:
+        """A spider may yield one object twice, and requests are tracked by identity."""
+        return request.copy() if request in self._downloader.active else request
+
+    def stop_silent_resends(self) -> None:
+        """If a connection drops, Twisted and aiohttp send a GET again at once, below the gate."""
+        get_handler = getattr(self._downloader.handlers, "_get_handler", lambda _: None)
+        for handler in map(get_handler, ("http", "https")):
+            for part, flag in (("_pool", "retryAutomatically"), ("_session", "_retry_connection")):
+                if hasattr(client := getattr(handler, part, None), flag):
+                    setattr(client, flag, False)
+
+    def track_queue(self) -> None:
+        """Make `queued` work: no scheduler can list its requests."""
+        enqueue_request = self.scheduler.enqueue_request
+
+        def enqueue_and_track(request: Request) -> bool:
+            if is_queued := bool(enqueue_request(request)):
+                self._queued[request] = self._queued.get(request, 0) + 1
+            return is_queued
+
+        self.scheduler.enqueue_request = enqueue_and_track
+
+    def queued(self) -> list[Request]:
+        return [request for request, count in self._queued.items() for _ in range(count)]
+
+    def queue_length(self, *, in_memory_only: bool = False) -> int:
+        queue = getattr(self.scheduler, "mqs", None) if in_memory_only else self.scheduler
+        return len(queue) if hasattr(queue, "__len__") else 0  # type: ignore[arg-type]
+
+    def _hook_scheduling(self, listener: Listener, guard: Guard) -> None:
+        engine, downloader = self._engine, self._downloader
+        next_request, is_idle = self.scheduler.next_request, engine.spider_is_idle
+        needs_backout, read_start = downloader.needs_backout, engine._process_start_next
+        is_backlogged = guard.wrap(listener.is_backlogged)
+
+        def hand_out() -> Request | None:
+            request: Request | None = next_request()
+            if request is not None:
+                if self._queued and (count := self._queued.pop(request, 0)) > 1:
+                    self._queued[request] = count - 1
+                self._handed_out.add(request := self.distinct(request))
+            return request
+
+        def is_idle_but_for_shelved() -> bool:
+            if not (shelved := listener.shelved()):
+                return bool(is_idle())
+            return (
+                len(downloader.active) == shelved
+                and engine._start is None
+                and engine.scraper.slot.is_idle()
+                and (listener.is_full() or not self.scheduler.has_pending_requests())
+            )
+
+        async def read_start_and_yield() -> None:
+            await read_start()
+            # While it needs to back out, the engine reads start() without letting the loop run.
+            # A backlog can last for the whole crawl, so the loop gets its turn here.
+            if is_backlogged() and not self._slot.closing:
+                self.wake()
+                await self._slot.nextcall.wait()
+
+        self.scheduler.next_request = hand_out
+        engine.spider_is_idle = is_idle_but_for_shelved
+        engine._process_start_next = read_start_and_yield
+        downloader.needs_backout = lambda: bool(
+            (needs_backout() and listener.is_full()) or is_backlogged()
+        )
+
+    def _hook_downloader(self, listener: Listener, guard: Guard) -> None:
+        downloader, downloaded = self._downloader, guard.wrap(listener.downloaded)
+        manager, handlers = downloader.middleware, downloader.handlers
+        download, send = manager.download_async, handlers.download_request_async
+
+        def entered(request: Request) -> None:
+            is_scheduled = request in self._handed_out
+            self._handed_out.discard(request)
+            listener.entered(request, is_scheduled)
+
+        async def download_and_tell(to_slot: Send, request: Request) -> Any:
+            try:
+                result = await download(to_slot, request)
+            except asyncio.CancelledError:
+                self._interrupted.add(request)
+                raise
+            except Exception as error:
+                downloaded(request, error)
+                raise
+            downloaded(request, result)
+            return result
+
+        under_way, active = downloader.active, _Active()
+        active.on_add, active.on_remove = guard.wrap(entered), guard.wrap(listener.left)
+        downloader.active = active
+        for request in under_way:  # a pipeline can download before the spider has opened
+            active.add(request)
+        manager.download_async = download_and_tell
+        handlers.download_request_async = partial(listener.transfer, send=send)
+
+    def _hook_endings(self, listener: Listener, guard: Guard) -> None:
+        remove_request, close = self._slot.remove_request, self._slot.close
+        done = guard.wrap(listener.done)
+
+        def tell_and_remove(request: Request) -> None:
+            # With no reactor, a second Ctrl-C cancels every task. Those requests are not done.
+            if not (self._interrupted and request in self._interrupted):
+                done(request)
+            remove_request(request)
+
+        async def end_waits_and_close() -> None:
+            """No signal says that closing has begun, but every way to close passes here."""
+            guard.wrap(listener.closing_began)()
+            await close()
+            guard.wrap(listener.closing_drained)()
+
+        self._slot.remove_request = tell_and_remove
+        self._slot.close = end_waits_and_close
+
+
+def _require(owner: object, owner_name: str, *paths: str) -> None:
+    for path in paths:
+        try:
+            attrgetter(path)(owner)
+        except AttributeError:
+            raise UnsupportedScrapy(f"{owner_name}.{path}") from None

@@ -1,0 +1,88 @@
+"""Time and timers that work on the asyncio reactor, the default reactor and with no reactor."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any, Protocol, cast
+
+from scrapy.utils.asyncio import call_later, is_asyncio_available
+from twisted.internet.defer import Deferred
+from twisted.internet.interfaces import IReactorFromThreads, IReactorTime
+from twisted.internet.task import deferLater
+
+from scrapy_polite._util.guard import Guard
+
+
+class Timer(Protocol):
+    def cancel(self) -> None: ...
+
+
+class Clock(Protocol):
+    """The part of Twisted's ``IReactorTime`` that we use, so its virtual clock fits too."""
+
+    def seconds(self) -> float: ...
+
+    def callLater(self, delay: float, callable: Callable[..., Any], *args: Any) -> Timer: ...
+
+
+class LoopClock:
+    """Reads as epoch seconds, but does not jump when the machine's clock is set."""
+
+    def __init__(self, guard: Guard | None = None) -> None:
+        self._epoch = time.time() - time.monotonic()
+        self.guard = guard
+
+    def seconds(self) -> float:
+        return self._epoch + time.monotonic()
+
+    def callLater(self, delay: float, callable: Callable[..., Any], *args: Any) -> Timer:
+        return call_later(delay, guarded(self, callable), *args)
+
+
+class Alarm:
+    """At most one pending call of a function."""
+
+    __slots__ = ("_at", "_clock", "_function", "_timer")
+
+    def __init__(self, clock: Clock, function: Callable[[], object]) -> None:
+        self._clock = clock
+        self._function = function
+        self._timer: Timer | None = None
+        self._at = 0.0
+
+    def ring_within(self, seconds: float) -> None:
+        at = self._clock.seconds() + seconds
+        if self._timer is None or at < self._at:
+            self.cancel()
+            self._at = at
+            self._timer = self._clock.callLater(max(seconds, 0), self._ring)
+
+    def cancel(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def _ring(self) -> None:
+        self._timer = None
+        self._function()
+
+
+def guarded(clock: Clock, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, with the guard of a real clock around it. A virtual clock has none."""
+    guard: Guard | None = getattr(clock, "guard", None)
+    return guard.wrap(function) if guard else function
+
+
+def after(clock: Clock, seconds: float) -> Deferred[None]:
+    return deferLater(cast(IReactorTime, clock), seconds)
+
+
+def loop_caller() -> Callable[..., object]:
+    """A function with which another thread can have a call made on the running loop."""
+    if is_asyncio_available():
+        return asyncio.get_event_loop().call_soon_threadsafe
+    from twisted.internet import reactor
+
+    return cast(IReactorFromThreads, reactor).callFromThread

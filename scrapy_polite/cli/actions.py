@@ -1,0 +1,124 @@
+"""What each action of ``scrapy polite`` does."""
+
+from __future__ import annotations
+
+import json
+import sys
+from argparse import Namespace
+from contextlib import closing
+from pathlib import Path
+from time import sleep, time
+from urllib.parse import urlsplit
+
+from scrapy.settings import Settings
+from scrapy.spiderloader import get_spider_loader
+
+from scrapy_polite.cli import status
+from scrapy_polite.cli.explain import explain
+from scrapy_polite.config import Config, meta, values
+from scrapy_polite.errors import SettingError
+from scrapy_polite.handle import Throttle
+from scrapy_polite.reporting.text import duration, printable, time_in
+from scrapy_polite.stores import open_backend
+from scrapy_polite.stores.swapping import Backend
+
+WATCH_EVERY = 2.0
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+_SQLITE = "sqlite:///"
+
+
+class Actions:
+    def __init__(self, settings: Settings, options: Namespace) -> None:
+        self._named_key: str | None = None
+        if options.spider:
+            try:
+                spider = get_spider_loader(settings).load(options.spider)
+            except KeyError:
+                raise SettingError(f"There is no spider {options.spider!r} here") from None
+            spider.update_settings(settings)
+            named = getattr(spider, meta.KEY, None)
+            self._named_key = named if isinstance(named, str) else None
+        self._settings = settings
+        self._options = options
+        self._config = Config.from_settings(settings)
+
+    def status(self, key: str | None = None) -> None:
+        key = None if key is None else self._key_of(key)
+        with closing(self._open_store()) as backend:
+            while self._options.watch:
+                try:
+                    text = self._status(backend, key)
+                except ConnectionError as error:
+                    print(f"The store is unreachable: {error}", file=sys.stderr)
+                else:
+                    clears = sys.stdout.isatty() and not self._options.json
+                    _say(_CLEAR_SCREEN * clears + text)
+                sleep(WATCH_EVERY)
+            _say(self._status(backend, key))
+
+    def hold(self, key: str, seconds: str) -> None:
+        length = values.seconds("SECONDS", seconds)
+        key = self._key_of(key)
+        is_known = self._is_known(key)
+        with Throttle.from_settings(self._settings, key) as throttle:
+            throttle.hold(length)
+            left = max((throttle.will_pause_till() or 0) - time(), length)
+        _say(f"{printable(key)} is held for {duration(left)}, until {time_in(left)}.")
+        if not is_known:
+            _say("The store had not seen this key. `scrapy polite explain URL` gives a URL's key.")
+
+    def forget(self, key: str) -> None:
+        key = self._key_of(key)
+        if not self._is_known(key):
+            raise SettingError(f"The store has no key {printable(key)}, so nothing was forgotten.")
+        with Throttle.from_settings(self._settings, key) as throttle:
+            throttle.forget()
+        _say(f"Forgot the hold, quota, lockouts, outage and learned rate of {printable(key)}.")
+
+    def explain(self, url: str) -> None:
+        if url.lower().startswith(("file:", "data:")):
+            _say("file: and data: URLs are not throttled.")
+        else:
+            _say(explain(self._config, _host_of(url), self._named_key))
+
+    def _status(self, backend: Backend, key: str | None) -> str:
+        found = status.read(self._settings, self._config, backend, key)
+        return json.dumps(found) if self._options.json else status.describe(found, key)
+
+    def _key_of(self, text: str) -> str:
+        return self._config.keys.key_of(_host_of(text) if "://" in text else text)
+
+    def _is_known(self, key: str) -> bool:
+        with closing(self._open_store()) as backend:
+            return key in backend.keys()  # noqa: SIM118
+
+    def _open_store(self) -> Backend:
+        url = self._config.store or ""
+        path = Path(url.removeprefix(_SQLITE)).expanduser()
+        # Opening would make the file, and a wrong path would then look like a quiet crawl.
+        if url.startswith(_SQLITE) and not path.exists():
+            raise SettingError(f"POLITE_STORE: no crawl has made {path.absolute()} yet")
+        if (backend := open_backend(self._settings, self._config)) is None:
+            raise SettingError(
+                "The store is memory, which only its own crawl can see. Give the crawl and this "
+                "command the same POLITE_STORE, such as -s POLITE_STORE=sqlite:///polite.db or "
+                "-s POLITE_STORE=redis://HOST:PORT/DB"
+            )
+        return backend
+
+
+def _host_of(url: str) -> str:
+    try:
+        host = urlsplit(url if "://" in url else f"//{url}").hostname
+        if host and not host.isascii():
+            host = host.encode("idna").decode()
+    except ValueError:
+        host = None
+    if not host:
+        raise SettingError(f"{printable(url)} is not a URL with a host")
+    return host
+
+
+def _say(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)

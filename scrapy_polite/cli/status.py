@@ -1,0 +1,136 @@
+"""Reads what a shared store knows of each key, as plain data and as a table."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
+
+from scrapy.settings import BaseSettings
+
+from scrapy_polite.config import Config
+from scrapy_polite.policy import turns
+from scrapy_polite.policy.rule import Rule
+from scrapy_polite.policy.state import KeyState
+from scrapy_polite.reporting.board import read_posts
+from scrapy_polite.reporting.text import (
+    cause_of,
+    counted,
+    duration,
+    printable,
+    rate,
+    table,
+    time_in,
+)
+from scrapy_polite.stores.swapping import Backend, Swapper
+
+FORMAT = 1
+KEYS_PER_READ = 250
+MAX_ROWS = 40
+MAX_EXITS = 2
+
+
+def read(
+    settings: BaseSettings, config: Config, backend: Backend, key: str | None
+) -> dict[str, Any]:
+    posts = read_posts(settings, config)
+    waiting: Counter[str] = sum((Counter(post.waiting) for post in posts), Counter())
+    keys = [name for name in {*backend.keys(), *waiting} if key in (None, name)]
+    if backend.name.startswith("redis"):
+        waiting.update(_queued_in_redis(settings, config, keys))
+    is_whole = bool(posts) and all(post.is_whole for post in posts)
+    rows = []
+    for start in range(0, len(keys), KEYS_PER_READ):
+        batch = keys[start : start + KEYS_PER_READ]
+        # A new Swapper remembers nothing, so it never writes back a state that has expired.
+        states, now = Swapper(backend).apply([(batch, lambda found, at: (found, (found, at)))])[0]
+        for name, state in zip(batch, states, strict=True):
+            row = _row(name, config.keys.terms(name).rule, state, now)
+            queue = waiting[name] if is_whole or waiting[name] else None
+            rows.append({**row, "queue": queue, "queue_is_exact": is_whole})
+    rows.sort(key=lambda r: (not r["hold"], not r["locked_exits"], -(r["queue"] or 0), r["key"]))
+    return {"format": FORMAT, "store": backend.name, "workers": len(posts), "keys": rows}
+
+
+def describe(status: dict[str, Any], key: str | None) -> str:
+    rows = status["keys"]
+    workers = counted(status["workers"], "running worker")
+    lines = [f"{status['store']} at {time_in(0)}: {counted(len(rows), 'key')}, {workers}"]
+    if not rows:
+        what = "no key yet" if key is None else f"no key {printable(key)}"
+        return f"{lines[0]}\nThe store has {what}."
+    heads = "key", "pace", "limit", "in flight", "queue", "hold", "quota", "locked exits"
+    most_exits = MAX_EXITS if key is None else None
+    lines.append(table([heads, *(_cells(row, most_exits) for row in rows[:MAX_ROWS])], (1, 3, 4)))
+    if len(rows) > MAX_ROWS:
+        lines.append(f"And {counted(len(rows) - MAX_ROWS, 'more key')}. --json lists all.")
+    if not rows[0]["queue_is_exact"]:
+        lines.append(
+            "In queue, ? is unknown and + is at least: not every queue can be seen by key."
+        )
+    return "\n".join(lines)
+
+
+def _queued_in_redis(settings: BaseSettings, config: Config, keys: list[str]) -> dict[str, int]:
+    from scrapy_polite.stores.redis import Connection
+
+    try:
+        from scrapy_polite.frontier.exchange import read_queue_lengths
+    except ImportError:  # a Redis store does not need scrapy-redis
+        return {}
+    url = config.store
+    with closing(Connection.from_url(url) if url else Connection.from_settings(settings)) as link:
+        return read_queue_lengths(link, config.store_prefix, keys)
+
+
+def _row(key: str, rule: Rule, state: KeyState, now: float) -> dict[str, Any]:
+    hold, down_since = state.hold, state.health.down_since
+    give_up = turns.given_up(rule, state, now)
+    pace = max(state.pace, state.spacing)
+    held = {
+        "seconds": round(hold.until - now, 3),
+        "cause": hold.cause,
+        "status": hold.status or None,
+    }
+    return {
+        "key": key,
+        "pace": pace.seconds or None,
+        "limit": pace.cause or None,
+        "in_flight": sum(lane.expires > now for lane in state.lanes),
+        "hold": held if hold.until > now else None,
+        "down_for": None if down_since is None else round(now - down_since, 3),
+        "given_up": give_up.reason if give_up else None,
+        "quota": [
+            {"remaining": window.remaining, "resets_in": round(window.resets_at - now, 3)}
+            for window in state.quota
+            if window.resets_at > now
+        ],
+        "locked_exits": {
+            exit: round(until - now, 3) for exit, until in state.exits.locked(now).items()
+        },
+    }
+
+
+def _cells(row: dict[str, Any], most_exits: int | None) -> Sequence[str]:
+    holds = []
+    if hold := row["hold"]:
+        holds.append(
+            f"{duration(hold['seconds'])} left ({cause_of(hold['cause'], hold['status'])})"
+        )
+    if row["down_for"] is not None:
+        holds.append(f"down for {duration(row['down_for'])}")
+    if row["given_up"]:
+        holds.append(f"given up ({row['given_up']})")
+    quotas = [f"{q['remaining']} left for {duration(q['resets_in'])}" for q in row["quota"]]
+    exits = [f"{printable(exit)} ({duration(left)})" for exit, left in row["locked_exits"].items()]
+    if most_exits and len(exits) > most_exits:
+        exits[most_exits:] = [f"{len(exits) - most_exits} more"]
+    return (
+        printable(row["key"]),
+        rate(row["pace"]) if row["pace"] else "-",
+        printable(row["limit"] or "-"),
+        str(row["in_flight"]),
+        "?" if row["queue"] is None else f"{row['queue']}{'' if row['queue_is_exact'] else '+'}",
+        *(", ".join(parts) or "-" for parts in (holds, quotas, exits)),
+    )

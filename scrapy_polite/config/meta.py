@@ -1,0 +1,85 @@
+"""What we read from a request's meta, and the notes that ride there between two passes.
+
+A note is taken off when the request comes back, so ``meta=response.meta`` passes none on.
+"""
+
+from __future__ import annotations
+
+from zlib import crc32
+
+from scrapy import Request
+
+from scrapy_polite.config import values
+
+KEY, DELAY, BYPASS = "polite_key", "polite_delay", "polite_bypass"
+
+_NOT_BEFORE = "_polite_not_before"  # epoch seconds, so a resume waits only for what is left
+_RESTORE = "_polite_restore"
+_EXIT_FAULTS = "_polite_exit_faults"
+_HAS_PASSED = "_polite_has_passed"
+_NOTES = frozenset({DELAY, _NOT_BEFORE, _RESTORE, _EXIT_FAULTS, _HAS_PASSED})
+
+
+def page_id(request: Request) -> int:
+    return crc32(request.body, crc32(request.url.encode(errors="replace")))
+
+
+def tries(request: Request) -> int:
+    count = request.meta.get("retry_times", 0)
+    return count if isinstance(count, int) else 0
+
+
+def delay_until(request: Request, moment: float) -> None:
+    request.meta[_NOT_BEFORE] = moment
+
+
+def has_delay(request: Request) -> bool:
+    return DELAY in request.meta or _NOT_BEFORE in request.meta
+
+
+def take_delay(request: Request, now: float) -> float:
+    """Return the seconds that the request has yet to wait, and make them the caller's to keep."""
+    if not has_delay(request):
+        return 0.0
+    meta = request.meta
+    asked = values.seconds(f"The meta key {DELAY}", meta.get(DELAY) or 0)
+    meta.pop(DELAY, None)
+    return max(asked, float(meta.pop(_NOT_BEFORE, now)) - now)
+
+
+def copy_to_requeue(
+    request: Request, *, has_passed: bool = True, priority_adjust: int = 0, exit_faults: int = 0
+) -> Request:
+    """A copy that the dupefilter lets through, and that turns back into the original.
+
+    *has_passed* says that the middlewares before ours have already let this request through.
+    """
+    copy = request.replace(dont_filter=True, priority=request.priority + priority_adjust)
+    copy.meta.setdefault(_RESTORE, [request.dont_filter, request.priority])
+    if has_passed:
+        copy.meta[_HAS_PASSED] = True
+    if exit_faults:
+        copy.meta[_EXIT_FAULTS] = exit_faults
+    return copy
+
+
+def has_passed(request: Request) -> bool:
+    return _HAS_PASSED in request.meta
+
+
+def was_deprioritized(request: Request) -> bool:
+    """Whether the request has come back from the end of the queue."""
+    return _RESTORE in request.meta and request.meta[_RESTORE][1] != request.priority
+
+
+def exit_faults(request: Request) -> int:
+    return int(request.meta.get(_EXIT_FAULTS, 0))
+
+
+def take_notes(request: Request) -> None:
+    meta = request.meta
+    if not _NOTES.isdisjoint(meta):
+        if _RESTORE in meta:
+            request.dont_filter, request.priority = meta[_RESTORE]
+        for note in _NOTES:
+            meta.pop(note, None)

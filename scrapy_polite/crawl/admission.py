@@ -1,0 +1,180 @@
+"""The one way by which a request gets leave to go, with the throttle or without it."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from scrapy import Request
+from scrapy.utils.httpobj import urlparse_cached
+
+from scrapy_polite._scrapy.components import has_own_proxy
+from scrapy_polite._scrapy.engine import Engine
+from scrapy_polite._util.clock import Alarm
+from scrapy_polite.config import meta
+from scrapy_polite.config.keys import Route
+from scrapy_polite.crawl.cache import Cache
+from scrapy_polite.crawl.closing import Closing
+from scrapy_polite.crawl.context import Context
+from scrapy_polite.crawl.refresh import Refresher
+from scrapy_polite.crawl.robots import Robots
+from scrapy_polite.crawl.trips import Phase, Trip, Trips
+from scrapy_polite.errors import Throttled
+from scrapy_polite.gate.gate import Gate
+from scrapy_polite.gate.line import Ticket
+from scrapy_polite.policy.state import Pace
+from scrapy_polite.policy.turns import UNREAD_DELAY
+
+# A middleware that keeps a request for longer may be waiting for another request, such as a login.
+DAWDLING_AFTER = 0.05
+# A middleware after the throttle may be fetching the page by its own means, and so needs the lane.
+# But one that takes this long may be waiting for a scheduled request, which needs the lane too.
+MAX_TIME_CLEARED = 5.0
+
+
+class Admission:
+    """Takes a request through its delay, the gate's line and the earlier middlewares again."""
+
+    def __init__(
+        self,
+        context: Context,
+        engine: Engine,
+        trips: Trips,
+        gate: Gate,
+        robots: Robots,
+        closing: Closing,
+        cache: Cache,
+    ) -> None:
+        self._context = context
+        self._clock = context.clock
+        self._trips = trips
+        self._gate = gate
+        self._robots = robots
+        self._closing = closing
+        self._cache = cache
+        self._refresher = Refresher(context, engine)
+        self._dawdler_check = Alarm(self._clock, self._deal_with_dawdlers)
+
+    async def admit(self, trip: Trip) -> Request | None:
+        """Return None when the request may leave, or a middleware's replacement for it.
+
+        Raises Throttled if it cannot be sent.
+        """
+        request = trip.request
+        trip.was_deprioritized = meta.was_deprioritized(request)
+        if error := self._robots.take_error(trip):
+            raise error
+        has_slept = meta.has_delay(request) and await self._sleep(trip)
+        trip.exit_faults = meta.exit_faults(request)
+        meta.take_notes(request)
+        ticket = await self._stand_in_line(trip)
+        self.watch_for_dawdlers()
+        if has_slept or ticket.has_waited:
+            self._trips.move(trip, Phase.REFRESHING)
+            if replacement := await self._refresher.run(request):
+                return meta.copy_to_requeue(replacement)
+            if trip.phase is Phase.ASIDE:
+                await self.readmit(trip)
+            self._trips.move(trip, Phase.CLEARED)
+        return None
+
+    async def readmit(self, trip: Trip) -> None:
+        """Get a new permit for a request that has stood aside. Raises Throttled."""
+        await self._stand_in_line(trip, at_front=True)
+
+    def watch_for_dawdlers(self) -> None:
+        if self._context.throttle:
+            self._dawdler_check.ring_within(DAWDLING_AFTER)
+
+    def close(self) -> None:
+        self._dawdler_check.cancel()
+
+    async def _sleep(self, trip: Trip) -> bool:
+        """Wait out the request's own delay, and return whether there was any."""
+        request, key = trip.request, self._context.key_of(trip.request)
+        delay = meta.take_delay(request, now := self._clock.seconds())
+        # Only the retry middleware comes before the cache, whose hits are not to wait.
+        if delay <= 0 or (not self._context.throttle and self._cache.will_answer(request)):
+            return False
+        due = now + delay
+        if due < self._closing.last_moment(trip):
+            await self._trips.park(trip, Phase.ASLEEP, delay)
+            self._context.journal.waited(key, "backoff", min(self._clock.seconds() - now, delay))
+        if due >= self._closing.last_moment(trip):
+            meta.delay_until(request, due)
+            raise Throttled(key, "closing", max(due - self._clock.seconds(), 0))
+        return True
+
+    async def _stand_in_line(self, trip: Trip, *, at_front: bool = False) -> Ticket:
+        request, now = trip.request, self._clock.seconds()
+        route = self._context.route(request) if self._context.throttle else None
+        if at_front and trip.ticket:
+            route = trip.ticket.route  # its meta may name our own slot by now
+        ticket = trip.ticket = Ticket(
+            route,
+            partial(self._decided, trip),
+            request.priority,
+            meta.tries(request),
+            not trip.is_scheduled,
+        )
+        if route:
+            self._add_limits(trip, ticket, route)
+        if (last_moment := self._closing.last_moment(trip)) < ticket.deadline:
+            if last_moment <= now:
+                raise Throttled(self._context.key_of(request), "closing", 0)
+            ticket.deadline, ticket.deadline_reason = last_moment, "closing"
+        self._gate.enter(ticket, at_front=at_front)
+        if ticket.is_in_line:
+            await self._trips.park(trip, Phase.IN_LINE)
+        if isinstance(ticket.outcome, Throttled):
+            raise ticket.outcome
+        return ticket
+
+    def _decided(self, trip: Trip) -> None:
+        self._trips.wake(trip, Phase.CLEARED if trip.permit else Phase.RETURNING)
+
+    def _add_limits(self, trip: Trip, ticket: Ticket, route: Route) -> None:
+        request, terms, floors = trip.request, route.terms, ticket.floors
+        spider_delay = self._context.throttle.spider_delay
+        if route.slot_delay and route.slot != route.key:
+            floors[route.slot] = Pace(route.slot_delay, "interval")
+        elif spider_delay and not route.slot_delay:
+            floors[route.key] = Pace(spider_delay, "interval")
+        host, is_robots = urlparse_cached(request).hostname or "", self._robots.fetch_of(trip)
+        # A Crawl-delay counts from the robots.txt that states it, whichever key that draws on.
+        is_unread = is_robots or host in self._robots.unread_hosts
+        if (crawl_delay := self._robots.crawl_delay(host, request)) or is_unread:
+            pace = Pace(crawl_delay, "crawl-delay") if crawl_delay else UNREAD_DELAY
+            floors[host] = max(floors.get(host, pace), pace)
+        if terms.exits and not has_own_proxy(request):
+            ticket.exits = terms.exits
+            if terms.pool:
+                self._context.exit_sender.check_request(request)
+        if terms.rule.max_wait and not is_robots:
+            ticket.deadline = self._clock.seconds() + terms.rule.max_wait
+
+    def _deal_with_dawdlers(self) -> None:
+        """A request that another middleware keeps must not hold up what that one waits for."""
+        trips, now = self._trips, self._clock.seconds()
+        watched = Phase.APPROACHING, Phase.REFRESHING, Phase.CLEARED
+        for trip in trips.in_phase(*watched):
+            if now - trip.since < DAWDLING_AFTER:
+                continue
+            if trip.phase is Phase.APPROACHING:
+                trips.move(trip, Phase.DAWDLING)
+            elif trip.permit and self._is_in_the_way(trip, now - trip.since):
+                trips.move(trip, Phase.ASIDE)
+                self._gate.release(trip.permit)
+        if trips.count(*watched, Phase.ROBOTS):
+            self.watch_for_dawdlers()
+
+    def _is_in_the_way(self, trip: Trip, lasted: float) -> bool:
+        permit, gate = trip.permit, self._gate
+        if permit is None or permit.reading or trip.phase not in (Phase.REFRESHING, Phase.CLEARED):
+            return False
+        # Until the key's interval has passed, no other request could use the lane anyway.
+        blocks_lane = permit.go is not None and lasted >= permit.go.spacing
+        if blocks_lane and (trip.phase is Phase.REFRESHING or lasted >= MAX_TIME_CLEARED):
+            return True
+        if blocks_lane and (line := gate.lines.get(permit.ticket.key)) and line.has_direct():
+            return True
+        return gate.has_direct_download_without_place()

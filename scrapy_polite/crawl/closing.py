@@ -1,0 +1,126 @@
+"""Ends the waits when closing begins, gives running transfers a grace, and then abandons them."""
+
+from __future__ import annotations
+
+import asyncio
+from math import inf
+from typing import Any
+
+from scrapy import Request
+from scrapy.http import Response
+from scrapy.utils.asyncio import is_asyncio_available
+from twisted.internet.defer import Deferred
+
+from scrapy_polite._scrapy.engine import Engine, Send
+from scrapy_polite._util.clock import Alarm
+from scrapy_polite.config import meta
+from scrapy_polite.crawl.context import Context
+from scrapy_polite.crawl.robots import Robots
+from scrapy_polite.crawl.trips import Phase, Trip, Trips
+from scrapy_polite.errors import TransferAbandoned
+from scrapy_polite.gate.gate import Gate
+
+# After the last download, callbacks and pipelines get at least this long to finish their pages.
+SETTLING_TIME = 0.2
+_MAY_STILL_ARRIVE = (Phase.ASLEEP, Phase.IN_LINE, Phase.REFRESHING, Phase.CLEARED, Phase.SENDING)
+
+
+class Closing:
+    """Knows until when each request may still leave, and which pages closing has left undone."""
+
+    def __init__(
+        self, context: Context, engine: Engine, trips: Trips, gate: Gate, robots: Robots
+    ) -> None:
+        self._context = context
+        self._engine = engine
+        self._trips = trips
+        self._gate = gate
+        self._robots = robots
+        self._grace_ends = inf
+        self._is_over = False
+        self._is_asyncio = is_asyncio_available()
+        self._transfers: dict[Request, Any] = {}
+        self._requeued: set[Request] = set()
+        self._last_download_at = 0.0
+        self._end_of_grace = Alarm(context.clock, self._abandon_transfers)
+        self._settling = Alarm(context.clock, self._tell_the_cut_off)
+
+    def begin(self) -> None:
+        grace, trips = self._context.config.shutdown_grace, self._trips
+        self._context.is_closing = True
+        self._grace_ends = self._context.clock.seconds() + grace
+        self._end_of_grace.ring_within(grace)
+        self._gate.lanes.stop_waiting()
+        for trip in trips.in_phase(Phase.ASLEEP, Phase.SHELVED):
+            if trip.wakeup and trip.wakes_at >= self.last_moment(trip):
+                trips.wake(trip)
+        for trip in trips.in_phase(Phase.IN_LINE):
+            if trip.ticket:
+                self._gate.bring_deadline_forward(trip.ticket, self.last_moment(trip), "closing")
+
+    def end(self) -> None:
+        self._end_of_grace.cancel()
+        self._settling.cancel()
+
+    def last_moment(self, trip: Trip) -> float:
+        """When the request can no longer leave. One that can wait in the scheduler stays."""
+        if not self._context.is_closing:
+            return inf
+        fetch = self._robots.fetch_of(trip)
+        can_go_back = not fetch.has_direct_page if fetch else trip.is_scheduled
+        return 0.0 if can_go_back else self._grace_ends
+
+    async def cut_off(self, trip: Trip) -> None:
+        """Put the page that awaits this direct download back in the saved queue.
+
+        Nothing says which page that is, and a media pipeline shares one download among pages. So
+        the caller is told only once every page that can finish has done so. The pages that are
+        still in the scraper by then are the ones that wait.
+        """
+        if self._context.is_queue_saved and trip.phase is not Phase.CUT_OFF:
+            self._last_download_at = self._context.clock.seconds()
+            self._settling.ring_within(SETTLING_TIME / 4)
+            await self._trips.park(trip, Phase.CUT_OFF)
+
+    async def transfer(self, request: Request, send: Send) -> Response:
+        """Run the transfer so that the end of the grace can cancel it."""
+        if self._is_over:
+            raise self._abandoned(request)
+        transfer: Any = send(request)
+        if self._is_asyncio:
+            self._transfers[request] = asyncio.current_task()  # Scrapy gives each its own task
+        else:
+            self._transfers[request] = transfer = Deferred.fromCoroutine(transfer)
+        try:
+            response: Response = await transfer
+        except (Exception, asyncio.CancelledError):
+            if self._is_over:
+                raise self._abandoned(request) from None
+            raise
+        finally:
+            del self._transfers[request]
+        return response
+
+    def _tell_the_cut_off(self) -> None:
+        now = self._context.clock.seconds()
+        if self._trips.count(*_MAY_STILL_ARRIVE) and not self._is_over:
+            self._last_download_at = now
+        if now - self._last_download_at < SETTLING_TIME:
+            self._settling.ring_within(SETTLING_TIME / 4)
+            return
+        for page in self._engine.in_scraper() - self._requeued:
+            self._requeued.add(page)
+            self._engine.schedule(meta.copy_to_requeue(page))
+        for trip in self._trips.in_phase(Phase.CUT_OFF):
+            self._trips.wake(trip, Phase.CUT_OFF)
+
+    def _abandoned(self, request: Request) -> TransferAbandoned:
+        return TransferAbandoned(
+            f"{request} was not complete {self._context.config.shutdown_grace:g} s after closing "
+            "began (POLITE_SHUTDOWN_GRACE)"
+        )
+
+    def _abandon_transfers(self) -> None:
+        self._is_over = True
+        for transfer in list(self._transfers.values()):
+            transfer.cancel()

@@ -1,0 +1,111 @@
+"""What all the parts of one crawl can see: settings, clock, journal, and a way to stop."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from scrapy import Request
+from scrapy.crawler import Crawler
+from scrapy.utils.defer import deferred_from_coro
+from scrapy.utils.httpobj import urlparse_cached
+
+from scrapy_polite._util.clock import Clock, LoopClock
+from scrapy_polite._util.guard import Guard
+from scrapy_polite.config import Config, meta
+from scrapy_polite.config.keys import Route
+from scrapy_polite.crawl.trips import Trip
+from scrapy_polite.exits import ExitSender
+from scrapy_polite.reporting.journal import Journal
+from scrapy_polite.stores import has_redis_scheduler
+from scrapy_polite.stores.base import Store
+
+logger = logging.getLogger("scrapy_polite")
+
+GAVE_UP = "polite_gave_up"
+STORE_LOST = "polite_store_unreachable"
+INTERNAL_ERROR = "polite_internal_error"
+_UNTHROTTLED_SCHEMES = ("file", "data")
+
+
+class Queue(Protocol):
+    """What a crawl asks of our schedulers. `frontier.Frontier` explains each method."""
+
+    def __len__(self) -> int: ...
+    def is_backlogged(self) -> bool: ...
+    def keeps(self, request: Request) -> bool: ...
+    def unsaved_count(self) -> int: ...
+    def queue_lengths(self) -> Iterable[tuple[str, int]]: ...
+    def key_changed(self, key: str) -> None: ...
+    def trip_moved(self, trip: Trip) -> None: ...
+    def done(self, request: Request) -> None: ...
+
+
+class Context:
+    """Exists before the engine does. Each of our components signs in here as Scrapy builds it."""
+
+    def __init__(self, crawler: Crawler, clock: Clock | None = None) -> None:
+        settings = crawler.settings
+        self.crawler = crawler
+        self.config = Config.from_settings(settings)
+        self.guard = Guard(self._stop_for_bug)
+        self.clock = clock or LoopClock(self.guard)
+        self.journal = Journal(crawler, self.clock)
+        self.exit_sender = ExitSender(settings, self.config.keys)
+        self.is_queue_shared = has_redis_scheduler(settings)
+        # The setting that keeps the queue for another run.
+        self.saving_setting = "SCHEDULER_PERSIST" if self.is_queue_shared else "JOBDIR"
+        self.is_queue_saved = (
+            settings.getbool("SCHEDULER_PERSIST")
+            if self.is_queue_shared
+            else bool(settings["JOBDIR"])
+        )
+        self.is_closing = False
+        self.retry: Any = None
+        self.throttle: Any = None
+        self.store: Store | None = None  # the throttle opens it
+        self.frontier: Queue | None = None
+        self._is_stopping = False
+
+    @property
+    def pops_blindly(self) -> bool:
+        """scrapy-redis's own scheduler hands out a shared queue whether or not a key is free."""
+        return self.is_queue_shared and self.frontier is None
+
+    def route(self, request: Request) -> Route | None:
+        """The key that the request draws on, or None if the request is never throttled."""
+        url, request_meta = urlparse_cached(request), request.meta
+        if url.scheme in _UNTHROTTLED_SCHEMES or request_meta.get(meta.BYPASS):
+            return None
+        named = request_meta.get(meta.KEY) or getattr(self.crawler.spider, meta.KEY, None)
+        slot = request_meta.get("download_slot")
+        return self.config.keys.route(
+            url.hostname or "",
+            _text(named) if named else None,
+            None if slot is None else _text(slot),
+        )
+
+    def key_of(self, request: Request) -> str:
+        route = self.route(request)
+        return route.key if route else urlparse_cached(request).hostname or ""
+
+    def stop(self, reason: str, explanation: str) -> None:
+        """Close the crawl, with a reason of our own."""
+        engine = self.crawler.engine
+        if engine and engine.spider and not (self._is_stopping or self.is_closing):
+            self._is_stopping = True
+            logger.error("%s. Closing the crawl.", explanation)
+            deferred_from_coro(engine.close_spider_async(reason=reason))
+
+    def _stop_for_bug(self, error: Exception) -> None:
+        logger.error("An error in scrapy-polite itself", exc_info=error)
+        # Not at once, since the engine may be in the middle of the call that failed.
+        explanation = "scrapy-polite can no longer vouch for its limits or its queue"
+        if not self.is_closing:
+            self.clock.callLater(0, self.stop, INTERNAL_ERROR, explanation)
+
+
+def _text(name: object) -> str:
+    """SQLite and Redis cannot store a lone surrogate."""
+    return str(name).encode(errors="backslashreplace").decode()

@@ -1,0 +1,174 @@
+"""Joins the parts of one crawl, and takes the calls from our hooks in the engine."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Awaitable
+
+from scrapy import Request, signals
+from scrapy.exceptions import CloseSpider, IgnoreRequest
+from scrapy.http import Response
+from twisted.internet.defer import CancelledError
+
+from scrapy_polite._scrapy.engine import Engine, Send
+from scrapy_polite.config import meta
+from scrapy_polite.crawl.admission import Admission
+from scrapy_polite.crawl.cache import Cache
+from scrapy_polite.crawl.closing import Closing
+from scrapy_polite.crawl.context import GAVE_UP, Context
+from scrapy_polite.crawl.reader import Reader
+from scrapy_polite.crawl.robots import Robots
+from scrapy_polite.crawl.snapshots import Snapshots
+from scrapy_polite.crawl.start_urls import StartUrlFeed
+from scrapy_polite.crawl.transfers import Transfers
+from scrapy_polite.crawl.tries import SpentTries
+from scrapy_polite.crawl.trips import Phase, Trips
+from scrapy_polite.crawl.unsent import Unsent
+from scrapy_polite.errors import Throttled
+from scrapy_polite.gate.gate import Gate
+from scrapy_polite.policy.answers import Kind
+from scrapy_polite.reporting.failures.recorder import Failure
+from scrapy_polite.stores.memory import MemoryStore
+
+logger = logging.getLogger("scrapy_polite")
+
+# No retry helps these statuses, but a replay with the right login does.
+_NEEDS_LOGIN = (401, 407)
+_LEFT = Failure("unsent", "closing", None, "it was still in the queue, which is not saved")
+
+
+class Crawl:
+    """Built by `Runtime.attach`. The middlewares and the schedulers use its parts."""
+
+    def __init__(self, context: Context, engine: Engine) -> None:
+        config, clock, journal = context.config, context.clock, context.journal
+        self._context = context
+        self._frontier = context.frontier
+        self.engine = engine
+        max_parked: float = config.max_parked
+        if context.pops_blindly:
+            max_parked = min(max_parked, engine.concurrency())  # or one worker would hoard them
+        self.trips = trips = Trips(engine, clock, max_parked, caps_shelf=context.pops_blindly)
+        self.gate = gate = Gate(config, context.store or MemoryStore(clock), clock, journal, engine)
+        self.robots = robots = Robots(context, engine, trips)
+        self.reader = Reader(context, engine, robots)
+        self.cache = Cache(context, engine)
+        self.closing = closing = Closing(context, engine, trips, gate, robots)
+        self.unsent = Unsent(context, trips, gate, robots, closing)
+        self.admission = Admission(context, engine, trips, gate, robots, closing, self.cache)
+        self.transfers = Transfers(context, trips, gate, self.reader, self.admission, closing)
+        self.snapshots = Snapshots(context, engine, trips, gate)
+        self.start_url_feed = StartUrlFeed(context, engine, trips, gate)
+        self._tries = SpentTries(context.crawler)
+
+        if self._frontier is not None:
+            gate.on_change.append(self._frontier.key_changed)
+            trips.on_move = self._frontier.trip_moved
+        if context.throttle:
+            engine.stop_silent_resends()
+        if journal.recorder and not (context.is_queue_saved or context.is_queue_shared):
+            engine.track_queue()
+        context.crawler.signals.connect(self._spider_idle, signals.spider_idle)
+        context.crawler.signals.connect(self._spider_closed, signals.spider_closed)
+
+    async def admit(self, request: Request) -> Request | None:
+        """Return None when the request may leave, or else a request for the scheduler."""
+        trip = self.trips.get(request) or self.trips.begin(request, is_scheduled=False)
+        try:
+            replacement = await self.admission.admit(trip)
+        except Throttled as error:
+            return await self.unsent.turned_away(trip, error)
+        if replacement is None and self._context.throttle:
+            self.transfers.open_slot(trip)
+        return replacement
+
+    def is_full(self) -> bool:
+        """Whether CONCURRENT_REQUESTS is used up, not counting the requests that are parked."""
+        return self.trips.spare_places() <= 0
+
+    def is_backlogged(self) -> bool:
+        """Whether so much waits in our scheduler that a lazy start() should not add to it."""
+        return self._frontier is not None and self._frontier.is_backlogged()
+
+    def shelved(self) -> int:
+        return self.trips.count(Phase.SHELVED)
+
+    def entered(self, request: Request, is_scheduled: bool) -> None:
+        if not is_scheduled:
+            self._tries.drop_inherited(request)
+        self.cache.note_validators(self.trips.begin(request, is_scheduled))
+        if self._frontier is not None:
+            self.admission.watch_for_dawdlers()
+
+    def transfer(self, request: Request, send: Send) -> Awaitable[Response]:
+        """Scrapy's slot is about to give the request to its download handler."""
+        return self.transfers.send(request, send)
+
+    def downloaded(self, request: Request, result: Response | Request | Exception) -> None:
+        """The last middleware has made *result* of the request."""
+        if (trip := self.trips.get(request)) is None:
+            return
+        self._tries.note(request, result)
+        if isinstance(result, Request):
+            self.cache.undo_validators(trip, result)
+            return
+        if isinstance(result, Response):
+            is_fine = self.reader.of_response(trip, result).kind is Kind.FINE
+            if is_fine and result.status not in _NEEDS_LOGIN:
+                return
+            failure = Failure.of_status(result.status)
+        elif isinstance(result, IgnoreRequest | CancelledError):
+            return  # the project's own choice
+        else:
+            failure = Failure.of_error(result)
+        if not self.robots.fetch_of(trip):
+            key = self._context.key_of(request)
+            self._context.journal.given_up(key, request, failure, is_direct=not trip.is_scheduled)
+
+    def left(self, request: Request) -> None:
+        """Every request comes by here, even one that skipped both of our response hooks."""
+        trip = self.trips.of(request)
+        try:
+            self.transfers.settle(trip, None)
+        finally:
+            self.trips.move(trip, Phase.ENDED)
+        if trip.ticket:
+            self.gate.turn_away(trip.ticket, "cancelled")
+        self.robots.take_error(trip)
+        meta.take_notes(request)
+
+    def done(self, request: Request) -> None:
+        """All that the request's callback or errback returned has been handled."""
+        self._tries.forget(request)
+        if self._frontier is not None:
+            self._frontier.done(request)
+
+    def closing_began(self) -> None:
+        self.closing.begin()
+
+    def closing_drained(self) -> None:
+        """Nothing is in progress any more, and the scheduler is about to close."""
+        context, engine = self._context, self.engine
+        if self._frontier is None:
+            unsaved = engine.queue_length(in_memory_only=context.is_queue_saved)
+        else:
+            unsaved = self._frontier.unsaved_count()
+        if unsaved:
+            advice = f"set {context.saving_setting} to keep them for another run"
+            advice = "they cannot be serialized" if context.is_queue_saved else advice
+            logger.warning("%d requests were left unsent, and are not saved: %s", unsaved, advice)
+        left = engine.queued() if unsaved else []
+        for request in left:
+            context.journal.given_up(context.key_of(request), request, _LEFT, is_direct=False)
+        is_all_accounted_for = len(left) >= unsaved and not context.is_queue_shared
+        context.journal.drained(is_all_accounted_for)
+
+    def _spider_idle(self) -> None:
+        if self.shelved():
+            raise CloseSpider(GAVE_UP)
+
+    async def _spider_closed(self) -> None:
+        self.closing.end()
+        self.admission.close()
+        await self.start_url_feed.close()
+        await self.gate.close()

@@ -1,0 +1,130 @@
+"""Parks the pages that wait for a robots.txt, and keeps the delays that it asks for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from scrapy import Request, signals
+from scrapy.downloadermiddlewares.robotstxt import RobotsTxtMiddleware
+from scrapy.http import Response
+from scrapy.utils.defer import deferred_from_coro
+from scrapy.utils.httpobj import urlparse_cached
+
+from scrapy_polite._scrapy.components import RobotsParsers
+from scrapy_polite._scrapy.engine import Engine
+from scrapy_polite.crawl.context import Context
+from scrapy_polite.crawl.trips import Phase, Trip, Trips
+from scrapy_polite.errors import Throttled
+from scrapy_polite.hints import RobotsDelays
+
+
+@dataclass
+class Fetch:
+    """One robots.txt on its way, and the pages that wait for it."""
+
+    host: str
+    netloc: str
+    pages: list[Trip] = field(default_factory=list)
+    has_direct_page: bool = False
+    is_answered: bool = False  # with a file, or with the word that there is none
+    error: Throttled | None = None  # why it was not sent
+
+
+class Robots:
+    """Scrapy reads a robots.txt that it could not get as "allow all".
+
+    So when we turn one away, its pages are turned away with it, and the next page asks again.
+    """
+
+    def __init__(self, context: Context, engine: Engine, trips: Trips) -> None:
+        self._trips = trips
+        self._journal = context.journal
+        self._agent: str | None = context.crawler.settings["ROBOTSTXT_USER_AGENT"]
+        self._fetches: dict[str, Fetch] = {}
+        self._errors: dict[Trip, Throttled] = {}
+        self._delays: dict[str, dict[str, RobotsDelays]] = {}  # by host, then by port
+        self._to_ask_again: set[str] = set()
+        self.unread_hosts: set[str] = set()
+        if (middleware := engine.middleware(RobotsTxtMiddleware)) is None:
+            return
+        self._parsers = RobotsParsers(middleware, self._wait_for_parser)
+        if context.throttle:
+            context.crawler.signals.connect(self._response_received, signals.response_received)
+        # A download from a pipeline's open_spider has asked for its robots.txt before we exist.
+        for netloc in self._parsers.underway():
+            request = Request(f"http://{netloc}/")
+            host = urlparse_cached(request).hostname or ""
+            fetch = self._fetches[netloc] = Fetch(host, netloc, has_direct_page=True)
+            deferred_from_coro(self._fetch(request, fetch))
+
+    def fetch_of(self, trip: Trip) -> Fetch | None:
+        """The fetch, if the trip is Scrapy's own request for a robots.txt or a redirect of it."""
+        return self._fetch_of(trip.request) if self._fetches and not trip.is_scheduled else None
+
+    def take_error(self, trip: Trip) -> Throttled | None:
+        return self._errors.pop(trip, None)
+
+    def _fetch_of(self, request: Request) -> Fetch | None:
+        if not request.meta.get("dont_obey_robotstxt"):
+            return None
+        first_url = request.meta.get("redirect_urls", [request.url])[0]
+        netloc, _, path = first_url.partition("://")[2].partition("/")
+        return self._fetches.get(netloc) if path == "robots.txt" else None
+
+    def _response_received(self, request: Request, response: Response) -> None:
+        if not (fetch := self._fetch_of(request)):
+            return
+        fetch.is_answered = response.status < 500 and response.status != 429
+        if 200 <= response.status < 300:
+            delays = RobotsDelays.parse(response.body)
+            self._journal.unreadable(delays.unreadable)
+            if delays:
+                self._delays.setdefault(fetch.host, {})[fetch.netloc] = delays
+
+    def crawl_delay(self, host: str, request: Request) -> float:
+        if host not in self._delays:
+            return 0.0
+        agent = self._agent or (request.headers.get("User-Agent") or b"").decode("latin-1")
+        return max(delays.delay_for(agent) or 0.0 for delays in self._delays[host].values())
+
+    async def _wait_for_parser(self, request: Request) -> Any:
+        url = urlparse_cached(request)
+        if url.netloc in self._to_ask_again:
+            self._to_ask_again.remove(url.netloc)
+            self._parsers.forget(request)
+        fetch = self._fetches.get(url.netloc)
+        if fetch is None and self._parsers.has(request):
+            return await self._parsers.get(request)
+        is_first = fetch is None
+        if fetch is None:
+            fetch = self._fetches[url.netloc] = Fetch(url.hostname or "", url.netloc)
+        fetch.pages.append(trip := self._trips.of(request))
+        fetch.has_direct_page |= not trip.is_scheduled
+        # Parked first, since a robots.txt from the cache can come before this returns.
+        arrival = self._trips.park(trip, Phase.ROBOTS)
+        if is_first:
+            deferred_from_coro(self._fetch(request, fetch))
+        if isinstance(parser := await arrival, Exception):
+            raise parser
+        return parser
+
+    async def _fetch(self, request: Request, fetch: Fetch) -> None:
+        parser, failure = None, None
+        try:
+            await self._parsers.get(request)
+            # Of those that wait on one fetch, Scrapy gives only the first the parser.
+            parser = await self._parsers.get(request)
+        except Exception as error:
+            failure = error
+        del self._fetches[fetch.netloc]
+        if fetch.is_answered:
+            self.unread_hosts.discard(fetch.host)
+        else:
+            self.unread_hosts.add(fetch.host)
+        if fetch.error or failure:
+            self._to_ask_again.add(fetch.netloc)
+        for trip in fetch.pages:
+            if fetch.error and trip.phase is Phase.ROBOTS:
+                self._errors[trip] = Throttled(*fetch.error.args)
+            self._trips.wake(trip, result=failure or parser)

@@ -1,0 +1,70 @@
+"""The one object by which the middlewares, the scheduler and the handle find their crawl."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from scrapy import signals
+from scrapy.crawler import Crawler
+
+from scrapy_polite._scrapy.engine import Engine, UnsupportedScrapy
+from scrapy_polite._util.clock import Clock
+from scrapy_polite.crawl.context import Context
+from scrapy_polite.crawl.crawl import Crawl
+from scrapy_polite.reporting import opening
+from scrapy_polite.reporting.reporter import Reporter
+
+QUEUE_FILE = "polite-queue.sqlite"
+_ATTRIBUTE = "_scrapy_polite"
+
+
+class Runtime(Context):
+    """A crawler's context, which also attaches to the engine and opens the reporting."""
+
+    def __init__(self, crawler: Crawler, clock: Clock | None = None) -> None:
+        super().__init__(crawler, clock)
+        self.crawl: Crawl | None = None
+        self._reporter = Reporter(crawler, self.config, self.clock, self.journal)
+        setattr(crawler, _ATTRIBUTE, self)
+        crawler.signals.connect(self._spider_opened, signals.spider_opened)
+
+    @classmethod
+    def of(cls, crawler: Crawler) -> Runtime:
+        return cls.find(crawler) or cls(crawler)
+
+    @staticmethod
+    def find(crawler: Crawler) -> Runtime | None:
+        return getattr(crawler, _ATTRIBUTE, None)
+
+    def attach(self) -> Crawl:
+        """Put our hooks into the engine, unless that is done. Raises UnsupportedScrapy.
+
+        No signal comes between the engine being whole and a pipeline's first download, so every
+        component calls this when it gets a request.
+        """
+        if self.crawl is None:
+            engine = Engine(self.crawler)
+            self.crawl = Crawl(self, engine)
+            engine.install(self.crawl, self.guard)
+        return self.crawl
+
+    def _spider_opened(self) -> None:
+        # Each stop is put off, since only from Scrapy 2.19 may this handler raise CloseSpider.
+        jobdir = self.crawler.settings["JOBDIR"]
+        if jobdir and self.frontier is None and Path(jobdir, QUEUE_FILE).exists():
+            explanation = f"{jobdir} holds requests that only scrapy_polite.Scheduler can resume"
+            self.clock.callLater(0, self.stop, "polite_wrong_scheduler", explanation)
+        try:
+            crawl = self.attach()
+        except UnsupportedScrapy as error:
+            self.clock.callLater(0, self.stop, "polite_unsupported_scrapy", str(error).rstrip("."))
+            return
+        middlewares = crawl.engine.middlewares
+        store = self.store.name if self.store else None
+        opening.announce(self.config, retries=bool(self.retry), store=store)
+        opening.check_retry(middlewares)
+        if self.throttle in middlewares:
+            later = middlewares[middlewares.index(self.throttle) + 1 :]
+            opening.check_throttle(self.crawler.settings, self.config, later)
+        crawl.start_url_feed.start()
+        self._reporter.start(crawl.snapshots)

@@ -1,0 +1,184 @@
+"""A request from its permit to its answer: the slot, the exit, the transfer and the settling."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+
+from scrapy import Request, signals
+from scrapy.http import Headers, Response
+from scrapy.utils.defer import maybe_deferred_to_future
+from scrapy.utils.httpobj import urlparse_cached
+from twisted.internet.defer import Deferred
+
+from scrapy_polite._scrapy.engine import Send
+from scrapy_polite._scrapy.slots import Slots
+from scrapy_polite.config import meta
+from scrapy_polite.crawl.admission import Admission
+from scrapy_polite.crawl.cache import is_cached
+from scrapy_polite.crawl.closing import Closing
+from scrapy_polite.crawl.context import Context
+from scrapy_polite.crawl.reader import Reader
+from scrapy_polite.crawl.trips import Phase, Trip, Trips
+from scrapy_polite.errors import Throttled
+from scrapy_polite.exits import is_exit_fault
+from scrapy_polite.gate.gate import Gate
+from scrapy_polite.gate.line import Permit
+from scrapy_polite.policy.answers import Kind
+from scrapy_polite.policy.settling import Settlement
+
+_SLOT = "download_slot"
+
+
+class Transfers:
+    """The engine's hook calls `send`, and the throttle calls `open_slot` and `settle`."""
+
+    def __init__(
+        self,
+        context: Context,
+        trips: Trips,
+        gate: Gate,
+        reader: Reader,
+        admission: Admission,
+        closing: Closing,
+    ) -> None:
+        self._context = context
+        self._clock = context.clock
+        self._trips = trips
+        self._gate = gate
+        self._reader = reader
+        self._admission = admission
+        self._closing = closing
+        self._slots = Slots(context.crawler)
+        gate.on_change.append(self._show_pace)
+        context.crawler.signals.connect(self._headers_received, signals.headers_received)
+
+    def open_slot(self, trip: Trip) -> None:
+        """Send the request through the slot of its key, which then adds no wait of its own."""
+        request, permit = trip.request, trip.permit
+        assert permit
+        if (route := permit.ticket.route) and permit.go:
+            name, pace, lanes = route.key, permit.go.pace, route.terms.rule.lanes
+        else:  # a slot of its own, since the key's slot holds the key's pace
+            name, pace, lanes = f"{self._context.key_of(request)} (unthrottled)", 0.0, 0
+        trip.own_slot = (request.meta.get(_SLOT),)
+        request.meta[_SLOT] = name
+        self._slots.open_for(request, pace, lanes)
+
+    async def send(self, request: Request, send: Send) -> Response:
+        if (trip := self._trips.get(request)) is None:
+            return await self._closing.transfer(request, send)
+        if trip.phase is Phase.ASIDE:
+            try:
+                await self._admission.readmit(trip)
+            except Throttled:
+                self._trips.move(trip, Phase.ASIDE)  # `Unsent.failed` takes it from here
+                raise
+        self._trips.move(trip, Phase.SENDING)
+        exit = None
+        if permit := trip.permit:
+            self._gate.lanes.note_sending(permit)
+            if permit.ticket.route and permit.go:
+                exit = permit.ticket.route.terms.pool.get(permit.go.exit or "")
+        try:
+            with self._context.exit_sender.through(exit, request) if exit else nullcontext():
+                response = await self._closing.transfer(request, send)
+        except Exception as error:
+            self._transferred(trip, error)
+            raise
+        self._transferred(trip, response)
+        if 300 <= response.status < 400:
+            self._delay_redirect(request, response)
+        return response
+
+    def settle(self, trip: Trip, result: Response | Exception | None) -> Request | None:
+        """Give the request's permit back, once. Return a new try if its exit was at fault."""
+        self._restore_slot(trip)
+        permit = trip.permit
+        if permit is None or permit.reading:
+            return None
+        # What a later middleware made of a response counts, but not what it made up for an error.
+        is_real = isinstance(result, Response) and not is_cached(result)
+        if isinstance(trip.result, Exception) or not is_real:
+            result = trip.result
+        if result is None or permit.go is None:
+            if trip.phase is not Phase.SENDING:  # or else its transfer will settle it
+                self._gate.release(permit)
+            return None
+        if self._blames_exit(trip, permit, result):
+            self._gate.release(permit)
+            faults = trip.exit_faults + 1
+            is_hopeless = faults > len(permit.ticket.exits) + 1
+            return None if is_hopeless else meta.copy_to_requeue(trip.request, exit_faults=faults)
+        if permit.sent_at is None:  # a later middleware fetched it by its own means
+            trip.took = max(self._gate.store.now() - permit.go.departed, 0)
+        reading = self._reader.of_result(trip, result)
+        if reading.status == 403 and reading.kind is Kind.REFUSED:
+            state = self._gate.store.peek(key := permit.ticket.key)
+            if not (state and state.health.answered):
+                self._context.journal.first_answer_refused(key, trip.request)
+        self._gate.release(permit, reading, trip.took, meta.page_id(trip.request))
+        return None
+
+    async def settlement(self, trip: Trip) -> Settlement | None:
+        """What the key's policy made of the answer, or None if the request was not throttled."""
+        permit = trip.permit
+        if permit is None or permit.go is None:
+            return None
+        if permit.reading and permit.settlement is None:
+            settled = Deferred[None]()
+            permit.on_settled = lambda: settled.callback(None)
+            await maybe_deferred_to_future(settled)
+        return permit.settlement or Settlement()
+
+    def _headers_received(self, request: Request, headers: Headers) -> None:
+        if trip := self._trips.get(request):
+            trip.headers = headers
+
+    def _transferred(self, trip: Trip, result: Response | Exception) -> None:
+        permit, trip.result = trip.permit, result
+        if permit and permit.sent_at is not None:
+            trip.took = self._clock.seconds() - permit.sent_at
+        self._trips.move(trip, Phase.RETURNING)
+        # An ended trip's caller has cancelled the download, but the site still got the request.
+        if trip.phase is Phase.ENDED or (permit and permit.go is None):
+            self.settle(trip, result)
+
+    def _delay_redirect(self, request: Request, response: Response) -> None:
+        """Retry-After delays the redirected request (RFC 9110, 10.2.3), which inherits the meta."""
+        if wait := self._reader.hints(response.headers).retry_after:
+            rule = self._context.config.keys.terms(self._context.key_of(request)).rule
+            if not rule.is_too_long(wait):
+                meta.delay_until(request, self._clock.seconds() + wait)
+
+    def _restore_slot(self, trip: Trip) -> None:
+        """Left in meta, our slot would look like the user's choice after a redirect."""
+        if trip.own_slot:
+            (own,), trip.own_slot = trip.own_slot, None
+            if own is None:
+                trip.request.meta.pop(_SLOT, None)
+            else:
+                trip.request.meta[_SLOT] = own
+
+    def _blames_exit(self, trip: Trip, permit: Permit, result: Response | Exception) -> bool:
+        assert permit.ticket.route
+        assert permit.go
+        key, terms, name = permit.ticket.key, permit.ticket.route.terms, permit.go.exit
+        if name is None or name not in terms.pool or terms.pool[name].url is None:
+            return False
+        if isinstance(result, Exception):
+            if not is_exit_fault(result):
+                if self._reader.of_result(trip, result).kind is Kind.FAILED:
+                    self._gate.exits.failed(key, name)
+                return False
+            why = f"{type(result).__name__}: {result}"
+        elif result.status == 407 and urlparse_cached(trip.request).scheme == "http":
+            why = "it does not accept its login (407)"  # inside a tunnel, a 407 is the site's
+        else:
+            self._gate.exits.answered(terms, key, name)
+            return False
+        self._gate.exits.set_aside(terms, name, why, permit.sent_at or 0.0)
+        return True
+
+    def _show_pace(self, key: str) -> None:
+        if state := self._gate.store.peek(key):
+            self._slots.show(key, state.pace.seconds)

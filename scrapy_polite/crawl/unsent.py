@@ -1,0 +1,106 @@
+"""What becomes of a request that cannot go: the scheduler, a shelf or its errback gets it."""
+
+from __future__ import annotations
+
+import pickle
+
+from scrapy import Request
+from scrapy.exceptions import IgnoreRequest
+
+from scrapy_polite.config import meta
+from scrapy_polite.crawl.closing import Closing
+from scrapy_polite.crawl.context import Context
+from scrapy_polite.crawl.robots import Robots
+from scrapy_polite.crawl.trips import Phase, Trip, Trips
+from scrapy_polite.errors import Throttled, TransferAbandoned
+from scrapy_polite.gate.gate import Gate
+
+# The reason with which a fleet's worker takes a request out of line, for any worker to have.
+RECALLED = "recalled"
+# RFC 9110, 9.2.2
+IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
+# Sends a given-up key's requests to the end of a queue that other workers read too.
+_TO_THE_END = -1_000_000
+
+
+class Unsent:
+    """The middlewares call this. A request that it returns goes back to the scheduler."""
+
+    def __init__(
+        self, context: Context, trips: Trips, gate: Gate, robots: Robots, closing: Closing
+    ) -> None:
+        self._context = context
+        self._trips = trips
+        self._gate = gate
+        self._robots = robots
+        self._closing = closing
+        self._shelves: dict[str, set[Trip]] = {}
+        gate.on_change.append(self._key_changed)
+
+    async def turned_away(self, trip: Trip, error: Throttled) -> Request:
+        """Raises what the errback is to get, unless the request can wait in the scheduler."""
+        self._trips.move(trip, Phase.RETURNING)
+        if fetch := self._robots.fetch_of(trip):
+            fetch.error = error
+            raise IgnoreRequest(str(error))  # its pages report it
+        if error.reason != "max_wait" and trip.is_scheduled:
+            if self._context.is_closing or error.reason == RECALLED:
+                return meta.copy_to_requeue(trip.request)
+            if self.can_keep(trip):
+                return await self._keep(trip, error)
+        if error.reason == "closing":
+            await self._closing.cut_off(trip)
+        self._context.journal.throttled(trip.request, error)
+        raise error
+
+    async def failed(self, trip: Trip, error: Exception) -> Request | None:
+        """Look at an exception on its way back through the middlewares, in case it is ours."""
+        if trip.phase is Phase.ENDED or not isinstance(error, Throttled | TransferAbandoned):
+            return None
+        if isinstance(error, Throttled) and trip.phase is Phase.ASIDE and not trip.permit:
+            return await self.turned_away(trip, error)  # it stood aside, and got no new permit
+        if not self._context.is_closing or getattr(error, "reason", "closing") != "closing":
+            return None
+        # Closing has ended the request's own transfer, or a download that a middleware awaited.
+        if fetch := self._robots.fetch_of(trip):
+            fetch.error = Throttled(self._context.key_of(trip.request), "closing", 0)
+            raise IgnoreRequest(str(fetch.error))
+        was_sent = trip.result is not None
+        if not trip.is_scheduled:
+            await self._closing.cut_off(trip)
+        elif not was_sent or trip.request.method in IDEMPOTENT_METHODS:
+            return meta.copy_to_requeue(trip.request, has_passed=trip.ticket is not None)
+        return None
+
+    def can_keep(self, trip: Trip) -> bool:
+        """Whether the request would still be in the queue after the crawl has closed."""
+        if not (self._context.is_queue_saved and trip.is_scheduled):
+            return False
+        try:
+            pickle.dumps(trip.request.to_dict(spider=self._context.crawler.spider))
+        except Exception:
+            return False
+        return True
+
+    async def _keep(self, trip: Trip, error: Throttled) -> Request:
+        """Keep a given-up key's request out of the way until the key is worth a probe."""
+        request, frontier = trip.request, self._context.frontier
+        if frontier is not None and frontier.keeps(request):
+            return meta.copy_to_requeue(request)
+        if self._context.pops_blindly and not trip.was_deprioritized:
+            return meta.copy_to_requeue(request, priority_adjust=_TO_THE_END)
+        # Scrapy's own scheduler would hand it straight out again, ahead of other hosts' work.
+        shelf = self._shelves.setdefault(error.key, set())
+        shelf.add(trip)
+        try:
+            await self._trips.park(trip, Phase.SHELVED, error.retry_in)
+        finally:
+            shelf.discard(trip)
+            if not shelf:
+                self._shelves.pop(error.key, None)
+        return meta.copy_to_requeue(request)
+
+    def _key_changed(self, key: str) -> None:
+        if key in self._shelves and not self._gate.prospect(key).is_given_up:
+            for trip in list(self._shelves[key]):
+                self._trips.wake(trip)

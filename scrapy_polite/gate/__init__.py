@@ -1,0 +1,1 @@
+"""Lines of waiting requests, the lanes that they leave by, and their timers."""

@@ -1,0 +1,367 @@
+"""Decides when each waiting request leaves.
+
+A request needs a place in CONCURRENT_REQUESTS and, if it is throttled, a lane of its key. Only the
+head of a line asks the store, and only while a place is free. The store gives a lane, a time to
+ask again, or word that the key is given up. Anything that changes a key wakes its line.
+"""
+
+from __future__ import annotations
+
+import random
+import secrets
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+from math import inf
+from typing import NamedTuple, Protocol
+
+from scrapy_polite._util.clock import Alarm, Clock
+from scrapy_polite.config import Config
+from scrapy_polite.errors import Throttled
+from scrapy_polite.exits import ExitHealth
+from scrapy_polite.gate.lanes import Events, Lanes
+from scrapy_polite.gate.line import Line, Permit, Ticket
+from scrapy_polite.gate.watch import LOOK_EVERY, Watch
+from scrapy_polite.policy import turns
+from scrapy_polite.policy.answers import Answer, Kind, Reading
+from scrapy_polite.policy.probes import probe_position
+from scrapy_polite.policy.settling import Notice
+from scrapy_polite.policy.state import Pace
+from scrapy_polite.policy.turns import Ask, GiveUp, Go, Wait
+from scrapy_polite.stores.base import Store
+
+# A lane whose news took longer than this to arrive may predate a hold, so it is asked for again.
+STALE_AFTER = 0.5
+# Scrapy does not say when it releases its brakes, so the gate looks this often.
+BRAKE_CHECK_EVERY = 0.05
+# Forecasting turns walks a whole line, so a long line rests this long per request in between.
+SHORT_LINE, REST_PER_FORECAST = 32, 0.0002
+
+_UNSENT = Reading(Kind.UNSENT)
+_STOPS = ("quota", "lockout", "no exit")
+
+
+class Downloader(Protocol):
+    """What the gate asks of Scrapy's engine."""
+
+    def concurrency(self) -> float: ...
+    def is_braking(self) -> bool: ...
+
+
+class Prospect(NamedTuple):
+    """When a key is next free, as far as this worker knows."""
+
+    free_in: float = 0.0  # infinite while that depends on an answer
+    cause: str = ""
+    is_given_up: bool = False
+    room: int = 1  # how many requests could then leave together
+
+
+_FREE = Prospect()
+
+
+class Gate:
+    """One for each crawl. `enter` takes a ticket, and `release` takes its permit back."""
+
+    def __init__(
+        self, config: Config, store: Store, clock: Clock, events: Events, downloader: Downloader
+    ) -> None:
+        self.store = store
+        self.lines: dict[str, Line] = {}
+        self.exits = ExitHealth(clock, events.exit_set_aside)
+        self.lanes = Lanes(store, clock, events, config.lease, self._tell)
+        self.watch = Watch(store, clock, self.changed, lambda key: self.prospect(key).free_in)
+        self.on_change: list[Callable[[str], None]] = []
+        self._config = config
+        self._clock = clock
+        self._events = events
+        self._downloader = downloader
+        self._worker = secrets.token_hex(4)
+        self._lane_numbers = count()
+        self._started = clock.seconds()
+        self._ready: deque[Line] = deque()
+        self._braked: dict[Line, None] = {}
+        self._places_taken = 0  # by permits, and by lines that are asking the store
+        self._is_pumping = False
+        self._pump_soon = Alarm(clock, self._pump)
+        self._brake_check = Alarm(clock, self._check_brakes)
+
+    def spare_places(self) -> float:
+        return self._downloader.concurrency() - self._places_taken - len(self._ready)
+
+    def has_direct_download_without_place(self) -> bool:
+        return any(line.has_direct() for line in self._ready)
+
+    def enter(self, ticket: Ticket, *, at_front: bool = False) -> None:
+        """Put the ticket in line. It may be decided before this returns."""
+        if ticket.route is None and ticket.is_direct:
+            self._places_taken += 1  # as in Scrapy, it fills a place but never waits for one
+            ticket.outcome = Permit(ticket)
+            ticket.on_decided()
+            return
+        if (line := self.lines.get(key := ticket.key)) is None:
+            line = self.lines[key] = Line(key)
+            line.alarm = Alarm(self._clock, partial(self._wake_now, line))
+        ticket.arrived = self._clock.seconds()
+        ticket.has_waited = bool(line) or self.spare_places() <= 0
+        line.add(ticket, at_front=at_front)
+        if ticket.deadline != inf:
+            self._arm_deadline(line, ticket)
+        if ticket.alarm or line.head(direct_only=line in self._braked) is ticket:
+            self._wake_now(line)
+
+    def release(
+        self, permit: Permit, reading: Reading = _UNSENT, took: float = 0.0, page: int = 0
+    ) -> None:
+        """Take a permit back, with what came of its request. A second call does nothing."""
+        if permit.reading:
+            return
+        permit.reading, ticket, go = reading, permit.ticket, permit.go
+        self._places_taken -= 1
+        # Not at once: the cookies in this answer must be in the jar before the next request goes.
+        self._wake_soon(ticket.key)
+        if ticket.route and go:
+            exits, terms = ticket.exits, ticket.route.terms
+            if reading.kind is Kind.REFUSED and terms.pool:
+                exits = self.exits.not_set_aside(terms, exits)  # no retry waits for those
+            answer = Answer(reading, permit.lane, go.departed, took, page, ticket.tries, go.exit)
+            self.lanes.settle(permit, answer, exits)
+
+    def turn_away(self, ticket: Ticket, reason: str, retry_in: float | None = None) -> None:
+        """Take a ticket out of its line, with Throttled as its outcome."""
+        if ticket.is_in_line:
+            if retry_in is None:
+                free_in = self.prospect(ticket.key).free_in
+                retry_in = 0.0 if free_in == inf else free_in
+            self._decide(self.lines[ticket.key], ticket, Throttled(ticket.key, reason, retry_in))
+
+    def bring_deadline_forward(self, ticket: Ticket, moment: float, reason: str) -> None:
+        if ticket.is_in_line and moment < ticket.deadline:
+            ticket.deadline, ticket.deadline_reason = moment, reason
+            if moment <= self._clock.seconds():
+                self.turn_away(ticket, reason)
+            else:
+                self._arm_deadline(self.lines[ticket.key], ticket)
+                self._wake_soon(ticket.key)
+
+    def changed(self, key: str) -> None:
+        """The key's state was changed from outside."""
+        self._wake_soon(key)
+        self._tell(key)
+
+    def prospect(self, key: str) -> Prospect:
+        terms, state = self._config.keys.terms(key), self.store.peek(key)
+        exits = self.exits.usable(terms, terms.exits) if terms.pool else terms.exits
+        if isinstance(exits, GiveUp):
+            return Prospect(exits.retry_in, exits.reason, True)
+        if isinstance(exits, Wait):
+            return Prospect(exits.turn_in, exits.cause)
+        if state is None:
+            return _FREE
+        now = self.store.now()
+        if given_up := turns.given_up(terms.rule, state, now, self._uptime()):
+            return Prospect(given_up.retry_in, given_up.reason, True)
+        free_at, cause, _, spare_lanes = turns.outlook(terms.rule, state, now, exits)
+        if not spare_lanes and state.hold.until <= now:
+            return Prospect(inf, cause)
+        if free_at > now:
+            return Prospect(free_at - now, cause)
+        return _FREE if state.spacing.seconds or spare_lanes == 1 else Prospect(room=spare_lanes)
+
+    def is_stopped(self, key: str) -> bool:
+        """Whether the key waits for more than its steady pace."""
+        state, (free_in, cause, is_given_up, _) = self.store.peek(key), self.prospect(key)
+        is_held = state is not None and state.hold.until > self.store.now()
+        return is_given_up or (free_in != inf and (is_held or cause in _STOPS))
+
+    async def close(self) -> None:
+        self._pump_soon.cancel()
+        self._brake_check.cancel()
+        self.watch.close()
+        self.lanes.close()
+        await self.store.close()
+
+    def _uptime(self) -> float:
+        return self._clock.seconds() - self._started
+
+    def _tell(self, key: str) -> None:
+        for listener in self.on_change:
+            listener(key)
+
+    def _queue(self, line: Line) -> None:
+        if line.is_asking:
+            line.has_news = True
+        elif not line.is_ready:
+            line.is_ready = True
+            self._ready.append(line)
+
+    def _wake_now(self, line: Line) -> None:
+        self._queue(line)
+        self._pump()
+
+    def _wake_soon(self, key: str) -> None:
+        if line := self.lines.get(key):
+            self._queue(line)
+        if self._ready:
+            self._pump_soon.ring_within(0)
+
+    def _check_brakes(self) -> None:
+        if self._downloader.is_braking():
+            self._brake_check.ring_within(BRAKE_CHECK_EVERY)
+            return
+        braked, self._braked = self._braked, {}
+        for line in braked:
+            self._wake_now(line)
+
+    def _pump(self) -> None:
+        """Let the lines that are ready ask, for as long as there is a place."""
+        if self._is_pumping:
+            return
+        self._is_pumping = True
+        try:
+            while self._ready and self._places_taken < self._downloader.concurrency():
+                line = self._ready.popleft()
+                line.is_ready = False
+                if line:
+                    self._serve(line)
+        finally:
+            self._is_pumping = False
+
+    def _serve(self, line: Line) -> None:
+        is_braking = self._downloader.is_braking()
+        ticket = line.head(direct_only=is_braking)
+        if is_braking:
+            self._braked[line] = None
+            self._brake_check.ring_within(BRAKE_CHECK_EVERY)
+        if ticket is None:
+            return
+        self._places_taken += 1
+        ticket.has_waited |= line in self._braked
+        if ticket.route is None:
+            self._decide(line, ticket, Permit(ticket))
+            self._queue(line)
+            return
+        position = probe_position(self.store.peek(line.key))
+        if position is not None and not is_braking and not self.prospect(line.key).free_in:
+            ticket = line.probe(position)
+        self._ask(line, ticket)
+
+    def _ask(self, line: Line, ticket: Ticket) -> None:
+        assert ticket.route
+        line.alarm.cancel()
+        line.is_asking = True
+        terms, lane = ticket.route.terms, f"{self._worker}.{next(self._lane_numbers)}"
+        exits = self.exits.usable(terms, ticket.exits) if terms.pool else ticket.exits
+        if isinstance(exits, Wait | GiveUp):
+            self._on_reply(line, ticket, lane, exits)
+            return
+        floors = {line.key: Pace(), **ticket.floors} if ticket.floors else None
+        ask = Ask(
+            lane,
+            self._worker,
+            self._config.lease if self.store.is_shared else inf,
+            self._uptime(),
+            tuple(floors.values()) if floors else (),
+            exits,
+            random.random(),
+            self.lanes.leased(line.key),
+        )
+        self.store.update(
+            tuple(floors or (line.key,)),
+            lambda states, now: turns.depart(terms.rule, states, ask, now),
+            partial(self._on_reply, line, ticket, lane),
+        )
+
+    def _on_reply(self, line: Line, asker: Ticket, lane: str, reply: Go | Wait | GiveUp) -> None:
+        asks_again = line.has_news or not isinstance(reply, Wait)
+        line.is_asking = line.has_news = False
+        if isinstance(reply, Go):
+            self._on_go(line, Permit(asker, lane, reply), reply)
+        else:
+            self._places_taken -= 1
+            asker.has_waited = True
+            if isinstance(reply, Wait):
+                self._on_wait(line, asker, reply)
+            else:
+                self._on_give_up(line, asker, reply)
+        if not line:
+            self._drop(line)
+        elif asks_again:
+            self._queue(line)
+        self._tell(line.key)
+        self._pump()
+
+    def _on_go(self, line: Line, permit: Permit, go: Go) -> None:
+        ticket = permit.ticket
+        is_stale = self.store.is_shared and self.store.now() - go.departed > STALE_AFTER
+        if is_stale or not ticket.is_in_line:
+            self.release(permit)
+            return
+        if ticket.has_waited:
+            waited = self._clock.seconds() - ticket.arrived
+            self._events.waited(line.key, line.cause or "concurrency", waited)
+        self.lanes.lease(line.key, permit.lane, self._worker, go.departed)
+        self._decide(line, ticket, permit)
+
+    def _on_wait(self, line: Line, asker: Ticket, wait: Wait) -> None:
+        line.cause, turn_in, ask_in = wait.cause, wait.turn_in, wait.ask_again_in
+        if wait.cause == "lockout" and asker.route:
+            # The store was not told of the exits that are set aside, and one may be back sooner.
+            back_in = self.exits.first_back_in(asker.route.terms, asker.exits)
+            turn_in, ask_in = min(turn_in, back_in), min(ask_in, back_in)
+        if line.deadlines:
+            self._turn_away_the_hopeless(line, turn_in, wait.step)
+        if line and ask_in != inf:
+            line.alarm.ring_within(ask_in)
+            if ask_in > LOOK_EVERY:
+                self.watch.add(line.key)
+
+    def _turn_away_the_hopeless(self, line: Line, turn_in: float, step: float) -> None:
+        """A request whose turn is forecast to come after its deadline need not wait for that."""
+        now = self._clock.seconds()
+        if len(line) > SHORT_LINE and now < line.next_forecast:
+            line.alarm.ring_within(line.next_forecast - now)
+            return
+        line.next_forecast = now + len(line) * REST_PER_FORECAST
+        for ticket in line.in_order():
+            if now + turn_in > ticket.deadline:
+                self.turn_away(ticket, ticket.deadline_reason, turn_in)
+            else:
+                turn_in += step
+
+    def _on_give_up(self, line: Line, asker: Ticket, given_up: GiveUp) -> None:
+        if given_up.is_news:
+            self._events.notice(line.key, Notice("give_up", "crawl-delay", given_up.retry_in))
+        self.watch.add(line.key)
+        # A request with a proxy of its own does not depend on the pool.
+        for ticket in [asker] if given_up.reason == "no_exit" else line.in_order():
+            self.turn_away(ticket, given_up.reason, given_up.retry_in)
+
+    def _arm_deadline(self, line: Line, ticket: Ticket) -> None:
+        if ticket.alarm is None:
+            ticket.alarm = Alarm(
+                self._clock, lambda: self.turn_away(ticket, ticket.deadline_reason)
+            )
+            line.deadlines += 1
+        ticket.alarm.ring_within(ticket.deadline - self._clock.seconds())
+
+    def _decide(self, line: Line, ticket: Ticket, outcome: Permit | Throttled) -> None:
+        line.remove(ticket)
+        if ticket.alarm:
+            ticket.alarm.cancel()
+            ticket.alarm = None
+            line.deadlines -= 1
+        if not line and not line.is_asking:
+            self._drop(line)
+        ticket.outcome = outcome
+        ticket.on_decided()
+
+    def _drop(self, line: Line) -> None:
+        line.alarm.cancel()
+        self._braked.pop(line, None)
+        if self.lines.get(line.key) is line:
+            del self.lines[line.key]
+        state = self.store.peek(line.key)
+        if state and any(turn.worker == self._worker for turn in state.turns):
+            self.store.edit(line.key, lambda state, _: turns.withdraw(state, self._worker))

@@ -1,0 +1,116 @@
+"""The requests that wait for one key, in the order in which they leave."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from heapq import heapify, heappop, heappush
+from itertools import count
+from math import inf
+
+from scrapy_polite._util.clock import Alarm
+from scrapy_polite.config.keys import Route
+from scrapy_polite.errors import Throttled
+from scrapy_polite.policy.answers import Reading
+from scrapy_polite.policy.probes import pick_probe
+from scrapy_polite.policy.settling import Settlement
+from scrapy_polite.policy.state import Pace
+from scrapy_polite.policy.turns import Go
+
+# The key of the requests that no limit binds. They wait only for a place.
+UNTHROTTLED = ""
+
+_arrivals = count()
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    """All that the gate knows of a request. The gate sets `outcome`, then calls `on_decided`."""
+
+    route: Route | None  # None if the request is not throttled
+    on_decided: Callable[[], None]
+    priority: int = 0
+    tries: int = 0
+    is_direct: bool = False  # it came by engine.download_async, and not from the scheduler
+    floors: dict[str, Pace] = field(default_factory=dict)  # by the host or slot that each binds
+    exits: tuple[str, ...] = ()
+    deadline: float = inf
+    deadline_reason: str = "max_wait"
+    alarm: Alarm | None = None  # rings at the deadline
+    arrived: float = 0.0
+    is_in_line: bool = False
+    has_waited: bool = False
+    outcome: Permit | Throttled | None = None
+
+    @property
+    def key(self) -> str:
+        return self.route.key if self.route else UNTHROTTLED
+
+
+@dataclass(slots=True, eq=False)
+class Permit:
+    """Leave to send one request: a place and, if it is throttled, a lane. Give it back once."""
+
+    ticket: Ticket
+    lane: str = ""
+    go: Go | None = None
+    sent_at: float | None = None
+    left_late_at: float = 0.0  # on the store's clock, if the store has yet to be told
+    reading: Reading | None = None  # what it was given back with
+    settlement: Settlement | None = None
+    on_settled: Callable[[], None] | None = None
+
+
+_Entry = tuple[int, int, Ticket]
+
+
+@dataclass(slots=True, eq=False)
+class Line:
+    """One key's tickets, by priority and then by arrival, and the gate's notes on that key."""
+
+    key: str
+    alarm: Alarm = field(init=False)
+    is_ready: bool = False  # queued to ask the store
+    is_asking: bool = False
+    has_news: bool = False  # something changed while it was asking
+    cause: str = ""  # why its head last had to wait
+    deadlines: int = 0  # how many tickets have one
+    next_forecast: float = 0.0  # when those are next compared with their turns
+    _size: int = 0
+    # Scheduled requests, then direct downloads, which go on while Scrapy brakes the others.
+    _heaps: tuple[list[_Entry], list[_Entry]] = field(default_factory=lambda: ([], []))
+
+    def __len__(self) -> int:
+        return self._size
+
+    def add(self, ticket: Ticket, *, at_front: bool = False) -> None:
+        order = -next(_arrivals) if at_front else next(_arrivals)
+        heappush(self._heaps[ticket.is_direct], (-ticket.priority, order, ticket))
+        ticket.is_in_line = True
+        self._size += 1
+
+    def remove(self, ticket: Ticket) -> None:
+        ticket.is_in_line = False
+        self._size -= 1
+        heap = self._heaps[ticket.is_direct]
+        while heap and not heap[0][2].is_in_line:
+            heappop(heap)
+        if len(heap) > 2 * self._size + 16:
+            heap[:] = [entry for entry in heap if entry[2].is_in_line]
+            heapify(heap)
+
+    def head(self, *, direct_only: bool = False) -> Ticket | None:
+        scheduled, direct = self._heaps
+        if scheduled and not direct_only and not (direct and direct[0] < scheduled[0]):
+            return scheduled[0][2]
+        return direct[0][2] if direct else None
+
+    def has_direct(self) -> bool:
+        return bool(self._heaps[True])
+
+    def in_order(self) -> list[Ticket]:
+        scheduled, direct = self._heaps
+        return [ticket for *_, ticket in sorted(scheduled + direct) if ticket.is_in_line]
+
+    def probe(self, position: float) -> Ticket:
+        return pick_probe(self.in_order(), lambda ticket: ticket.tries, position)

@@ -1,0 +1,170 @@
+"""The example project, run the way a user runs it."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, build_opener
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A copy, so that no test overwrites the output of a demo or of another test."""
+    ignore = shutil.ignore_patterns("output", "__pycache__", ".*")
+    return shutil.copytree(ROOT / "example_project", tmp_path / "project", ignore=ignore)
+
+
+def crawl(project, spider, **settings):
+    """Run `scrapy crawl` and return its log."""
+    settings.setdefault("POLITE_REPORT_FILE", "")  # drawing takes seconds
+    options = [f"--set={name}={value}" for name, value in settings.items()]
+    result = subprocess.run(
+        [sys.executable, "-m", "scrapy", "crawl", spider, *options],
+        cwd=project,
+        env={**os.environ, "PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    assert result.returncode == 0, result.stderr
+    assert "Traceback" not in result.stderr, result.stderr
+    assert "Spider closed (finished)" in result.stderr, result.stderr
+    return result.stderr
+
+
+@contextmanager
+def running_site(project, *options):
+    command = [sys.executable, "-m", "demo_site", *options]
+    with subprocess.Popen(command, cwd=project, stdout=subprocess.PIPE, text=True) as site:
+        try:
+            yield site.stdout.readline().split()[-1]
+        finally:
+            site.terminate()
+            site.communicate()
+
+
+def get(url):
+    try:
+        response = build_opener(ProxyHandler({})).open(url, timeout=10)
+    except HTTPError as error:
+        response = error
+    with response:
+        return response.status, response.headers, response.read()
+
+
+def output(project, name):
+    path = project / "output" / f"{name}.jsonl"
+    lines = path.read_text("utf-8").splitlines() if path.exists() else []
+    return [json.loads(line) for line in lines]
+
+
+def recipe_number(row):
+    return int(re.search(r"/recipes/(\d+)", row["url"])[1])
+
+
+def test_recipes_become_typed_items(project):
+    """With no site running, the crawl starts one and reads every page of its catalogue."""
+    log = crawl(project, "recipes", DEMO_SITE_RECIPES=12, POLITE_REPORT_FILE="report.html")
+
+    *_, title, _, row, last = log.splitlines()
+    assert "Sent 27 requests to 1 key" in title
+    assert row.split()[:2] == ["127.0.0.1", "27"]
+    assert last.endswith(f"The report is in {project / 'report.html'}")
+
+    recipes = sorted(output(project, "recipes"), key=recipe_number)
+    assert [recipe_number(recipe) for recipe in recipes] == list(range(1, 13))
+    assert output(project, "recipes-failures") == []
+    # robots.txt, two catalogue pages, and two requests for each recipe.
+    assert re.search(r"The demo site saw 27 requests .* at most 1 at once", log)
+
+    for recipe in recipes:
+        assert recipe["name"].endswith(recipe["style"]["name"])
+        assert all(recipe[part] for part in ("fermentables", "hops", "yeasts"))
+
+    recipe = recipes[3]
+    assert recipe["name"] == "Steady Snail Märzen"
+    assert (recipe["batch_litres"], recipe["boil_minutes"]) == (10, 60)
+    assert recipe["style"] == {"name": "Märzen", "category": "Amber Lager", "type": "Lager"}
+    assert (len(recipe["fermentables"]), len(recipe["hops"])) == (4, 2)
+    assert recipe["fermentables"][0] == {
+        "name": "Vienna Malt",
+        "type": "Grain",
+        "amount_kg": 1.94,
+        "color_lovibond": 3,
+    }
+    assert recipe["hops"][1] == {
+        "name": "Comet Tail",
+        "alpha_percent": 12.5,
+        "amount_kg": 0.00915,
+        "use": "Boil",
+        "minutes": 15,
+    }
+    assert recipe["yeasts"] == [
+        {"name": "Ice Cave Lager", "type": "Lager", "form": "Dry", "attenuation_percent": 71}
+    ]
+    assert recipe["miscs"] == [
+        {"name": "Irish Moss", "type": "Fining", "use": "Boil", "minutes": 5}
+    ]
+
+
+def test_refusals_lose_no_recipe(project):
+    """Every recipe arrives from a site that answers both 429 and 503."""
+    options = ["--recipes=5", "--limit=6", "--window=1", "--unavailable-every=10"]
+    with running_site(project, *options) as url:
+        crawl(
+            project,
+            "recipes",
+            DEMO_SITE_URL=url,
+            POLITE_OVERLOAD_PAUSE=0.1,
+            POLITE_BACKOFF_BASE=0.05,
+            RETRY_TIMES=9,  # at so tight a limit, one page can meet three refusals
+        )
+        seen = json.loads(get(f"{url}/stats")[2])
+
+    assert sorted(map(recipe_number, output(project, "recipes"))) == [1, 2, 3, 4, 5]
+    assert output(project, "recipes-failures") == []
+    assert seen["unavailable"] == 1
+    # A slow machine may never reach the rate limit, so the number of 429s is left open.
+    assert seen["requests"] == 12 + seen["unavailable"] + seen["rate_limited"]
+
+
+def test_failures_are_reported_apart_from_items(project):
+    """Without retries, a recipe that met a 503 is in the failure file, and only there."""
+    with running_site(project, "--recipes=3", "--unavailable-every=5") as url:
+        crawl(project, "recipes", DEMO_SITE_URL=url, RETRY_TIMES=0, POLITE_OVERLOAD_PAUSE=0.1)
+
+    [failure] = output(project, "recipes-failures")
+    assert failure["reason"] == "HTTP 503"
+    assert sorted(map(recipe_number, [failure, *output(project, "recipes")])) == [1, 2, 3]
+
+
+def test_backoff_shows_growing_waits(project):
+    """The log has one wait for each retry of the 500, each longer than the last."""
+    log = crawl(project, "backoff", POLITE_BACKOFF_BASE=0.1, POLITE_BACKOFF_JITTER="none")
+
+    waits = re.findall(r"\[scrapy_polite\.retry\] DEBUG: .*/status/500.*?(\d+\.\d+) ?s\b", log)
+    assert [float(wait) for wait in waits] == [0.1, 0.2, 0.4]
+    assert sorted(re.findall(r"Fetched \S+: HTTP (\d+)", log)) == ["200", "201"]
+    reasons = sorted(row["reason"] for row in output(project, "backoff-failures"))
+    assert reasons == ["HTTP 500"]
+    assert sorted(re.findall(r"Failed \S+: HTTP (\d+)", log)) == ["500", "501"]
+
+
+def test_site_enforces_its_rate_limit(project):
+    """Past its limit the site answers 429, says when to return, and counts the refusal."""
+    with running_site(project, "--limit=2", "--window=600") as url:
+        replies = [get(f"{url}/robots.txt") for _ in range(3)]
+        seen = json.loads(get(f"{url}/stats")[2])
+
+    assert [status for status, _, _ in replies] == [200, 200, 429]
+    assert 0 < int(replies[2][1]["Retry-After"]) <= 600
+    assert (seen["requests"], seen["rate_limited"]) == (3, 1)

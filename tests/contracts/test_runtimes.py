@@ -1,0 +1,72 @@
+"""Scrapy's other commands, and a crawl with no reactor, each in a process of its own."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+from scrapy.settings import default_settings
+
+from tests.support.crawls import ADDON, PAIR, QUIET
+from tests.support.site import Reply, come_back_in, rests, script
+from tests.support.workers import TIME_LIMIT, wait_until
+
+
+@pytest.mark.parametrize(
+    "command", [["fetch"], ["shell", "-c", "response.text"]], ids=lambda c: c[0]
+)
+def test_a_command_backs_off_too(site, tmp_path, command):
+    """It prints the good answer, after the wait that the site asked for."""
+    site.behave = script(come_back_in(0.2), Reply(body="at last"))
+    settings = {**QUIET, "DOWNLOADER_MIDDLEWARES": json.dumps(PAIR), "POLITE_BACKOFF_BASE": 0}
+    options = [f"-s{name}={value}" for name, value in settings.items()]
+    result = subprocess.run(
+        [sys.executable, "-m", "scrapy", *command, f"http://127.0.0.1:{site.ports[0]}/", *options],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        timeout=TIME_LIMIT,
+    )
+    assert result.stdout.strip() == "at last", result.stderr
+    assert "ERROR" not in result.stderr
+    assert rests(site.hits)[0] >= 0.2
+
+
+if hasattr(default_settings, "TWISTED_REACTOR_ENABLED"):
+
+    def test_a_crawl_needs_no_reactor(site, worker):
+        """Robots.txt, holds and retries work, and closing ends a wait and a hanging transfer."""
+        fine = script(Reply(404), come_back_in(0.2))
+        stuck = {"held": come_back_in(3000), "hung": Reply(latency=3000)}
+        site.behave = lambda hit: stuck.get(hit.host) or fine(hit)
+        process = worker(
+            [site.url("held", "/"), site.url("hung", "/"), *site.pages("a", 3)],
+            TWISTED_REACTOR_ENABLED=False,
+            ROBOTSTXT_OBEY=True,
+            CLOSESPIDER_PAGECOUNT=4,
+            POLITE_SHUTDOWN_GRACE=0.1,
+        ).finish()
+        assert sorted(process.pages) == site.pages("a", 3), process.log
+        assert rests([hit for hit in site.hits if hit.host == "a"])[1] >= 0.2
+        assert "2 requests were left unsent" in process.log
+        assert "ERROR" not in process.log
+
+    def test_a_second_ctrl_c_leaves_running_transfers_in_jobdir(site, worker, tmp_path):
+        """It cancels every task, and the requests that they were sending do not count as done."""
+        settings = {**ADDON, "TWISTED_REACTOR_ENABLED": False, "JOBDIR": tmp_path / "job"}
+        urls, site.behave = [site.url(host, "/") for host in "abc"], lambda _: Reply(latency=3000)
+        first = worker(urls, **settings, POLITE_SHUTDOWN_GRACE=3000)
+        wait_until(lambda: len(site.hits) == 3)
+        first.process.send_signal(signal.SIGINT)
+        wait_until(lambda: "Closing spider" in first.log)
+        first.process.send_signal(signal.SIGINT)
+        first.finish()
+        site.behave = lambda _: Reply()
+        assert sorted(worker(**settings).finish().pages) == urls
+
+    def test_aiohttp_sends_nothing_again_by_itself(site, worker):
+        """A dropped connection comes back as one counted retry."""
+        site.behave = script(Reply(), Reply(hang_up=True))
+        process = worker(site.pages("a", 2), TWISTED_REACTOR_ENABLED=False).finish()
+        assert (len(site.hits), process.summary["stats"].get("retry/count")) == (3, 1)

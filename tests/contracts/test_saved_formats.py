@@ -1,0 +1,119 @@
+"""What earlier releases saved must open whole. Never edit a folder in formats/: add the next."""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from pytest_twisted import ensureDeferred
+
+from scrapy_polite import Throttle
+from scrapy_polite.stores import codec
+from tests.support.crawls import Recorder
+from tests.support.site import Site
+
+SAVED = Path(__file__).parents[1] / "formats" / "1"
+HELD_UNTIL = 4102444800.0
+
+
+class Job(Recorder):
+    name = "job"
+
+
+@pytest.fixture
+def proxied():
+    """The saved URLs name no port, so they are fetched with the site as their proxy."""
+    with Site(proxies=1) as site:
+        yield site, {"POLITE_PROXIES": [f"127.0.0.1:{site.ports[1]}"]}
+
+
+def restore_sqlite(name, path):
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript((SAVED / name).read_text())
+
+
+def restore_redis(server):
+    for line in (SAVED / "redis.jsonl").read_text().splitlines():
+        command, *arguments = json.loads(line)
+        server.client.execute_command(command, *(part.encode("latin-1") for part in arguments))
+
+
+def check_queue(site, spider):
+    """Five requests were saved: plain, urgent, tried once, delayed, and in flight."""
+    assert [hit.path for hit in site.hits if hit.host == "saved"] == ["/tried", "/urgent", "/plain"]
+    assert sorted(hit.path for hit in site.hits if hit.host != "saved") == ["/delayed", "/leased"]
+    tries = [response.url for response in spider.responses if response.meta.get("retry_times")]
+    assert tries == ["http://saved.test/tried"]
+    assert not [name for response in spider.responses for name in response.meta if "polite" in name]
+    assert all(response.request.errback == spider.failed for response in spider.responses)
+
+
+def check_store(settings):
+    with Throttle.from_settings(settings, "held.test") as throttle:
+        assert throttle.will_pause_till() == HELD_UNTIL
+        assert list(throttle.locked_out()) == ["direct"]
+
+
+def test_every_field_of_a_keys_state_is_read():
+    """Written out again, a saved state has lost nothing."""
+    line = (SAVED / "jobdir" / "polite-state.jsonl").read_text()
+    state = codec.decode(line, "The fixture")
+    assert json.loads(codec.encode(state, key="held.test")) == json.loads(line)
+
+
+@pytest.mark.parametrize(
+    "scheduler", ["scrapy.core.scheduler.Scheduler", "scrapy_polite.Scheduler"]
+)
+@ensureDeferred
+async def test_the_pairs_jobdir_resumes(proxied, crawl, tmp_path, scheduler):
+    """Its requests are fetched, and its hold still binds."""
+    site, settings = proxied
+    spider = await crawl.run(
+        ["http://held.test/"],
+        Job,
+        **settings,
+        JOBDIR=str(shutil.copytree(SAVED / "jobdir", tmp_path / "job")),
+        SCHEDULER=scheduler,
+        SCHEDULER_PRIORITY_QUEUE="scrapy.pqueues.ScrapyPriorityQueue",
+    )
+    check_queue(site, spider)
+    assert spider.stats["finish_reason"] == "polite_gave_up"
+
+
+@ensureDeferred
+async def test_the_frontiers_jobdir_resumes(proxied, crawl, tmp_path):
+    """It was saved by a crawl that was killed."""
+    site, settings = proxied
+    restore_sqlite("polite-queue.sql", tmp_path / "polite-queue.sqlite")
+    options = {"JOBDIR": str(tmp_path), "SCHEDULER": "scrapy_polite.Scheduler"}
+    check_queue(site, await crawl.run([], Job, **settings, **options))
+
+
+def test_the_sqlite_store_opens(tmp_path):
+    """Its hold and its lockout still run."""
+    restore_sqlite("store.sql", tmp_path / "store.db")
+    check_store({"POLITE_STORE": f"sqlite:///{tmp_path}/store.db"})
+
+
+@ensureDeferred
+async def test_redis_opens(proxied, crawl, redis_server):
+    """The store's hold still runs, and a dead worker's queue is finished."""
+    site, settings = proxied
+    restore_redis(redis_server)
+    check_store({"POLITE_STORE": redis_server.url})
+    fleet = {"SCHEDULER": "scrapy_polite.RedisScheduler", "REDIS_URL": redis_server.url}
+    check_queue(site, await crawl.run([], Job, **settings, **fleet, POLITE_LEASE=1))
+
+
+@ensureDeferred
+async def test_a_failure_file_replays(proxied, crawl):
+    """Each request comes back with its method, body and meta."""
+    _, settings = proxied
+    spider = await crawl.run([], Job, **settings, POLITE_REPLAY_FILE=str(SAVED / "failures.jsonl"))
+    sent = [(r.url, r.request.method, r.request.body, r.meta.get("page")) for r in spider.responses]
+    assert sorted(sent) == [
+        ("http://saved.test/plain", "POST", b"q=1", 2),
+        ("http://saved.test/tried", "GET", b"", None),
+    ]

@@ -1,0 +1,1 @@
+"""Real Scrapy crawls of sites on loopback."""

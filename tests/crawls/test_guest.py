@@ -1,0 +1,275 @@
+"""The package changes when a request leaves, and nothing else that a project can see."""
+
+import logging
+import marshal
+from itertools import count
+
+import pytest
+import scrapy
+from pytest_twisted import ensureDeferred
+from scrapy import Request, signals
+from scrapy.exceptions import IgnoreRequest, StopDownload
+from scrapy.utils.defer import deferred_from_coro, maybe_deferred_to_future
+from scrapy.utils.test import get_crawler
+
+from scrapy_polite import get_retry_request
+from scrapy_polite.crawl.crawl import Crawl
+from scrapy_polite.crawl.runtime import Runtime
+from scrapy_polite.gate.gate import Gate
+from tests.support import timers
+from tests.support.crawls import ADDON, PAIR, RETRY, Component, Recorder
+from tests.support.site import Reply, come_back_in, most_at_once, rests, script
+
+either_set_up = pytest.mark.parametrize("set_up", [{}, ADDON], ids=["pair", "addon"])
+
+
+def with_middleware(set_up, kind, position):
+    return {**set_up, "DOWNLOADER_MIDDLEWARES": {**({} if set_up else PAIR), kind: position}}
+
+
+class OnceOnly:
+    def __init__(self):
+        self.seen = set()
+
+    def process_request(self, request):
+        if request.url in self.seen:
+            raise IgnoreRequest
+        self.seen.add(request.url)
+
+
+class Declared(OnceOnly):
+    polite_rerun = False
+
+
+@pytest.mark.parametrize(("kind", "warnings"), [(OnceOnly, 1), (Declared, 0)])
+@ensureDeferred
+async def test_a_second_run_never_vetoes(site, crawl, caplog, kind, warnings):
+    """Every page is sent, and a middleware that did not declare itself is named once."""
+    spider = await crawl.run(site.pages("a", 10), **with_middleware({}, kind, 543))
+    assert sorted(spider.pages) == site.pages("a", 10)
+    assert caplog.text.count(f"{kind.__name__} dropped a request") == warnings
+
+
+@ensureDeferred
+async def test_a_second_run_that_fails_loses_nothing(site, crawl, caplog):
+    """The request leaves as the first run made it, after one warning."""
+
+    class Brittle(OnceOnly):
+        def process_request(self, request):
+            request.meta.pop("used once")
+
+    requests = [Request(url, meta={"used once": 1}) for url in site.pages("a", 5)]
+    assert len((await crawl.run(requests, **with_middleware({}, Brittle, 543))).pages) == 5
+    assert [r.levelname for r in caplog.records if "to refresh" in r.msg].count("WARNING") == 1
+
+
+@ensureDeferred
+async def test_a_slow_middleware_works_on_several_requests_at_once(site, crawl):
+    """The add-on hands out more of a key while the first ones dawdle, and still keeps the limit."""
+    arrived = []
+
+    class Slow:
+        polite_rerun = False
+
+        async def process_request(self, request):
+            arrived.append(request)
+            while len(arrived) < 4:
+                await maybe_deferred_to_future(crawl.sleep(0.01))
+
+    site.behave = lambda _: Reply(latency=0.01)
+    spider = await crawl.run(site.pages("a", 6), **with_middleware(ADDON, Slow, 543))
+    assert (len(spider.pages), most_at_once(site.hits)) == (6, 1)
+
+
+@either_set_up
+@pytest.mark.parametrize("token_host", ["tokens", None], ids=["other key", "same key"])
+@ensureDeferred
+async def test_a_later_middleware_can_download(site, crawl, set_up, token_host):
+    """Its download gets a place and a lane although every one is taken, within the limits."""
+
+    class Tokens(Component):
+        async def process_request(self, request):
+            if not request.url.endswith("/token"):
+                host = token_host or request.url.split("//")[1].split(".")[0]
+                await self.crawler.engine.download_async(Request(site.url(host, "/token")))
+
+    site.behave = lambda _: Reply(latency=0.005)
+    urls = [url for host in "abcd" for url in site.pages(host, 2)]
+    spider = await crawl.run(urls, **with_middleware(set_up, Tokens, 990), CONCURRENT_REQUESTS=4)
+    assert sorted(spider.pages) == urls
+    assert most_at_once([hit for hit in site.hits if hit.host == "a"]) == 1
+
+
+@ensureDeferred
+async def test_a_request_that_stood_aside_obeys_a_new_hold(site, crawl):
+    """The download of a later middleware is told to wait, and so the page waits too."""
+
+    class Tokens(Component):
+        async def process_request(self, request):
+            if not request.url.endswith("/token"):
+                await self.crawler.engine.download_async(Request(site.url("a", "/token")))
+
+    site.behave = script(come_back_in(0.3, 200))
+    await crawl.run(site.pages("a", 1), **with_middleware({}, Tokens, 990))
+    assert site.paths() == ["/token", "/page/0"]
+    assert rests(site.hits)[0] >= 0.3
+
+
+class Lazy(Recorder):
+    """Reads an endless start() in the way that Scrapy's manual gives."""
+
+    read = 0
+
+    async def start(self):
+        for self.read in count(1):
+            if self.crawler.engine.needs_backout():
+                await self.crawler.signals.wait_for(signals.scheduler_empty)
+            yield Request(f"{self.requests}?{self.read}")
+
+
+@pytest.mark.parametrize("set_up", ["pair", "addon", "fleet"])
+@ensureDeferred
+async def test_a_lazy_start_is_read_only_so_far_ahead(site, crawl, request, set_up):
+    """It stays within POLITE_MAX_PARKED of what was fetched, and is read on as pages go."""
+    settings = {} if set_up == "pair" else dict(ADDON)
+    if set_up == "fleet":
+        url = request.getfixturevalue("redis_server").url
+        settings.update(SCHEDULER="scrapy_polite.RedisScheduler", REDIS_URL=url)
+    settings.update(POLITE_MAX_PARKED=10, CONCURRENT_REQUESTS=2, DOWNLOAD_DELAY=0.03)
+    crawler, done = crawl.start(site.url("a", "/"), Lazy, **settings)
+    await crawl.until(lambda: len(site.hits) >= 20)
+    ahead = crawler.spider.read - len(site.hits)
+    await deferred_from_coro(crawler.stop_async())
+    await done
+    assert ahead <= 10 + 2 + 2
+
+
+@ensureDeferred
+async def test_a_backlog_does_not_keep_start_from_other_hosts(site, crawl):
+    """A start() that does not ask is read to its end, past a held key's long queue."""
+    site.behave = lambda hit: come_back_in(3000) if hit.host == "held" else Reply()
+    urls = site.pages("held", 30) + site.pages("well", 2)
+    crawler, done = crawl.start(urls, **ADDON, POLITE_MAX_PARKED=3)
+    await crawl.until(lambda: len(crawler.spider.pages) == 2)
+    await crawl.close(crawler)
+    assert (await done).pages == site.pages("well", 2)
+
+
+@ensureDeferred
+async def test_a_full_scraper_stops_all_but_direct_downloads(site, crawl):
+    """Parked pages stay while a callback fills the scraper, and that callback's download goes."""
+
+    class Spider(Recorder):
+        async def parse(self, response):
+            self.responses.append(response)
+            if len(self.responses) == 1:
+                for _ in range(3):
+                    await self.crawler.engine.download_async(Request(site.url("a", "/inline")))
+
+    site.behave = lambda _: Reply(latency=0.02)
+    settings = {"SCRAPER_SLOT_MAX_ACTIVE_SIZE": 1, "DOWNLOAD_DELAY": 0.2}
+    assert len((await crawl.run(site.pages("a", 3), Spider, **settings)).pages) == 3
+    assert site.paths()[1:4] == ["/inline"] * 3
+
+
+class StopsRefusals(Recorder):
+    async def start(self):
+        self.crawler.signals.connect(self.stop, signals.headers_received)
+        async for request in super().start():
+            yield request
+
+    def stop(self, headers):
+        if b"Retry-After" in headers:
+            raise StopDownload(fail=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        (Recorder, {}),
+        (Recorder, {"DOWNLOAD_MAXSIZE": 10}),
+        (Recorder, {"DOWNLOADER_MIDDLEWARES": RETRY, "CONCURRENT_REQUESTS": 1}),
+        (StopsRefusals, {}),
+    ],
+    ids=["cut short", "too large", "retry alone", "stopped"],
+)
+@ensureDeferred
+async def test_a_wait_counts_although_its_body_never_came(site, crawl, kind, settings):
+    """The next request keeps to a Retry-After whose response ended in an exception."""
+    site.behave = script(Reply(429, {"Retry-After": "0.4"}, body="x" * 50, cut_short=True))
+    pages = 1 if "DOWNLOADER_MIDDLEWARES" in settings else 2
+    await crawl.run(site.pages("a", pages), kind, **settings)
+    assert rests(site.hits)[0] >= 0.4
+
+
+@ensureDeferred
+async def test_retry_times_is_a_plain_number(site, crawl):
+    """An item that holds it can be written by any feed exporter."""
+    site.behave = script(502)
+    (response,) = (await crawl.run(site.pages("a", 1))).responses
+    assert marshal.loads(marshal.dumps(response.meta))["retry_times"] == 1
+
+
+def test_the_retry_helper_works_in_a_unit_test(caplog):
+    """With no running crawl it does what Scrapy's own does, and says nothing more."""
+    crawler = get_crawler(scrapy.Spider, {"TWISTED_REACTOR": None})
+    spider = scrapy.Spider.from_crawler(crawler, "unit")
+    retry = get_retry_request(Request("http://a.test/"), spider=spider, max_retry_times=1)
+    assert (retry.meta, crawler.stats.get_value("retry/count")) == ({"retry_times": 1}, 1)
+    assert not [record for record in caplog.records if record.name.startswith("scrapy_polite")]
+    assert get_retry_request(retry, spider=spider, max_retry_times=1) is None
+
+
+@either_set_up
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (Crawl, "done"),
+        (Crawl, "left"),
+        (Crawl, "downloaded"),
+        (Crawl, "is_backlogged"),
+        (Gate, "_on_wait"),
+        (Gate, "_pump"),
+    ],
+    ids=lambda part: getattr(part, "__name__", part),
+)
+@ensureDeferred
+async def test_a_bug_of_ours_closes_the_crawl(
+    site, crawl, monkeypatch, caplog, set_up, owner, name
+):
+    """Whichever hook or timer raises once, it is logged, and the crawl neither hangs nor lies."""
+    original, has_failed = getattr(owner, name), []
+
+    def fails_once(*args):
+        if site.hits and site.hits[0].end and not has_failed:
+            has_failed.append(True)
+            raise ZeroDivisionError
+        return original(*args)
+
+    monkeypatch.setattr(owner, name, fails_once)
+    requests = [Request(url, meta={"polite_key": "k"}) for url in site.pages("a", 5)]
+    keys = {"k": {"interval": 0.2, "max_wait": 60}}
+    spider = await crawl.run(requests, **set_up, POLITE_KEYS=keys, POLITE_SHUTDOWN_GRACE=0.1)
+    assert spider.stats["finish_reason"] == "polite_internal_error"
+    assert "ZeroDivisionError" in caplog.text
+
+
+@ensureDeferred
+async def test_nothing_process_wide_is_left_behind(site, crawl, tmp_path):
+    """No logger keeps a filter or a level of ours, after many errors and a report."""
+
+    def loggers():
+        found = map(logging.getLogger, ("scrapy.core.scraper", "matplotlib"))
+        return [(logger.level, list(logger.filters)) for logger in found]
+
+    before, site.behave = loggers(), script(come_back_in(99999))
+    await crawl.run(site.pages("a", 30), POLITE_REPORT_FILE=tmp_path / "report.html")
+    assert loggers() == before
+
+
+@ensureDeferred
+async def test_a_leaked_timer_is_noticed(crawl):
+    """The check that follows every crawl can fail, on either reactor."""
+    spider = await crawl.run()
+    Runtime.of(spider.crawler).clock.callLater(600, print)
+    assert timers.cancel_leaked() == [print]

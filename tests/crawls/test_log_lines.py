@@ -1,0 +1,167 @@
+"""The log, the stats and the signals say why a crawl is waiting."""
+
+import logging
+import re
+
+import pytest
+from pytest_twisted import ensureDeferred
+from scrapy import Request, Spider
+from scrapy.utils.test import get_crawler
+from twisted.internet.task import Clock
+
+from scrapy_polite import Throttle, signals
+from scrapy_polite.policy.answers import Answer, Kind, Reading
+from scrapy_polite.policy.settling import Notice
+from scrapy_polite.reporting import tally, volume
+from scrapy_polite.reporting.journal import Journal
+from scrapy_polite.reporting.text import duration
+from tests.support.crawls import Recorder
+from tests.support.site import Reply, come_back_in, script
+
+ADDON = {"ADDONS": {"scrapy_polite.Addon": 100}}
+
+
+@pytest.fixture
+def lines(caplog):
+    caplog.set_level(logging.INFO)
+
+    def matching(pattern):
+        ours = (r.getMessage() for r in caplog.records if r.name.startswith("scrapy_polite"))
+        return [line for line in ours if re.search(pattern, line)]
+
+    return matching
+
+
+class Listener(Recorder):
+    async def start(self):
+        self.events = []
+        for name in ("hold", "outage", "recovery", "lockout", "give_up"):
+            self.crawler.signals.connect(
+                lambda event, name=name: self.events.append((name, event)),
+                getattr(signals, name),
+                weak=False,
+            )
+        async for request in super().start():
+            yield request
+
+
+@ensureDeferred
+async def test_each_hold_has_a_line_at_both_ends(site, crawl, lines):
+    """Two holds give four lines in order, two signals, their stats and a row at close."""
+    site.behave = script(come_back_in(0.2), 200, come_back_in(0.1, 503))
+    spider = await crawl.run(site.pages("a", 3), Listener)
+    assert [line.split(" after ")[0][:14] for line in lines("^Holding|^The hold")] == [
+        "Holding a.test",
+        "The hold on a.",
+    ] * 2
+    assert re.search(r"for \d+\.\d s after status 429 \(retry-after\)$", lines("^Holding")[0])
+    assert [(name, e.key, e.cause, e.status) for name, e in spider.events] == [
+        ("hold", "a.test", "retry-after", 429),
+        ("hold", "a.test", "retry-after", 503),
+    ]
+    assert spider.stats["polite/hold/cause_count/retry-after"] == 2
+    assert spider.stats["polite/refusal/status_count/429"] == 1
+    (table,) = lines("^Sent 5 requests to 1 key")
+    assert re.search(r"\na\.test +5 .* m?s +2 +0 +2 ", table)
+
+
+@ensureDeferred
+async def test_an_outage_has_a_line_and_a_signal_at_both_ends(site, crawl, lines):
+    """A site that goes down and comes back is reported once each way."""
+    site.behave = script(200, 502, 502)
+    spider = await crawl.run(site.pages("a", 4), Listener, POLITE_BACKOFF_BASE=0.3)
+    assert [line[:14] for line in lines("is down|is back")] == ["a.test is down", "a.test is back"]
+    assert [name for name, _ in spider.events if name != "hold"] == ["outage", "recovery"]
+
+
+@ensureDeferred
+async def test_a_lockout_has_a_line_at_both_ends(site, crawl, lines):
+    """An exit's lockout is logged when it begins and ends, and its signal names the exit."""
+    site.behave = script(200, 403)
+    spider = await crawl.run(site.pages("a", 3), Listener, POLITE_LOCK_BASE=0.1)
+    began, ended = lines("lock")
+    assert began.startswith("Exit direct is locked out of a.test")
+    assert ended.startswith("The lockout of direct from a.test is over")
+    assert [(name, event.exit) for name, event in spider.events] == [("lockout", "direct")]
+
+
+@pytest.mark.parametrize("settings", [{}, ADDON], ids=["pair", "addon"])
+@ensureDeferred
+async def test_the_periodic_line_names_the_key_the_cause_and_the_time(site, crawl, lines, settings):
+    """During a long hold the line says who waits for what, and a forget ends the hold's story."""
+    site.behave = script(come_back_in(3000))
+    crawler, done = crawl.start(site.pages("a", 5), LOGSTATS_INTERVAL=0.05, **settings)
+    waiting = r"^Waiting: 5 requests, about \d+ min.* a\.test \(5\) is held for \d+ min.*, until "
+    await crawl.until(lambda: lines(waiting + r"[\d:]+ \(retry-after, status 429\)$"))
+    await Throttle.from_crawler(crawler, "a.test").forget()
+    assert len((await done).pages) == 5
+    assert len(lines("^Holding a.test .*, until")) == len(lines("^The hold on a.test is")) == 1
+    assert not lines("held for another")
+
+
+@ensureDeferred
+async def test_a_hold_from_elsewhere_is_logged(site, crawl, lines, tmp_path):
+    """A worker that waits on a hold that it did not begin says so, once."""
+    store = {"POLITE_STORE": f"sqlite:///{tmp_path}/store.db"}
+    with Throttle.from_settings(store, "a.test") as throttle:
+        throttle.hold(600)
+    crawler, done = crawl.start(site.pages("a", 1), **store)
+    await crawl.until(lambda: lines(r"^a\.test is held for another .* \(operator\)$"))
+    await crawl.close(crawler)
+    await done
+    assert len(lines("held for another")) == 1
+
+
+@ensureDeferred
+async def test_many_throttled_requests_are_loud_but_few_lines(site, crawl, lines, caplog):
+    """Past the first lines, both ours and Scrapy's tracebacks become one count."""
+
+    class NoErrback(Listener):
+        failed = None
+
+    site.behave = script(come_back_in(99999))
+    spider = await crawl.run(site.pages("a", 60), NoErrback)
+    most = volume.MAX_THROTTLED_LINES
+    assert spider.stats["polite/throttled/count"] == 60
+    assert len(lines("^Throttled: ")) == most
+    assert sum(r.getMessage().startswith("Error downloading") for r in caplog.records) == most
+    assert lines(f"^Lines left out of the log: {60 - most} Throttled")
+    assert [(name, event.cause) for name, event in spider.events] == [("give_up", "max_hold")]
+
+
+def test_many_keys_cost_bounded_lines_stats_and_memory(lines, monkeypatch):
+    """However many hosts are held, the totals stay exact and the busiest key stays in the table."""
+    monkeypatch.setattr(tally, "MAX_KEYS", 100)
+    crawler, clock = get_crawler(Spider, {"TWISTED_REACTOR": None}), Clock()
+    journal = Journal(crawler, clock)
+    answer = Answer(Reading(Kind.OVERLOADED, 429), "", 0, 0.1)
+    for key in ["busy", "busy", *map(str, range(2000))]:
+        journal.answered(key, answer, None)
+        journal.notice(key, Notice("hold", "overload", 5, 429))
+    clock.advance(5)
+    journal.volume.flush()
+    assert len(lines("")) <= 2 * volume.MAX_LINES + 2
+    assert sum(name.startswith("polite/") for name in crawler.stats.get_stats()) == 5
+    assert len(journal.tallies) <= 100
+    title, _, first, *others = journal.tallies.closing_table().splitlines()
+    assert title.startswith("Sent 2002 requests to over 100 keys")
+    assert (first.split()[0], len(others)) == ("busy", tally.ROWS - 1)
+
+
+@ensureDeferred
+async def test_a_strangers_text_stays_text_and_logins_stay_out(site, crawl, lines):
+    """No line of ours holds a key's control characters or a URL's login."""
+    site.behave = script(come_back_in(0.05), Reply(429, {"Retry-After": "99999"}))
+    url = site.url("a", "/").replace("//", "//ann:hunter2@")
+    meta = {"polite_key": "x\x1b[2J\n%s", "proxy": f"http://127.0.0.1:{site.ports[0]}"}
+    await crawl.run([Request(url, meta=meta)])
+    assert lines(r"^Holding x\\x1b\[2J\\n%s ")
+    assert lines("^Throttled: ")
+    assert not lines("\x1b|hunter2")
+
+
+def test_durations_have_two_units_at_most():
+    """A length reads at a glance, from milliseconds to days."""
+    assert [duration(s) for s in (0, 0.027, 1.04, 59.7, 580, 3601, 90000)] == [
+        *("0 s", "27 ms", "1.0 s", "1 min", "9 min 40 s", "1 h", "1 d 1 h")
+    ]

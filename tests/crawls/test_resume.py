@@ -1,0 +1,122 @@
+import json
+from codecs import BOM_UTF8
+from time import monotonic, time
+from types import SimpleNamespace
+
+import pytest
+from pytest_twisted import ensureDeferred
+from scrapy import Request
+from twisted.internet.task import Clock
+
+from scrapy_polite.errors import FormatError
+from scrapy_polite.policy.learning import Learning
+from scrapy_polite.policy.settling import impose_hold
+from scrapy_polite.stores.memory import STATE_FILE, MemoryStore
+from tests.support.crawls import PAIR, RETRY
+from tests.support.site import Reply, rests, script
+
+
+@pytest.mark.parametrize("middlewares", [PAIR, RETRY], ids=["pair", "alone"])
+@ensureDeferred
+async def test_a_retry_resumes_with_its_tries_and_its_wait(site, crawl, tmp_path, middlewares):
+    """The next run waits for what is left, and gives only the tries that are left."""
+    settings = {"JOBDIR": str(tmp_path), "DOWNLOADER_MIDDLEWARES": middlewares, "RETRY_TIMES": 1}
+    site.behave = lambda _: Reply(502)
+    crawler, done = crawl.start(site.pages("a", 1), POLITE_BACKOFF_BASE=0.6, **settings)
+    await crawl.until(lambda: crawl.stat(crawler, "scheduler/dequeued") == 2)
+    crawl.close(crawler)
+    errors = (await done).errors + (await crawl.run(**settings)).errors
+    (rest,) = rests(site.hits)
+    assert rest >= 0.6
+    assert len(errors) == 1
+
+
+@ensureDeferred
+async def test_every_request_resumes_under_the_hold(site, crawl, tmp_path):
+    """The line comes back whole and as it was, and none of it leaves before the hold ends."""
+    site.behave = script(Reply(200, {"Retry-After": "1"}, 0.05, "\n".join(site.pages("a", 5))))
+    crawler, done = crawl.start([site.url("a", "/")], JOBDIR=str(tmp_path))
+    await crawl.until(lambda: crawl.stat(crawler, "scheduler/dequeued") == 6)
+    crawl.close(crawler)
+    first = await done
+    second = await crawl.run(JOBDIR=str(tmp_path))
+    assert sorted(first.pages[1:] + second.pages) == site.pages("a", 5)
+    assert rests(site.hits)[0] >= 1
+    assert not any(response.request.dont_filter for response in second.responses)
+
+
+@ensureDeferred
+async def test_a_resume_does_not_repeat_polite_delay(site, crawl, tmp_path, monkeypatch):
+    """A delay that ran out between the runs is not waited again."""
+    crawler, done = crawl.start(
+        [Request(site.url("a", "/"), meta={"polite_delay": 3000})], JOBDIR=str(tmp_path)
+    )
+    await crawl.until(lambda: crawl.stat(crawler, "downloader/request_count"))
+    crawl.close(crawler)
+    await done
+    later = SimpleNamespace(time=lambda: time() + 3000, monotonic=monotonic)
+    monkeypatch.setattr("scrapy_polite._util.clock.time", later)
+    assert (await crawl.run(JOBDIR=str(tmp_path))).pages == [site.url("a", "/")]
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """The state file of a process that held two keys, and was killed."""
+    store = MemoryStore(Clock(), tmp_path)
+    for key in ("a", "b{"):
+        store.edit(key, lambda state, now: impose_hold(state, 100, now))
+    return tmp_path / STATE_FILE
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda text: text,
+        lambda text: text.rstrip(),
+        lambda text: text.replace(b"\n", b"\r\n"),
+        lambda text: BOM_UTF8 + text,
+        lambda text: BOM_UTF8 + b"\n" + text,
+        lambda text: text + text[:30],
+        lambda text: text + b"\0" * 30,
+    ],
+    ids=["killed", "no newline", "CRLF", "BOM", "BOM line", "torn", "NULs"],
+)
+def test_holds_outlive_a_kill_and_an_editor(saved, spoil):
+    """Every whole record is read, and records that are added later are readable too."""
+    saved.write_bytes(spoil(saved.read_bytes()))
+    MemoryStore(Clock(), saved.parent).edit("c", lambda state, now: impose_hold(state, 100, now))
+    store = MemoryStore(Clock(), saved.parent)
+    assert [store.peek(key).hold.until for key in ("a", "b{", "c")] == [100] * 3
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [('{"format": 2}', "in format 2.*Upgrade"), ("rubbish\n", "Line 3 .*damaged")],
+)
+def test_unreadable_state_is_refused_and_left_alone(saved, line, message):
+    """Each record has a format version, and a newer or damaged one stops the crawl."""
+    text = saved.read_text()
+    assert json.loads(text.splitlines()[0])["format"] == 1
+    saved.write_text(text + line)
+    with pytest.raises(FormatError, match=message):
+        MemoryStore(Clock(), saved.parent)
+    assert saved.read_text() == text + line
+
+
+@ensureDeferred
+async def test_a_learned_rate_is_saved_and_stale_state_is_not(saved):
+    """A day later, only the key with a learned rate is remembered."""
+    store = MemoryStore(clock := Clock(), saved.parent)
+    store.edit("a", lambda state, _: state._replace(learning=Learning(interval=2.0)))
+    await store.close()
+    clock.advance(86400)
+    store = MemoryStore(clock, saved.parent)
+    assert (store.peek("a").learning.interval, store.peek("b{")) == (2, None)
+
+
+def test_a_hold_binds_although_it_cannot_be_saved(tmp_path, caplog):
+    """A failed write is a warning, and never an error in the response's way."""
+    store = MemoryStore(Clock(), tmp_path / "gone")
+    store.edit("a", lambda state, now: impose_hold(state, 100, now))
+    assert store.peek("a").hold.until == 100
+    assert "could not be saved" in caplog.text

@@ -1,0 +1,1 @@
+"""Tests that need Redis or a shared store, and often several workers."""

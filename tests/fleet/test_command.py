@@ -1,0 +1,138 @@
+"""``scrapy polite``, against running crawls."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+from pytest_twisted import ensureDeferred
+from scrapy.cmdline import execute
+from scrapy.settings import Settings
+
+from scrapy_polite import Throttle
+from tests.support.site import Reply, come_back_in, script
+
+ADDON = {"ADDONS": {"scrapy_polite.Addon": 100}}
+
+
+@pytest.fixture
+def polite(capsys):
+    """Runs the command in this process, and returns all that it printed."""
+
+    def run(*arguments, code=0, **settings):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            execute(["scrapy", "polite", *arguments], Settings(settings))
+        printed = "".join(capsys.readouterr())
+        assert ended.value.code == code, printed
+        return printed
+
+    return run
+
+
+@pytest.fixture
+def store(tmp_path):
+    return {"POLITE_STORE": f"sqlite:///{tmp_path}/store.db"}
+
+
+@pytest.mark.parametrize("setup", ["pair", "addon", "redis"])
+@ensureDeferred
+async def test_status_shows_a_hold_and_forget_ends_it(site, crawl, polite, store, setup, request):
+    """It names the key, the cause, the time left and the queue, under each scheduler."""
+    settings = ADDON if setup == "addon" else {}
+    if setup == "redis":
+        store = {"POLITE_STORE": request.getfixturevalue("redis_server").url}
+        settings = {"SCHEDULER": "scrapy_polite.RedisScheduler", "REDIS_URL": store["POLITE_STORE"]}
+    site.behave = script(come_back_in(3000))
+    crawler, done = crawl.start(site.pages("a", 5), **store, **settings)
+
+    def is_posted():
+        status = json.loads(polite("status", "--json", **store))
+        return [(row["queue"], row["queue_is_exact"]) for row in status["keys"]] == [(5, True)]
+
+    await crawl.until(lambda: crawl.stat(crawler, "polite/hold/count"))
+    await crawl.until(is_posted)
+    shown = polite("status", site.url("a", "/"), **store)
+    assert re.search(r"a\.test .* 5  \d+ min.* left \(retry-after, status 429\)", shown)
+    polite("forget", "a.test", **store)
+    assert len((await done).pages) == 5
+
+
+@ensureDeferred
+async def test_status_shows_pace_quota_and_exits_but_no_false_queue(site, crawl, polite, store):
+    """With no worker running, the store's own facts remain and the queue is unknown."""
+    site.behave = script(Reply(headers={"RateLimit": '"default";r=7;t=600'}), 403)
+    await crawl.run(site.pages("a", 2), DOWNLOAD_DELAY=0.25, POLITE_LOCK_BASE=600, **store)
+    await crawl.until(lambda: "0 running workers" in polite("status", **store))
+    row = polite("status", **store).splitlines()[2]
+    assert re.match(r"a\.test +\S+/\w+ +(interval|load) +0 +\? +- +6 left for .* direct \(", row)
+
+
+def test_hold_stops_a_key_and_its_name_stays_text(polite, store):
+    """The hold reaches the store, and a key's control characters never reach the terminal."""
+    key = "a\x1b[2J"
+    with Throttle.from_settings(store, key) as throttle:
+        printed = polite("hold", key, "600", **store) + polite("status", **store)
+        assert throttle.next_free_in() > 500
+    assert "had not seen this key" in printed
+    assert re.search(r"a\\x1b\[2J .* left \(operator\)", printed)
+    assert "\x1b" not in printed
+
+
+def test_watch_repeats_until_interrupted(polite, store, monkeypatch):
+    """With --json each round is one line, and Ctrl-C is a clean exit."""
+    Throttle.from_settings(store, "a").close()
+    rounds = iter([None])
+
+    def sleep(_):
+        if next(rounds, True):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("scrapy_polite.cli.actions.sleep", sleep)
+    printed = polite("status", "--watch", "--json", **store)
+    assert [json.loads(line)["keys"] for line in printed.splitlines()] == [[], []]
+
+
+def test_explain_gives_each_values_source(polite):
+    """It shows the key, the rule and the pool, and no login."""
+    printed = polite(
+        "explain",
+        "https://ann:s3cret@www.example.com/",
+        "-sPOLITE_MAX_LOAD=20",
+        POLITE_KEYS={"*.example.com": {"rate": "30/min"}},
+        POLITE_PROXIES=["proxy.test:8080:bob:s3cret"],
+    )
+    rows = {cells[0]: cells[1:] for cells in (re.split("  +", r) for r in printed.splitlines())}
+    assert rows["key"] == ["*.example.com", "a pattern in POLITE_KEYS"]
+    assert rows["interval"] == ["2 s", "POLITE_KEYS['*.example.com']['rate']"]
+    assert rows["max_load"] == ["20%", "POLITE_MAX_LOAD"]
+    assert rows["max_hold"] == ["7200 s", "default"]
+    assert "s3cret" not in printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        ("status", 1, "no crawl has made"),
+        ("status -sPOLITE_STORE=memory", 1, "-s POLITE_STORE=sqlite:///"),
+        ("status -sPOLITE_STOR=x", 1, "Did you mean POLITE_STORE?"),
+        ("hold a soon", 1, "SECONDS is 'soon'"),
+        ("explain http://", 1, "not a URL with a host"),
+        ("explain a.test --spider none", 1, "no spider 'none'"),
+        ("hold a", 2, "hold KEY SECONDS"),
+        ("status --jsno", 2, "--jsno is not an option"),
+    ],
+)
+def test_a_mistake_gets_a_message(polite, store, tmp_path, arguments, code, message):
+    """Each says what to change, fails, and leaves no file behind."""
+    assert message in polite(*arguments.split(), code=code, **store)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_entry_point_is_light(tmp_path):
+    """Every scrapy command imports it, so it loads no more of the package and no reactor."""
+    code = "import sys, scrapy_polite.cli.command; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=tmp_path).split()
+    assert sum(name.startswith("scrapy_polite") for name in loaded) == 3
+    assert "twisted.internet.reactor" not in loaded

@@ -1,0 +1,1 @@
+"""Tests of plain functions, with no clock and no network."""

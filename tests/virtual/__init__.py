@@ -1,0 +1,1 @@
+"""Timing rules, checked on a virtual clock."""
