@@ -43,6 +43,8 @@ _REQUIRED = (
 
 
 class UnsupportedScrapy(RuntimeError):
+    """This Scrapy lacks a private part that a promise rests on."""
+
     def __init__(self, missing: str) -> None:
         super().__init__(
             f"scrapy-polite needs {missing}, which Scrapy {scrapy.__version__} lacks here. "

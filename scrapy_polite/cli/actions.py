@@ -28,6 +28,8 @@ _SQLITE = "sqlite:///"
 
 
 class Actions:
+    """The command calls the method that is named like the action."""
+
     def __init__(self, settings: Settings, options: Namespace) -> None:
         self._named_key: str | None = None
         if options.spider:

@@ -69,6 +69,8 @@ def is_set_by_user(settings: BaseSettings, name: str) -> bool:
 
 
 class Keys:
+    """The rules that the settings give. `route` is called for every request, so it is cached."""
+
     def __init__(self, settings: BaseSettings) -> None:
         self._shared = _shared_layer(settings)
         self._rules = {

@@ -20,7 +20,7 @@ from scrapy_polite.crawl.robots import Robots
 from scrapy_polite.crawl.trips import Phase, Trip, Trips
 from scrapy_polite.errors import Throttled
 from scrapy_polite.gate.gate import Gate
-from scrapy_polite.gate.line import Ticket
+from scrapy_polite.gate.line import Permit, Ticket
 from scrapy_polite.policy.state import Pace
 from scrapy_polite.policy.turns import UNREAD_DELAY
 
@@ -51,6 +51,7 @@ class Admission:
         self._robots = robots
         self._closing = closing
         self._cache = cache
+        self._enter = context.guard.wrap(gate.enter)
         self._refresher = Refresher(context, engine)
         self._dawdler_check = Alarm(self._clock, self._deal_with_dawdlers)
 
@@ -122,11 +123,11 @@ class Admission:
             if last_moment <= now:
                 raise Throttled(self._context.key_of(request), "closing", 0)
             ticket.deadline, ticket.deadline_reason = last_moment, "closing"
-        self._gate.enter(ticket, at_front=at_front)
+        self._enter(ticket, at_front)
         if ticket.is_in_line:
             await self._trips.park(trip, Phase.IN_LINE)
-        if isinstance(ticket.outcome, Throttled):
-            raise ticket.outcome
+        if not isinstance(ticket.outcome, Permit):
+            raise ticket.outcome or Throttled(ticket.key, "closing", 0)
         return ticket
 
     def _decided(self, trip: Trip) -> None:

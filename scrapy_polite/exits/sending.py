@@ -32,6 +32,8 @@ _TUNNEL_STATUS = re.compile(r"(?:^|'status': )([1-5][0-9][0-9])\b")
 
 
 class ExitSender:
+    """Checks the pools at start, and is then called for each transfer that goes through one."""
+
     def __init__(self, settings: BaseSettings, keys: Keys) -> None:
         self._encoding: str = settings["HTTPPROXY_AUTH_ENCODING"] or "latin-1"
         handlers = settings.getwithbase("DOWNLOAD_HANDLERS")

@@ -50,6 +50,8 @@ class Unserializable(ValueError):
 
 
 class DiskQueues:
+    """Holds the local scheduler's requests, with each key's length and best rank in memory."""
+
     place = "disk"
 
     def __init__(self, path: Path, spider: Spider) -> None:

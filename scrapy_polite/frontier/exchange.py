@@ -108,6 +108,8 @@ class Reply:
 
 
 class Exchange:
+    """The Redis scheduler fills `outbox` and sets `want`, and the poller calls `sync`."""
+
     def __init__(
         self, connection: Connection, names: Names, dupefilter: Any, options: dict[str, Any]
     ) -> None:

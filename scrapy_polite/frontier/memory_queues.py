@@ -16,6 +16,8 @@ _Entry = tuple[int, int, Request]
 
 
 class MemoryQueues:
+    """Holds the local scheduler's requests without JOBDIR, or if they cannot be serialized."""
+
     place = "memory"
 
     def __init__(self) -> None:

@@ -21,6 +21,8 @@ HANDICAP = 0.002
 
 
 class Poller:
+    """Runs the exchange for the Redis scheduler's link, and says how long to rest afterwards."""
+
     def __init__(
         self,
         exchange: Exchange,

@@ -93,7 +93,7 @@ class Gate:
     def has_direct_download_without_place(self) -> bool:
         return any(line.has_direct() for line in self._ready)
 
-    def enter(self, ticket: Ticket, *, at_front: bool = False) -> None:
+    def enter(self, ticket: Ticket, at_front: bool = False) -> None:
         """Put the ticket in line. It may be decided before this returns."""
         if ticket.route is None and ticket.is_direct:
             self._places_taken += 1  # as in Scrapy, it fills a place but never waits for one

@@ -10,6 +10,8 @@ MAX_DELAY = 0.1
 
 
 class Batched:
+    """The journal adds counts here, and a timer passes them on to Scrapy's stats."""
+
     def __init__(self, clock: Clock, count: Callable[[str, int], None]) -> None:
         self._count = count
         self._pending: dict[str, int] = {}

@@ -58,6 +58,8 @@ def join(buckets: Iterable[Bucket], belong: Callable[[Bucket, Bucket], bool]) ->
 
 
 class Timeline:
+    """One key's buckets. The journal adds to them, and the report draws them."""
+
     def __init__(self, began: float) -> None:
         self.requests = 0
         self.buckets = [Bucket(began, began)]

@@ -20,6 +20,8 @@ STATE_FILE = "polite-state.jsonl"
 
 
 class MemoryStore(Store):
+    """Applies each of the gate's updates at once, to a dict."""
+
     name = "memory"
     is_shared = False
 

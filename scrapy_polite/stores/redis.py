@@ -106,6 +106,8 @@ def _check_url(url: str) -> None:
 
 
 class RedisBackend:
+    """Compares and swaps key states in one script call. A `Swapper` calls it from a thread."""
+
     def __init__(self, connection: Connection, prefix: str) -> None:
         self.name = connection.name
         self._connection = connection

@@ -17,6 +17,8 @@ MAX_IN_BATCH = 64
 
 
 class SharedStore(Store):
+    """Queues the gate's updates, which a thread then applies in batches."""
+
     is_shared = True
 
     def __init__(

@@ -23,6 +23,8 @@ _NOW = "SELECT (julianday('now') - 2440587.5) * 86400.0"
 
 
 class SqliteBackend:
+    """Compares and swaps key states in one transaction. A `Swapper` calls it from a thread."""
+
     def __init__(self, path: Path, prefix: str) -> None:
         self.name = f"sqlite:///{path}"
         self._prefix = f"{prefix}key:"

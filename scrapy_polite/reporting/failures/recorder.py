@@ -37,6 +37,8 @@ class Failure(NamedTuple):
 
 
 class Recorder:
+    """Appends to the failure file. The journal calls it, if POLITE_FAILURES_FILE is set."""
+
     def __init__(self, path: Path, spider: Spider) -> None:
         paths.prepare_to_write("POLITE_FAILURES_FILE", path)
         file.mend(path)

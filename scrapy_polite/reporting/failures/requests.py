@@ -38,6 +38,8 @@ class Unreplayable(Exception):
 
 
 class Saver:
+    """Turns requests into lines for the recorder. It knows what Scrapy stamps on each request."""
+
     def __init__(self, spider: Spider) -> None:
         settings = spider.crawler.settings
         self._spider = spider
