@@ -59,6 +59,7 @@ class Listener(Protocol):
     def is_full(self) -> bool: ...
     def is_backlogged(self) -> bool: ...
     def shelved(self) -> int: ...
+    def is_handed_back(self, request: Request) -> bool: ...
     def entered(self, request: Request, is_scheduled: bool) -> None: ...
     def transfer(self, request: Request, send: Send) -> Awaitable[Response]: ...
     def downloaded(self, request: Request, result: Response | Request | Exception) -> None: ...
@@ -100,7 +101,6 @@ class Engine:
         # Weak, since a scheduler that serializes a request hands out another object for it.
         self._queued: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
         self.scheduler: Any = self._slot.scheduler
-        self.schedule: Callable[[Request], None] = engine.crawl
         self.wake: Callable[[], None] = self._slot.nextcall.schedule
 
     def install(self, listener: Listener, guard: Guard) -> None:
@@ -108,6 +108,9 @@ class Engine:
         self._hook_scheduling(listener, guard)
         self._hook_downloader(listener, guard)
         self._hook_endings(listener, guard)
+
+    def schedule(self, request: Request) -> None:
+        self._engine.crawl(request)
 
     def concurrency(self) -> float:
         return self._downloader.total_concurrency or inf
@@ -173,7 +176,15 @@ class Engine:
         engine, downloader = self._engine, self._downloader
         next_request, is_idle = self.scheduler.next_request, engine.spider_is_idle
         needs_backout, read_start = downloader.needs_backout, engine._process_start_next
-        is_backlogged = guard.wrap(listener.is_backlogged)
+        is_backlogged, crawl = guard.wrap(listener.is_backlogged), engine.crawl
+
+        def schedule(request: Request) -> None:
+            # A handler of request_scheduled might drop a request that it sees for a second time.
+            if engine.spider and listener.is_handed_back(request):
+                self.scheduler.enqueue_request(request)
+                self.wake()
+            else:
+                crawl(request)
 
         def hand_out() -> Request | None:
             request: Request | None = next_request()
@@ -202,6 +213,7 @@ class Engine:
                 await self._slot.nextcall.wait()
 
         self.scheduler.next_request = hand_out
+        engine.crawl = schedule
         engine.spider_is_idle = is_idle_but_for_shelved
         engine._process_start_next = read_start_and_yield
         downloader.needs_backout = lambda: bool(

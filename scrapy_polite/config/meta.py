@@ -12,6 +12,7 @@ from scrapy import Request
 from scrapy_polite.config import values
 
 KEY, DELAY, BYPASS = "polite_key", "polite_delay", "polite_bypass"
+SLOT = "download_slot"
 
 _NOT_BEFORE = "_polite_not_before"  # epoch seconds, so a resume waits only for what is left
 _RESTORE = "_polite_restore"

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from functools import partial
 
-from scrapy import Request
 from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_polite._scrapy.components import has_own_proxy
 from scrapy_polite._scrapy.engine import Engine
-from scrapy_polite._util.clock import Alarm
 from scrapy_polite.config import meta
 from scrapy_polite.config.keys import Route
 from scrapy_polite.crawl.cache import Cache
@@ -23,12 +21,6 @@ from scrapy_polite.gate.gate import Gate
 from scrapy_polite.gate.line import Permit, Ticket
 from scrapy_polite.policy.state import Pace
 from scrapy_polite.policy.turns import UNREAD_DELAY
-
-# A middleware that keeps a request for longer may be waiting for another request, such as a login.
-DAWDLING_AFTER = 0.05
-# A middleware after the throttle may be fetching the page by its own means, and so needs the lane.
-# But one that takes this long may be waiting for a scheduled request, which needs the lane too.
-MAX_TIME_CLEARED = 5.0
 
 
 class Admission:
@@ -53,13 +45,9 @@ class Admission:
         self._cache = cache
         self._enter = context.guard.wrap(gate.enter)
         self._refresher = Refresher(context, engine)
-        self._dawdler_check = Alarm(self._clock, self._deal_with_dawdlers)
 
-    async def admit(self, trip: Trip) -> Request | None:
-        """Return None when the request may leave, or a middleware's replacement for it.
-
-        Raises Throttled if it cannot be sent.
-        """
+    async def admit(self, trip: Trip) -> None:
+        """Return when the request may leave. Raises Throttled if it cannot be sent."""
         request = trip.request
         trip.was_deprioritized = meta.was_deprioritized(request)
         if error := self._robots.take_error(trip):
@@ -68,26 +56,16 @@ class Admission:
         trip.exit_faults = meta.exit_faults(request)
         meta.take_notes(request)
         ticket = await self._stand_in_line(trip)
-        self.watch_for_dawdlers()
         if has_slept or ticket.has_waited:
             self._trips.move(trip, Phase.REFRESHING)
-            if replacement := await self._refresher.run(request):
-                return meta.copy_to_requeue(replacement)
+            await self._refresher.run(request)
             if trip.phase is Phase.ASIDE:
                 await self.readmit(trip)
             self._trips.move(trip, Phase.CLEARED)
-        return None
 
     async def readmit(self, trip: Trip) -> None:
         """Get a new permit for a request that has stood aside. Raises Throttled."""
         await self._stand_in_line(trip, at_front=True)
-
-    def watch_for_dawdlers(self) -> None:
-        if self._context.throttle:
-            self._dawdler_check.ring_within(DAWDLING_AFTER)
-
-    def close(self) -> None:
-        self._dawdler_check.cancel()
 
     async def _sleep(self, trip: Trip) -> bool:
         """Wait out the request's own delay, and return whether there was any."""
@@ -152,30 +130,3 @@ class Admission:
                 self._context.exit_sender.check_request(request)
         if terms.rule.max_wait and not is_robots:
             ticket.deadline = self._clock.seconds() + terms.rule.max_wait
-
-    def _deal_with_dawdlers(self) -> None:
-        """A request that another middleware keeps must not hold up what that one waits for."""
-        trips, now = self._trips, self._clock.seconds()
-        watched = Phase.APPROACHING, Phase.REFRESHING, Phase.CLEARED
-        for trip in trips.in_phase(*watched):
-            if now - trip.since < DAWDLING_AFTER:
-                continue
-            if trip.phase is Phase.APPROACHING:
-                trips.move(trip, Phase.DAWDLING)
-            elif trip.permit and self._is_in_the_way(trip, now - trip.since):
-                trips.move(trip, Phase.ASIDE)
-                self._gate.release(trip.permit)
-        if trips.count(*watched, Phase.ROBOTS):
-            self.watch_for_dawdlers()
-
-    def _is_in_the_way(self, trip: Trip, lasted: float) -> bool:
-        permit, gate = trip.permit, self._gate
-        if permit is None or permit.reading or trip.phase not in (Phase.REFRESHING, Phase.CLEARED):
-            return False
-        # Until the key's interval has passed, no other request could use the lane anyway.
-        blocks_lane = permit.go is not None and lasted >= permit.go.spacing
-        if blocks_lane and (trip.phase is Phase.REFRESHING or lasted >= MAX_TIME_CLEARED):
-            return True
-        if blocks_lane and (line := gate.lines.get(permit.ticket.key)) and line.has_direct():
-            return True
-        return gate.has_direct_download_without_place()

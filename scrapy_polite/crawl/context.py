@@ -79,7 +79,7 @@ class Context:
         if url.scheme in _UNTHROTTLED_SCHEMES or request_meta.get(meta.BYPASS):
             return None
         named = request_meta.get(meta.KEY) or getattr(self.crawler.spider, meta.KEY, None)
-        slot = request_meta.get("download_slot")
+        slot = request_meta.get(meta.SLOT)
         return self.config.keys.route(
             url.hostname or "",
             _text(named) if named else None,

@@ -16,12 +16,13 @@ from scrapy_polite.crawl.admission import Admission
 from scrapy_polite.crawl.cache import Cache
 from scrapy_polite.crawl.closing import Closing
 from scrapy_polite.crawl.context import GAVE_UP, Context
+from scrapy_polite.crawl.dawdlers import Dawdlers
+from scrapy_polite.crawl.inheritance import Inheritance
 from scrapy_polite.crawl.reader import Reader
 from scrapy_polite.crawl.robots import Robots
 from scrapy_polite.crawl.snapshots import Snapshots
 from scrapy_polite.crawl.start_urls import StartUrlFeed
 from scrapy_polite.crawl.transfers import Transfers
-from scrapy_polite.crawl.tries import SpentTries
 from scrapy_polite.crawl.trips import Phase, Trips
 from scrapy_polite.crawl.unsent import Unsent
 from scrapy_polite.errors import Throttled
@@ -56,15 +57,19 @@ class Crawl:
         self.closing = closing = Closing(context, engine, trips, gate, robots)
         self.unsent = Unsent(context, trips, gate, robots, closing)
         self.admission = Admission(context, engine, trips, gate, robots, closing, self.cache)
-        self.transfers = Transfers(context, trips, gate, self.reader, self.admission, closing)
+        self._inheritance = Inheritance()
+        self.transfers = Transfers(
+            context, trips, gate, self.reader, self.admission, closing, self._inheritance
+        )
         self.snapshots = Snapshots(context, engine, trips, gate)
         self.start_url_feed = StartUrlFeed(context, engine, trips, gate)
-        self._tries = SpentTries(context.crawler)
+        self._dawdlers = Dawdlers(clock, trips, gate, self.transfers)
 
         if self._frontier is not None:
             gate.on_change.append(self._frontier.key_changed)
-            trips.on_move = self._frontier.trip_moved
+            trips.on_move.append(self._frontier.trip_moved)
         if context.throttle:
+            trips.on_move.append(self._dawdlers.trip_moved)
             engine.stop_silent_resends()
         if journal.recorder and not (context.is_queue_saved or context.is_queue_shared):
             engine.track_queue()
@@ -75,12 +80,12 @@ class Crawl:
         """Return None when the request may leave, or else a request for the scheduler."""
         trip = self.trips.get(request) or self.trips.begin(request, is_scheduled=False)
         try:
-            replacement = await self.admission.admit(trip)
+            await self.admission.admit(trip)
         except Throttled as error:
             return await self.unsent.turned_away(trip, error)
-        if replacement is None and self._context.throttle:
+        if self._context.throttle:
             self.transfers.open_slot(trip)
-        return replacement
+        return None
 
     def is_full(self) -> bool:
         """Whether CONCURRENT_REQUESTS is used up, not counting the requests that are parked."""
@@ -93,12 +98,15 @@ class Crawl:
     def shelved(self) -> int:
         return self.trips.count(Phase.SHELVED)
 
+    def is_handed_back(self, request: Request) -> bool:
+        """Called for each request that is about to be scheduled."""
+        self._inheritance.drop_inherited(request)
+        return meta.has_passed(request)
+
     def entered(self, request: Request, is_scheduled: bool) -> None:
         if not is_scheduled:
-            self._tries.drop_inherited(request)
+            self._inheritance.drop_inherited(request)
         self.cache.note_validators(self.trips.begin(request, is_scheduled))
-        if self._frontier is not None:
-            self.admission.watch_for_dawdlers()
 
     def transfer(self, request: Request, send: Send) -> Awaitable[Response]:
         """Scrapy's slot is about to give the request to its download handler."""
@@ -108,7 +116,7 @@ class Crawl:
         """The last middleware has made *result* of the request."""
         if (trip := self.trips.get(request)) is None:
             return
-        self._tries.note(request, result)
+        self._inheritance.note(request, result)
         if isinstance(result, Request):
             self.cache.undo_validators(trip, result)
             return
@@ -139,7 +147,7 @@ class Crawl:
 
     def done(self, request: Request) -> None:
         """All that the request's callback or errback returned has been handled."""
-        self._tries.forget(request)
+        self._inheritance.forget(request)
         if self._frontier is not None:
             self._frontier.done(request)
 
@@ -169,6 +177,6 @@ class Crawl:
 
     async def _spider_closed(self) -> None:
         self.closing.end()
-        self.admission.close()
+        self._dawdlers.close()
         await self.start_url_feed.close()
         await self.gate.close()

@@ -65,12 +65,12 @@ class Refresher:
             if follows_custom or kind.__module__.endswith(".cookies"):
                 self._steps.append(step)
 
-    async def run(self, request: Request) -> Request | None:
-        """Return the request that a middleware wants sent instead, if there is one."""
+    async def run(self, request: Request) -> None:
         for step in self._steps:
-            if replacement := await self._repeat(step, request):
-                return replacement
-        return None
+            copy = await self._repeat(step, request)
+            # A copy would have to wait again, and be replaced again, so only its headers count.
+            if copy and (copy.url, copy.body) == (request.url, request.body):
+                request.headers.update(copy.headers)
 
     def _run_in_chain(self, step: _Step, request: Request) -> Any:
         return self._repeat(step, request) if meta.has_passed(request) else step.hook(request)

@@ -17,6 +17,7 @@ from scrapy_polite.crawl.admission import Admission
 from scrapy_polite.crawl.cache import is_cached
 from scrapy_polite.crawl.closing import Closing
 from scrapy_polite.crawl.context import Context
+from scrapy_polite.crawl.inheritance import Inheritance
 from scrapy_polite.crawl.reader import Reader
 from scrapy_polite.crawl.trips import Phase, Trip, Trips
 from scrapy_polite.errors import Throttled
@@ -25,8 +26,6 @@ from scrapy_polite.gate.gate import Gate
 from scrapy_polite.gate.line import Permit
 from scrapy_polite.policy.answers import Kind
 from scrapy_polite.policy.settling import Settlement
-
-_SLOT = "download_slot"
 
 
 class Transfers:
@@ -40,6 +39,7 @@ class Transfers:
         reader: Reader,
         admission: Admission,
         closing: Closing,
+        inheritance: Inheritance,
     ) -> None:
         self._context = context
         self._clock = context.clock
@@ -48,6 +48,7 @@ class Transfers:
         self._reader = reader
         self._admission = admission
         self._closing = closing
+        self._inheritance = inheritance
         self._slots = Slots(context.crawler)
         gate.on_change.append(self._show_pace)
         context.crawler.signals.connect(self._headers_received, signals.headers_received)
@@ -60,8 +61,8 @@ class Transfers:
             name, pace, lanes = route.key, permit.go.pace, route.terms.rule.lanes
         else:  # a slot of its own, since the key's slot holds the key's pace
             name, pace, lanes = f"{self._context.key_of(request)} (unthrottled)", 0.0, 0
-        trip.own_slot = (request.meta.get(_SLOT),)
-        request.meta[_SLOT] = name
+        trip.own_slot = (request.meta.get(meta.SLOT),)
+        request.meta[meta.SLOT] = name
         self._slots.open_for(request, pace, lanes)
 
     async def send(self, request: Request, send: Send) -> Response:
@@ -91,8 +92,12 @@ class Transfers:
         return response
 
     def settle(self, trip: Trip, result: Response | Exception | None) -> Request | None:
-        """Give the request's permit back, once. Return a new try if its exit was at fault."""
+        """The request is on its way back. Return a new try if its exit was at fault."""
         self._restore_slot(trip)
+        return self.release(trip, result)
+
+    def release(self, trip: Trip, result: Response | Exception | None) -> Request | None:
+        """Give the request's permit back, once, with *result* or what its transfer gave."""
         permit = trip.permit
         if permit is None or permit.reading:
             return None
@@ -151,13 +156,14 @@ class Transfers:
                 meta.delay_until(request, self._clock.seconds() + wait)
 
     def _restore_slot(self, trip: Trip) -> None:
-        """Left in meta, our slot would look like the user's choice after a redirect."""
+        """Put back the user's slot, or what Scrapy would have written for a request it sent."""
         if trip.own_slot:
             (own,), trip.own_slot = trip.own_slot, None
-            if own is None:
-                trip.request.meta.pop(_SLOT, None)
-            else:
-                trip.request.meta[_SLOT] = own
+            trip.request.meta.pop(meta.SLOT, None)
+            if own is not None:
+                trip.request.meta[meta.SLOT] = own
+            elif trip.result is not None and trip.phase is not Phase.ENDED:
+                self._inheritance.stamp_slot(trip.request)
 
     def _blames_exit(self, trip: Trip, permit: Permit, result: Response | Exception) -> bool:
         assert permit.ticket.route

@@ -80,7 +80,7 @@ class Trips:
     def __init__(self, engine: Engine, clock: Clock, max_parked: float, caps_shelf: bool) -> None:
         self._by_request: dict[Request, Trip] = {}
         self.get = self._by_request.get
-        self.on_move: Callable[[Trip], None] = lambda _: None
+        self.on_move: list[Callable[[Trip], None]] = []
         self._engine = engine
         self._clock = clock
         self._max_parked = max_parked
@@ -97,6 +97,8 @@ class Trips:
     def begin(self, request: Request, is_scheduled: bool) -> Trip:
         trip = self._by_request[request] = Trip(request, is_scheduled, self._clock.seconds())
         self._by_phase[trip.phase][trip] = None
+        for listener in self.on_move:
+            listener(trip)
         return trip
 
     def move(self, trip: Trip, phase: Phase) -> None:
@@ -108,7 +110,8 @@ class Trips:
             del self._by_request[trip.request]
         else:
             self._by_phase[phase][trip] = None
-        self.on_move(trip)
+        for listener in self.on_move:
+            listener(trip)
 
     def in_phase(self, *phases: Phase) -> list[Trip]:
         return [trip for phase in phases for trip in self._by_phase[phase]]

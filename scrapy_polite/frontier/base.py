@@ -41,7 +41,6 @@ class Frontier(BaseScheduler):
     """Scrapy calls the scheduler's methods, and `crawl/` calls the other public ones."""
 
     spider: Spider
-    _crawl: Crawl  # from the first call that Scrapy makes once its engine is whole
 
     def __init__(self, crawler: Crawler) -> None:
         self.crawler = crawler
@@ -87,14 +86,13 @@ class Frontier(BaseScheduler):
     def _hand_out(self) -> Request | None: ...
 
     def next_request(self) -> Request | None:
-        self._attach()
+        self._runtime.attach()
         return self._hand_out_safely()
 
     def is_backlogged(self) -> bool:
         """Whether POLITE_MAX_PARKED requests wait here, and none of them can go now."""
         if len(self) < max(self._runtime.config.max_parked, 1):
             return False
-        self._attach()
         return not self._has_ready() and self.has_pending_requests()
 
     def keeps(self, request: Request) -> bool:
@@ -110,8 +108,10 @@ class Frontier(BaseScheduler):
         elif trip.phase is Phase.DAWDLING:
             self.key_changed(key)
 
-    def _attach(self) -> None:
-        self._crawl = self._runtime.attach()
+    @property
+    def _crawl(self) -> Crawl:
+        assert self._runtime.crawl
+        return self._runtime.crawl
 
     def _key_of(self, request: Request) -> str:
         route = self._runtime.route(request) if self._runtime.throttle else None

@@ -91,7 +91,7 @@ class Scheduler(Frontier):
         if not request.dont_filter and self.df.request_seen(request):
             self.df.log(request, self.spider)
             return False
-        self._attach()
+        self._runtime.attach()
         key, due = self._key_of(request), None
         if delay := self._take_delay(request, key):
             due = self._clock.seconds() + delay

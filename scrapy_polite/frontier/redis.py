@@ -17,7 +17,7 @@ from scrapy.dupefilters import RFPDupeFilter as LocalDupeFilter
 from scrapy.exceptions import CloseSpider
 from scrapy.utils.defer import deferred_from_coro, ensure_awaitable
 from scrapy.utils.misc import build_from_crawler, load_object
-from scrapy.utils.request import request_from_dict
+from scrapy.utils.request import RequestFingerprinter, request_from_dict
 from scrapy_redis import picklecompat
 from scrapy_redis.dupefilter import RFPDupeFilter
 from scrapy_redis.queue import LifoQueue
@@ -123,7 +123,7 @@ class RedisScheduler(Frontier):
 
     def enqueue_request(self, request: Request) -> bool:
         """Whether it is a duplicate is known only later, and request_dropped is sent then."""
-        self._attach()
+        self._runtime.attach()
         key = self._key_of(request)
         push = Push(request, b"", key, self._take_delay(request, key))
         try:
@@ -166,7 +166,7 @@ class RedisScheduler(Frontier):
         return ()  # only Redis knows, and `scrapy polite status` asks it
 
     def _start(self) -> None:
-        self._attach()
+        self._runtime.attach()
         self._is_open = True
         self._link.nudge()
 
@@ -316,7 +316,10 @@ class RedisScheduler(Frontier):
 def _dupefilter(crawler: Crawler, spider: Spider) -> Any:
     kind = load_object(crawler.settings["DUPEFILTER_CLASS"])
     if kind is LocalDupeFilter:  # Scrapy's default, which each worker would keep to itself
-        kind = RFPDupeFilter
+        shared, fingerprinter = RFPDupeFilter.from_spider(spider), crawler.request_fingerprinter
+        if type(fingerprinter) is not RequestFingerprinter:  # the project has its own
+            shared.request_fingerprint = fingerprinter.fingerprint
+        return shared
     if _is_for_scrapy_redis(kind):
         return kind.from_spider(spider)
     return build_from_crawler(kind, crawler)

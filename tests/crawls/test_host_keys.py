@@ -84,4 +84,5 @@ async def test_copied_meta_passes_nothing_of_ours_on(site, crawl):
     spider = await crawl.run([Request(site.url("a", "/"), meta={"polite_delay": 0.01})], Spider)
     assert [response.meta["retry_times"] for response in spider.responses] == [2, 2]
     for response in spider.responses:
-        assert not [name for name in response.meta if "polite" in name or name == "download_slot"]
+        assert not [name for name in response.meta if "polite" in name]
+        assert f"//{response.meta['download_slot']}:" in response.url

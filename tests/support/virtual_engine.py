@@ -16,14 +16,16 @@ class VirtualEngine:
     def __init__(self, clock, middlewares, concurrency, handler, on_result):
         self._clock, self._middlewares, self._on_result = clock, middlewares, on_result
         self._is_woken = False
-        self.queue = deque()
+        self.queue, self.spider = deque(), True
         self.paused, self._start, self._process_start_next = False, None, None
         self.spider_is_idle = lambda: not (self.queue or self.downloader.active)
         self._slot = SimpleNamespace(
             close=self._nothing,
             nextcall=SimpleNamespace(schedule=self._wake),
             remove_request=lambda _: None,
-            scheduler=SimpleNamespace(next_request=self._next_request),
+            scheduler=SimpleNamespace(
+                next_request=self._next_request, enqueue_request=self.queue.append
+            ),
         )
         self.scraper = SimpleNamespace(
             slot=SimpleNamespace(active=(), is_idle=lambda: True, needs_backout=lambda: False)
