@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import pytest
 from pytest_twisted import ensureDeferred
 from scrapy import signals
+from twisted.internet.defer import CancelledError
 
 from tests.differential.project import Project, World
 from tests.support.crawls import PAIR
@@ -153,7 +154,9 @@ class _Watched:
         self.world.items.append(item)
 
     def _crashed(self, failure):
-        self.crashes.append(failure.type.__name__)
+        # On the default reactor, Scrapy reports its own cancelling of an unfinished start().
+        if failure.type is not CancelledError:
+            self.crashes.append(failure.type.__name__)
 
 
 def _tally(values):

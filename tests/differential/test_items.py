@@ -5,8 +5,10 @@ import marshal
 import pickle
 from contextlib import suppress
 
+import scrapy
+
 from tests.differential.project import PAGES, Middleware, Project, WithFiles, work
-from tests.differential.table import Table
+from tests.differential.table import SET_UPS, Table
 
 table = Table()
 
@@ -63,7 +65,8 @@ class LogIn(Middleware):
         return {**item, "token": self.token}
 
 
-@table.row(items=6, shows="/token")
+# Stock Scrapy 2.14 cannot download this early.
+@table.row(items=6, shows="/token", set_ups=SET_UPS if scrapy.version_info >= (2, 19) else ())
 class PipelineDownloadsOnOpening(Project):
     """A pipeline awaits a download before the crawl has begun."""
 
