@@ -180,6 +180,9 @@ class Gate:
         self._brake_check.cancel()
         self.watch.close()
         self.lanes.close()
+        # The store may yet grant a lane that a line has asked for, with no one left to return it.
+        for key in self.lines:
+            self.store.edit(key, lambda state, _: turns.leave(state, self._worker))
         await self.store.close()
 
     def _uptime(self) -> float:

@@ -201,6 +201,12 @@ def withdraw(state: KeyState, worker: str) -> KeyState:
     return state._replace(turns=tuple(turn for turn in state.turns if turn.worker != worker))
 
 
+def leave(state: KeyState, worker: str) -> KeyState:
+    """Free all that a worker holds, so that no other has to wait for its leases to end."""
+    lanes = tuple(lane for lane in state.lanes if lane.worker != worker)
+    return withdraw(state, worker)._replace(lanes=lanes)
+
+
 def _spacing(rule: Rule, state: KeyState) -> Pace:
     if state.learning.interval > rule.interval:
         return Pace(state.learning.interval, "learned")
