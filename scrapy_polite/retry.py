@@ -20,7 +20,7 @@ from scrapy_polite.crawl.cache import is_cached
 from scrapy_polite.crawl.crawl import Crawl
 from scrapy_polite.crawl.runtime import Runtime
 from scrapy_polite.crawl.trips import Trip
-from scrapy_polite.policy.answers import Kind
+from scrapy_polite.policy.answers import Kind, heeding
 from scrapy_polite.policy.settling import Settlement
 from scrapy_polite.reporting.text import printable
 
@@ -59,7 +59,7 @@ class BackoffRetryMiddleware:
         settings = crawler.settings
         if not settings.getbool("RETRY_ENABLED"):
             raise NotConfigured
-        values.whole_number("RETRY_TIMES", settings["RETRY_TIMES"])
+        self._retry_times = values.whole_number("RETRY_TIMES", settings["RETRY_TIMES"])
         values.whole_number("RETRY_PRIORITY_ADJUST", settings["RETRY_PRIORITY_ADJUST"], -inf)
         if isinstance(level := settings["RETRY_GIVE_UP_LOG_LEVEL"], str):
             values.one_of("RETRY_GIVE_UP_LOG_LEVEL", level, _LOG_LEVELS)
@@ -76,13 +76,14 @@ class BackoffRetryMiddleware:
         return None if self._runtime.throttle else await crawl.admit(request)
 
     async def process_response(self, request: Request, response: Response) -> Request | Response:
-        if request.meta.get("dont_retry"):
-            return response
         crawl, config = self._runtime.attach(), self._runtime.config
         trip = crawl.trips.of(request)
-        kind, status, hints = crawl.reader.of_response(trip, response)
+        if not _may_retry(crawl, trip):
+            return response
+        reading = crawl.reader.of_response(trip, response)
+        kind, status = reading.kind, reading.status
         is_listed = status in config.retry_codes
-        # A 403 with a wait, or a spider's verdict: the status alone would not have said so.
+        # A 4xx with a wait, or a spider's verdict: the status alone would not have said so.
         is_rate_limit = kind is Kind.OVERLOADED and status not in config.overload_codes
         if kind is Kind.FINE or not (is_listed or is_rate_limit or kind is Kind.REFUSED):
             return response
@@ -93,16 +94,17 @@ class BackoffRetryMiddleware:
         settlement = await crawl.transfers.settlement(trip)
         if settlement and settlement.try_another_exit is not None:
             return (settlement.try_another_exit and self._next_try(request, reason)) or response
-        if is_final:
+        if is_final and not (settlement and settlement.keeps_try):
             return response
-        return self._delayed_try(crawl, trip, reason, settlement, hints.wait) or response
+        wait = heeding(reading, was_refused=meta.tries(request) > 0).hints.wait
+        return self._delayed_try(crawl, trip, reason, settlement, wait) or response
 
     async def process_exception(self, request: Request, exception: Exception) -> Request | None:
         crawl = self._runtime.attach()
         trip = crawl.trips.of(request)
         if not self._runtime.throttle and (requeued := await crawl.unsent.failed(trip, exception)):
             return requeued
-        if request.meta.get("dont_retry") or not crawl.reader.is_retryable(exception):
+        if not (_may_retry(crawl, trip) and crawl.reader.is_retryable(exception)):
             return None
         stated = crawl.reader.of_result(trip, exception).hints.wait
         settlement = await crawl.transfers.settlement(trip)
@@ -117,7 +119,10 @@ class BackoffRetryMiddleware:
         stated_wait: float | None,
     ) -> Request | None:
         runtime, request = self._runtime, trip.request
-        if settlement and settlement.is_site_at_fault and crawl.unsent.can_keep(trip):
+        if settlement and (
+            (settlement.keeps_try and request.meta.get("max_retry_times", self._retry_times) != 0)
+            or (settlement.keeps_try_if_saved and crawl.unsent.can_keep(trip))
+        ):
             # Requeue without counting a retry, or a long outage would use up every request's.
             return meta.copy_to_requeue(request)
         # A throttle holds the whole key for as long as the site asked, unless an operator ends it.
@@ -137,6 +142,11 @@ class BackoffRetryMiddleware:
 
 _LOG_LEVELS = ("CRITICAL", "FATAL", "ERROR", "WARNING", "WARN", "INFO", "DEBUG", "NOTSET")
 _META_OPTIONS = ["priority_adjust"] + ["give_up_log_level"] * HAS_GIVE_UP_LOG_LEVEL
+
+
+def _may_retry(crawl: Crawl, trip: Trip) -> bool:
+    fetch = crawl.robots.fetch_of(trip)
+    return not (trip.request.meta.get("dont_retry") or (fetch and fetch.is_repeat))
 
 
 def _count_try(spider: Spider, request: Request, reason: Reason, **options: Any) -> Request | None:

@@ -101,6 +101,8 @@ class Engine:
         # Weak, since a scheduler that serializes a request hands out another object for it.
         self._queued: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
         self.scheduler: Any = self._slot.scheduler
+        # Straight to the download handler, past the middlewares, the slots and our own hook.
+        self.send_unseen: Send = self._downloader.handlers.download_request_async
         self.wake: Callable[[], None] = self._slot.nextcall.schedule
 
     def install(self, listener: Listener, guard: Guard) -> None:

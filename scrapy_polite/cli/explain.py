@@ -17,7 +17,8 @@ def explain(config: Config, host: str, named_key: str | None) -> str:
     rows = [("key", printable(key), "the spider's polite_key" if named_key else source)]
     for field in fields(terms.rule):
         name, value = field.name, getattr(terms.rule, field.name)
-        shown = "off" if value is None else f"{value:g}{_UNITS.get(name, ' s')}"
+        shown = "on" if value is True else f"{value or 0:g}{_UNITS.get(name, ' s')}"
+        shown = "off" if value is None or value is False else shown
         default = "default with a pool" if name == "lock_base" and terms.pool else "default"
         rows.append((name, shown, terms.given[name].source if name in terms.given else default))
     exits = ", ".join(list(terms.pool)[:MAX_EXITS]) or "none"

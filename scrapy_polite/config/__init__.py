@@ -11,11 +11,13 @@ from typing import Any, get_args
 from scrapy.settings import BaseSettings
 
 from scrapy_polite.config import values
-from scrapy_polite.config.keys import RULE_FIELDS, Keys
+from scrapy_polite.config.keys import RULE_FIELDS, Keys, is_set_by_user
 from scrapy_polite.errors import SettingError
 from scrapy_polite.policy.backoff import Backoff, Jitter
 
 _Readers = dict[str, tuple[str, Callable[[str, Any], Any]]]
+# How Cloudflare reports that the site behind it is down.
+_SICK_ORIGIN = frozenset(range(520, 531))
 
 
 def _text(name: str, value: Any) -> str | None:
@@ -75,10 +77,13 @@ class Config:
             if isinstance(name, str) and name.startswith("POLITE_"):
                 values.check_known("a setting of scrapy-polite", name, SETTINGS)
         keys = Keys(settings)
+        retry_codes = values.statuses("RETRY_HTTP_CODES", settings["RETRY_HTTP_CODES"])
+        if not is_set_by_user(settings, "RETRY_HTTP_CODES"):
+            retry_codes |= _SICK_ORIGIN
         return cls(
             keys=keys,
             backoff=Backoff(download_delay=keys.default.rule.interval, **_read(settings, _BACKOFF)),
-            retry_codes=values.statuses("RETRY_HTTP_CODES", settings["RETRY_HTTP_CODES"]),
+            retry_codes=retry_codes,
             retry_exceptions=values.exception_classes(
                 "RETRY_EXCEPTIONS", settings.getlist("RETRY_EXCEPTIONS")
             ),

@@ -31,7 +31,7 @@ def tries(request: Request) -> int:
 
 
 def delay_until(request: Request, moment: float) -> None:
-    request.meta[_NOT_BEFORE] = moment
+    request.meta[_NOT_BEFORE] = max(moment, request.meta.get(_NOT_BEFORE, moment))
 
 
 def has_delay(request: Request) -> bool:

@@ -56,6 +56,14 @@ def whole_number(name: str, value: Any, least: float = 0) -> int:
     return int(result)
 
 
+def boolean(name: str, value: Any) -> bool:
+    if is_unset(value) or value in (0, "0"):
+        return False
+    if str(value).strip().lower() not in ("true", "1", "on"):
+        raise SettingError.bad_value(name, value, "True or False")
+    return True
+
+
 def percent_or_off(name: str, value: Any) -> float | None:
     allowed = "a percentage of 1 or more, or 0 or None for off"
     result = 0 if is_unset(value) else number(name, value, allowed)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+from scrapy import Request
 from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_polite._scrapy.components import has_own_proxy
@@ -13,12 +14,14 @@ from scrapy_polite.config.keys import Route
 from scrapy_polite.crawl.cache import Cache
 from scrapy_polite.crawl.closing import Closing
 from scrapy_polite.crawl.context import Context
+from scrapy_polite.crawl.reader import Reader
 from scrapy_polite.crawl.refresh import Refresher
 from scrapy_polite.crawl.robots import Robots
+from scrapy_polite.crawl.transfers import Transfers
 from scrapy_polite.crawl.trips import Phase, Trip, Trips
 from scrapy_polite.errors import Throttled
 from scrapy_polite.gate.gate import Gate
-from scrapy_polite.gate.line import Permit, Ticket
+from scrapy_polite.gate.line import RECALLED, Permit, Ticket
 from scrapy_polite.policy.state import Pace
 from scrapy_polite.policy.turns import UNREAD_DELAY
 
@@ -35,6 +38,8 @@ class Admission:
         robots: Robots,
         closing: Closing,
         cache: Cache,
+        reader: Reader,
+        transfers: Transfers,
     ) -> None:
         self._context = context
         self._clock = context.clock
@@ -43,6 +48,9 @@ class Admission:
         self._robots = robots
         self._closing = closing
         self._cache = cache
+        self._reader = reader
+        self._transfers = transfers
+        self._engine = engine
         self._enter = context.guard.wrap(gate.enter)
         self._refresher = Refresher(context, engine)
 
@@ -52,10 +60,16 @@ class Admission:
         trip.was_deprioritized = meta.was_deprioritized(request)
         if error := self._robots.take_error(trip):
             raise error
+        if (url_wait := self._reader.url_wait(request)) > 0:
+            meta.delay_until(request, self._clock.seconds() + url_wait)
         has_slept = meta.has_delay(request) and await self._sleep(trip)
         trip.exit_faults = meta.exit_faults(request)
         meta.take_notes(request)
         ticket = await self._stand_in_line(trip)
+        while self._gate.is_canary_due(ticket.key, ticket.tries):
+            canary = self._transfers.canaries.copy(ticket.key)
+            await self._send_canary(trip, canary)
+            ticket, has_slept = await self._stand_in_line(trip, at_front=True), True
         if has_slept or ticket.has_waited:
             self._trips.move(trip, Phase.REFRESHING)
             await self._refresher.run(request)
@@ -66,6 +80,14 @@ class Admission:
     async def readmit(self, trip: Trip) -> None:
         """Get a new permit for a request that has stood aside. Raises Throttled."""
         await self._stand_in_line(trip, at_front=True)
+
+    async def _send_canary(self, trip: Trip, canary: Request) -> None:
+        """It needs fresh cookies like any request, or an old session would look like a block."""
+        self._trips.move(trip, Phase.REFRESHING)
+        await self._refresher.run(canary)
+        if trip.phase is Phase.ASIDE:
+            await self.readmit(trip)
+        await self._transfers.send_canary(trip, canary, self._engine.send_unseen)
 
     async def _sleep(self, trip: Trip) -> bool:
         """Wait out the request's own delay, and return whether there was any."""
@@ -84,19 +106,25 @@ class Admission:
         return True
 
     async def _stand_in_line(self, trip: Trip, *, at_front: bool = False) -> Ticket:
-        request, now = trip.request, self._clock.seconds()
+        request, now, earlier = trip.request, self._clock.seconds(), trip.ticket
+        if self._robots.must_check_again(trip):
+            raise Throttled(self._context.key_of(request), RECALLED, 0)
         route = self._context.route(request) if self._context.throttle else None
-        if at_front and trip.ticket:
-            route = trip.ticket.route  # its meta may name our own slot by now
+        if earlier:
+            route = earlier.route  # its meta may name our own slot by now
         ticket = trip.ticket = Ticket(
             route,
             partial(self._decided, trip),
             request.priority,
             meta.tries(request),
             not trip.is_scheduled,
+            # A saved queue keeps it anyway, and a direct download holds up its caller.
+            waits_for_probe=trip.is_scheduled and not self._context.is_queue_saved,
         )
         if route:
             self._add_limits(trip, ticket, route)
+        if earlier:
+            ticket.deadline, ticket.deadline_reason = earlier.deadline, earlier.deadline_reason
         if (last_moment := self._closing.last_moment(trip)) < ticket.deadline:
             if last_moment <= now:
                 raise Throttled(self._context.key_of(request), "closing", 0)

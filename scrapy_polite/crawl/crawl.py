@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Awaitable
 
 from scrapy import Request, signals
 from scrapy.exceptions import CloseSpider, IgnoreRequest
@@ -21,6 +20,7 @@ from scrapy_polite.crawl.inheritance import Inheritance
 from scrapy_polite.crawl.reader import Reader
 from scrapy_polite.crawl.robots import Robots
 from scrapy_polite.crawl.snapshots import Snapshots
+from scrapy_polite.crawl.stalls import Stalls
 from scrapy_polite.crawl.start_urls import StartUrlFeed
 from scrapy_polite.crawl.transfers import Transfers
 from scrapy_polite.crawl.trips import Phase, Trips
@@ -51,16 +51,19 @@ class Crawl:
             max_parked = min(max_parked, engine.concurrency())  # or one worker would hoard them
         self.trips = trips = Trips(engine, clock, max_parked, caps_shelf=context.pops_blindly)
         self.gate = gate = Gate(config, context.store or MemoryStore(clock), clock, journal, engine)
-        self.robots = robots = Robots(context, engine, trips)
+        self.robots = robots = Robots(context, engine, trips, gate)
         self.reader = Reader(context, engine, robots)
         self.cache = Cache(context, engine)
         self.closing = closing = Closing(context, engine, trips, gate, robots)
         self.unsent = Unsent(context, trips, gate, robots, closing)
-        self.admission = Admission(context, engine, trips, gate, robots, closing, self.cache)
         self._inheritance = Inheritance()
         self.transfers = Transfers(
-            context, trips, gate, self.reader, self.admission, closing, self._inheritance
+            context, trips, gate, self.reader, robots, closing, self._inheritance
         )
+        self._admission = Admission(
+            context, engine, trips, gate, robots, closing, self.cache, self.reader, self.transfers
+        )
+        self._stalls = Stalls(clock, trips, gate)
         self.snapshots = Snapshots(context, engine, trips, gate)
         self.start_url_feed = StartUrlFeed(context, engine, trips, gate)
         self._dawdlers = Dawdlers(clock, trips, gate, self.transfers)
@@ -69,7 +72,7 @@ class Crawl:
             gate.on_change.append(self._frontier.key_changed)
             trips.on_move.append(self._frontier.trip_moved)
         if context.throttle:
-            trips.on_move.append(self._dawdlers.trip_moved)
+            trips.on_move += self._dawdlers.trip_moved, self._stalls.trip_moved
             engine.stop_silent_resends()
         if journal.recorder and not (context.is_queue_saved or context.is_queue_shared):
             engine.track_queue()
@@ -80,7 +83,7 @@ class Crawl:
         """Return None when the request may leave, or else a request for the scheduler."""
         trip = self.trips.get(request) or self.trips.begin(request, is_scheduled=False)
         try:
-            await self.admission.admit(trip)
+            await self._admission.admit(trip)
         except Throttled as error:
             return await self.unsent.turned_away(trip, error)
         if self._context.throttle:
@@ -108,9 +111,16 @@ class Crawl:
             self._inheritance.drop_inherited(request)
         self.cache.note_validators(self.trips.begin(request, is_scheduled))
 
-    def transfer(self, request: Request, send: Send) -> Awaitable[Response]:
+    async def transfer(self, request: Request, send: Send) -> Response:
         """Scrapy's slot is about to give the request to its download handler."""
-        return self.transfers.send(request, send)
+        trip = self.trips.of(request)
+        if trip.phase is Phase.ASIDE:
+            try:
+                await self._admission.readmit(trip)
+            except Throttled:
+                self.trips.move(trip, Phase.ASIDE)  # `Unsent.failed` takes it from here
+                raise
+        return await self.transfers.send(trip, send)
 
     def downloaded(self, request: Request, result: Response | Request | Exception) -> None:
         """The last middleware has made *result* of the request."""
@@ -178,5 +188,6 @@ class Crawl:
     async def _spider_closed(self) -> None:
         self.closing.end()
         self._dawdlers.close()
+        self._stalls.close()
         await self.start_url_feed.close()
         await self.gate.close()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -13,15 +14,23 @@ from scrapy.exceptions import StopDownload
 from scrapy.http import Headers, Response
 
 from scrapy_polite._scrapy.engine import Engine
+from scrapy_polite._util.recent import Recent
+from scrapy_polite.config import meta
 from scrapy_polite.crawl.cache import is_cached
 from scrapy_polite.crawl.context import Context
 from scrapy_polite.crawl.robots import Robots
+from scrapy_polite.crawl.site_clocks import SiteClocks
 from scrapy_polite.crawl.trips import Trip
 from scrapy_polite.errors import Throttled, TransferAbandoned
 from scrapy_polite.hints import NO_HINTS, Hints, read_hints
-from scrapy_polite.policy.answers import Kind, Reading, Verdict, read
+from scrapy_polite.policy.answers import Kind, Reading, Verdict, read, without_response
+from scrapy_polite.policy.rule import Rule
 
 logger = logging.getLogger("scrapy_polite.reader")
+
+MAX_URL_WAITS = 10_000
+# By name, since the classes differ between Scrapy's versions and download handlers.
+_TIMEOUT = re.compile("Timeout|TimedOut")
 
 
 class Reader:
@@ -35,9 +44,14 @@ class Reader:
         self._judge: Callable[[Response], Any] | None
         self._judge = getattr(context.crawler.spider, "polite_verdict", None)
         self._has_judge_failed = False
+        self._clocks = SiteClocks()
+        self._url_waits = Recent[int, float](MAX_URL_WAITS)  # until when, by page id
 
-    def hints(self, headers: Headers) -> Hints:
-        return read_hints(dict(dict.items(headers)), self._context.clock.seconds())
+    def url_wait(self, request: Request) -> float:
+        """The seconds that are left of a wait which the site asked of this one URL."""
+        if not self._url_waits:
+            return 0.0
+        return self._url_waits.get(meta.page_id(request), 0.0) - self._context.clock.seconds()
 
     def decoded(self, request: Request, response: Response) -> Response:
         """The response as the spider's verdict needs it: at our position it is still compressed."""
@@ -53,12 +67,22 @@ class Reader:
         if trip.reading is None or trip.reading.status != response.status:
             is_judged = self._judge and not self._robots.fetch_of(trip)
             verdict = self._verdict(trip.request, response) if is_judged else None
-            hints, config = self.hints(response.headers), self._config
-            if hints.unreadable and not is_cached(response):
+            config = self._config
+            if is_cached(response):  # its Date is old, and it has been counted before
+                hints = read_hints(
+                    dict(dict.items(response.headers)), self._context.clock.seconds()
+                )
+            else:
+                hints = self.hints(trip, response.headers)
                 self._context.journal.unreadable(hints.unreadable)
             trip.reading = read(
                 response.status, hints, config.overload_codes, config.retry_codes, verdict
             )
+            wait = 0.0 if is_cached(response) else trip.reading.url_wait
+            if wait and not self._rule_of(trip).is_too_long(wait):
+                self._url_waits.put(
+                    meta.page_id(trip.request), self._context.clock.seconds() + wait
+                )
         return trip.reading
 
     def of_result(self, trip: Trip, result: Response | Exception) -> Reading:
@@ -67,8 +91,33 @@ class Reader:
             result = partial
         if isinstance(result, Response):
             return self.of_response(trip, result)
-        hints = self.hints(trip.headers) if trip.headers else NO_HINTS
-        return Reading(Kind.FAILED if self.is_retryable(result) else Kind.INCONCLUSIVE, 0, hints)
+        kind = Kind.FAILED if self.is_retryable(result) else Kind.INCONCLUSIVE
+        if trip.headers is not None:
+            return without_response(kind, self.hints(trip, trip.headers))
+        is_timeout = kind is Kind.FAILED and _TIMEOUT.search(type(result).__name__)
+        return Reading(Kind.TIMED_OUT if is_timeout else kind)
+
+    def hints(self, trip: Trip, headers: Headers) -> Hints:
+        lines, now = dict(dict.items(headers)), self._context.clock.seconds()
+        hints = read_hints(lines, now)
+        if date := lines.get(b"Date"):
+            key = (
+                trip.ticket.key
+                if trip.ticket and trip.ticket.route
+                else self._context.key_of(trip.request)
+            )
+            if hints is not NO_HINTS and (site_now := self._clocks.correction(key, date, now)):
+                corrected = read_hints(lines, now, site_now)
+                # One answer with a wrong clock gives no key up.
+                if not self._rule_of(trip).is_too_long(corrected.wait or 0):
+                    hints = corrected
+                elif corrected != hints and self._rule_of(trip).is_too_long(hints.wait or 0):
+                    hints = NO_HINTS
+            self._clocks.note(key, date, now)
+        return hints
+
+    def _rule_of(self, trip: Trip) -> Rule:
+        return self._config.keys.terms(self._context.key_of(trip.request)).rule
 
     def is_retryable(self, error: Exception) -> bool:
         is_ours = isinstance(error, Throttled | TransferAbandoned)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 from scrapy import Request, signals
 from scrapy.http import Headers, Response
@@ -13,18 +13,18 @@ from twisted.internet.defer import Deferred
 from scrapy_polite._scrapy.engine import Send
 from scrapy_polite._scrapy.slots import Slots
 from scrapy_polite.config import meta
-from scrapy_polite.crawl.admission import Admission
 from scrapy_polite.crawl.cache import is_cached
+from scrapy_polite.crawl.canaries import Canaries, is_from_cdn
 from scrapy_polite.crawl.closing import Closing
 from scrapy_polite.crawl.context import Context
 from scrapy_polite.crawl.inheritance import Inheritance
 from scrapy_polite.crawl.reader import Reader
+from scrapy_polite.crawl.robots import Robots
 from scrapy_polite.crawl.trips import Phase, Trip, Trips
-from scrapy_polite.errors import Throttled
 from scrapy_polite.exits import is_exit_fault
 from scrapy_polite.gate.gate import Gate
 from scrapy_polite.gate.line import Permit
-from scrapy_polite.policy.answers import Kind
+from scrapy_polite.policy.answers import FAILURES, Kind, Reading, read
 from scrapy_polite.policy.settling import Settlement
 
 
@@ -37,7 +37,7 @@ class Transfers:
         trips: Trips,
         gate: Gate,
         reader: Reader,
-        admission: Admission,
+        robots: Robots,
         closing: Closing,
         inheritance: Inheritance,
     ) -> None:
@@ -46,10 +46,12 @@ class Transfers:
         self._trips = trips
         self._gate = gate
         self._reader = reader
-        self._admission = admission
+        self._robots = robots
+        self.canaries = Canaries()
         self._closing = closing
         self._inheritance = inheritance
         self._slots = Slots(context.crawler)
+        gate.has_canary = self.canaries.__contains__
         gate.on_change.append(self._show_pace)
         context.crawler.signals.connect(self._headers_received, signals.headers_received)
 
@@ -65,15 +67,18 @@ class Transfers:
         request.meta[meta.SLOT] = name
         self._slots.open_for(request, pace, lanes)
 
-    async def send(self, request: Request, send: Send) -> Response:
-        if (trip := self._trips.get(request)) is None:
-            return await self._closing.transfer(request, send)
-        if trip.phase is Phase.ASIDE:
-            try:
-                await self._admission.readmit(trip)
-            except Throttled:
-                self._trips.move(trip, Phase.ASIDE)  # `Unsent.failed` takes it from here
-                raise
+    async def send_canary(self, trip: Trip, canary: Request, send: Send) -> None:
+        """Spend the trip's permit on the canary. No middleware and no callback sees the answer."""
+        stand_in = Trip(canary, False, self._clock.seconds(), Phase.ENDED, ticket=trip.ticket)
+        assert trip.permit
+        trip.permit.is_canary = True
+        self._context.journal.canary_sent()
+        self._trips.move(trip, Phase.SENDING)
+        with suppress(Exception):  # the permit has been settled with it
+            await self.send(stand_in, send)
+
+    async def send(self, trip: Trip, send: Send) -> Response:
+        request = trip.request
         self._trips.move(trip, Phase.SENDING)
         exit = None
         if permit := trip.permit:
@@ -88,7 +93,7 @@ class Transfers:
             raise
         self._transferred(trip, response)
         if 300 <= response.status < 400:
-            self._delay_redirect(request, response)
+            self._delay_redirect(trip, response)
         return response
 
     def settle(self, trip: Trip, result: Response | Exception | None) -> Request | None:
@@ -109,20 +114,37 @@ class Transfers:
             if trip.phase is not Phase.SENDING:  # or else its transfer will settle it
                 self._gate.release(permit)
             return None
-        if self._blames_exit(trip, permit, result):
+        if permit.sent_at is None:  # a later middleware fetched it by its own means
+            trip.took = max(self._gate.store.now() - permit.go.departed, 0)
+        if permit.is_canary and isinstance(result, Response):
+            result = self._reader.decoded(trip.request, result)
+        reading, key = self._reader.of_result(trip, result), permit.ticket.key
+        if self._blames_exit(trip, permit, result, reading):
             self._gate.release(permit)
             faults = trip.exit_faults + 1
             is_hopeless = faults > len(permit.ticket.exits) + 1
             return None if is_hopeless else meta.copy_to_requeue(trip.request, exit_faults=faults)
-        if permit.sent_at is None:  # a later middleware fetched it by its own means
-            trip.took = max(self._gate.store.now() - permit.go.departed, 0)
-        reading = self._reader.of_result(trip, result)
         if reading.status == 403 and reading.kind is Kind.REFUSED:
-            state = self._gate.store.peek(key := permit.ticket.key)
+            state = self._gate.store.peek(key)
             if not (state and state.health.answered):
                 self._context.journal.first_answer_refused(key, trip.request)
+        if isinstance(result, Response) and reading.kind is Kind.FINE:
+            reading = self._keep_as_canary(trip, permit, result, reading)
+        self._robots.page_ended(trip, has_failed=reading.kind in FAILURES)
         self._gate.release(permit, reading, trip.took, meta.page_id(trip.request))
         return None
+
+    def _keep_as_canary(
+        self, trip: Trip, permit: Permit, response: Response, reading: Reading
+    ) -> Reading:
+        key, route = permit.ticket.key, permit.ticket.route
+        if permit.is_canary and is_from_cdn(response):
+            self.canaries.discard(key)
+            return Reading(Kind.INCONCLUSIVE)
+        # A robots.txt is often served by a front server that outlives the site.
+        if route and route.terms.rule.canary and not self._robots.fetch_of(trip):
+            self.canaries.offer(key, trip.request, response)
+        return reading
 
     async def settlement(self, trip: Trip) -> Settlement | None:
         """What the key's policy made of the answer, or None if the request was not throttled."""
@@ -148,12 +170,13 @@ class Transfers:
         if trip.phase is Phase.ENDED or (permit and permit.go is None):
             self.settle(trip, result)
 
-    def _delay_redirect(self, request: Request, response: Response) -> None:
+    def _delay_redirect(self, trip: Trip, response: Response) -> None:
         """Retry-After delays the redirected request (RFC 9110, 10.2.3), which inherits the meta."""
-        if wait := self._reader.hints(response.headers).retry_after:
-            rule = self._context.config.keys.terms(self._context.key_of(request)).rule
+        hints = self._reader.hints(trip, response.headers)
+        if wait := read(response.status, hints, (), ()).hints.retry_after:
+            rule = self._context.config.keys.terms(self._context.key_of(trip.request)).rule
             if not rule.is_too_long(wait):
-                meta.delay_until(request, self._clock.seconds() + wait)
+                meta.delay_until(trip.request, self._clock.seconds() + wait)
 
     def _restore_slot(self, trip: Trip) -> None:
         """Put back the user's slot, or what Scrapy would have written for a request it sent."""
@@ -165,24 +188,29 @@ class Transfers:
             elif trip.result is not None and trip.phase is not Phase.ENDED:
                 self._inheritance.stamp_slot(trip.request)
 
-    def _blames_exit(self, trip: Trip, permit: Permit, result: Response | Exception) -> bool:
+    def _blames_exit(
+        self, trip: Trip, permit: Permit, result: Response | Exception, reading: Reading
+    ) -> bool:
         assert permit.ticket.route
         assert permit.go
         key, terms, name = permit.ticket.key, permit.ticket.route.terms, permit.go.exit
-        if name is None or name not in terms.pool or terms.pool[name].url is None:
+        exits = self._gate.exits
+        if name is None or name not in terms.pool:
             return False
-        if isinstance(result, Exception):
-            if not is_exit_fault(result):
-                if self._reader.of_result(trip, result).kind is Kind.FAILED:
-                    self._gate.exits.failed(key, name)
-                return False
+        is_proxy = terms.pool[name].url is not None
+        if is_proxy and isinstance(result, Exception) and is_exit_fault(result):
             why = f"{type(result).__name__}: {result}"
-        elif result.status == 407 and urlparse_cached(trip.request).scheme == "http":
+        elif is_proxy and reading.status == 407 and urlparse_cached(trip.request).scheme == "http":
             why = "it does not accept its login (407)"  # inside a tunnel, a 407 is the site's
+        elif reading.kind in FAILURES and not (reading.is_rate_limit or reading.hints.wait):
+            # A page that fails again, or through a second exit, is more likely at fault itself.
+            is_fresh = not (permit.ticket.tries or trip.exit_faults)
+            return is_proxy and exits.failed(terms, key, name, is_fresh=is_fresh)
         else:
-            self._gate.exits.answered(terms, key, name)
+            if reading.status:
+                exits.answered(terms, key, name)
             return False
-        self._gate.exits.set_aside(terms, name, why, permit.sent_at or 0.0)
+        exits.set_aside(terms, name, why, permit.sent_at or 0.0)
         return True
 
     def _show_pace(self, key: str) -> None:

@@ -61,6 +61,7 @@ class Trip:
     ticket: Ticket | None = None
     exit_faults: int = 0  # how often a proxy has failed it
     was_deprioritized: bool = False  # it has come back from the end of a shared queue
+    lacks_robots: bool = False  # it was let through because its robots.txt could not be had
     own_slot: tuple[Any] | None = None  # its download_slot, while ours stands in meta
     own_validators: tuple[bytes, ...] = ()  # its conditional headers before the cache added any
     headers: Headers | None = None  # of the response, as soon as they have arrived

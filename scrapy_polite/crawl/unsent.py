@@ -14,9 +14,8 @@ from scrapy_polite.crawl.robots import Robots
 from scrapy_polite.crawl.trips import Phase, Trip, Trips
 from scrapy_polite.errors import Throttled, TransferAbandoned
 from scrapy_polite.gate.gate import Gate
+from scrapy_polite.gate.line import RECALLED
 
-# The reason with which a fleet's worker takes a request out of line, for any worker to have.
-RECALLED = "recalled"
 # RFC 9110, 9.2.2
 IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
 # Sends a given-up key's requests to the end of a queue that other workers read too.
@@ -43,8 +42,10 @@ class Unsent:
         if fetch := self._robots.fetch_of(trip):
             fetch.error = error
             raise IgnoreRequest(str(error))  # its pages report it
+        if error.reason == RECALLED:
+            return meta.copy_to_requeue(trip.request)
         if error.reason != "max_wait" and trip.is_scheduled:
-            if self._context.is_closing or error.reason == RECALLED:
+            if self._context.is_closing:
                 return meta.copy_to_requeue(trip.request)
             if self.can_keep(trip):
                 return await self._keep(trip, error)

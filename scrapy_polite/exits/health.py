@@ -11,16 +11,16 @@ from math import inf
 from typing import NamedTuple
 
 from scrapy_polite._util.clock import Clock
+from scrapy_polite._util.recent import Recent
 from scrapy_polite.config.keys import LOCK_BASE_WITH_POOL, Terms
 from scrapy_polite.policy.backoff import exponential
+from scrapy_polite.policy.diagnosis import is_exit_at_fault
 from scrapy_polite.policy.health import GIVEN_UP_PROBE_EVERY, give_up_limit
 from scrapy_polite.policy.turns import GiveUp, Wait
 
 # With the whole pool set aside nothing else can be sent, so it is probed sooner.
 FIRST_PROBE_AFTER = 1.0
-# Timeouts and resets that a working proxy may have while the same sites answer through others.
-MAX_SUSPICIONS = 2
-MAX_SUSPECTS = 10_000
+MAX_KEYS = 10_000
 
 
 class Fault(NamedTuple):
@@ -37,7 +37,8 @@ class ExitHealth:
         self._on_set_aside = on_set_aside
         self._faults: dict[str, Fault] = {}
         self._working: set[str] = set()
-        self._suspects: dict[str, set[str]] = {}
+        # For each key, the exits that have failed since its last success.
+        self._suspects = Recent[str, set[str]](MAX_KEYS)
         self._suspicions: Counter[str] = Counter()
 
     def usable(self, terms: Terms, exits: Sequence[str]) -> Sequence[str] | Wait | GiveUp:
@@ -76,19 +77,35 @@ class ExitHealth:
             self._faults[exit] = Fault(fault.first_at, now, fault.strikes + 1)
             self._on_set_aside(exit, why, self._back_at(terms, exit) - now)
 
-    def failed(self, key: str, exit: str) -> None:
-        """A timeout or a reset could be the site's or the proxy's. The key's next answer tells."""
-        if len(self._suspects) > MAX_SUSPECTS:
-            self._suspects.clear()
-        self._suspects.setdefault(key, set()).add(exit)
+    def failed(self, terms: Terms, key: str, exit: str, *, is_fresh: bool) -> bool:
+        """An error that could be the site's or the proxy's. Return whether the request is to go
+        again through another exit, at no cost to it or to the key.
+        """
+        follows_success = self._suspects.get(key) == set()
+        if is_fresh or exit not in self._working:
+            self._suspects.put(key, self._suspects.get(key, set()) | {exit})
+        # The key's next answer tells. Until then, one request gets the benefit of the doubt.
+        would_be_at_fault = is_exit_at_fault(exit in self._working, self._suspicions[exit] + 1)
+        if not (follows_success and would_be_at_fault and exit in self._suspects[key]):
+            return False
+        return len(self.not_set_aside(terms, terms.exits)) > 1
+
+    def trusted(self, key: str, exits: Sequence[str]) -> Sequence[str]:
+        """The exits to choose from: those that have not failed since the key's last success."""
+        suspects = self._suspects.get(key)
+        return [exit for exit in exits if exit not in suspects] or exits if suspects else exits
 
     def answered(self, terms: Terms, key: str, exit: str) -> None:
         self._working.add(exit)
         self._faults.pop(exit, None)
         self._suspicions.pop(exit, None)
-        for suspect in self._suspects.pop(key, set()) - {exit}:
+        suspects = self._suspects.get(key, set())
+        if exit in suspects:  # it failed too, so the site was down
+            suspects = set()
+        self._suspects.put(key, set())
+        for suspect in suspects:
             self._suspicions[suspect] += 1
-            if suspect not in self._working or self._suspicions[suspect] >= MAX_SUSPICIONS:
+            if is_exit_at_fault(suspect in self._working, self._suspicions[suspect]):
                 why = "it fails where other exits work"
                 self.set_aside(terms, suspect, why, self._clock.seconds())
 

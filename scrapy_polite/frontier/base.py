@@ -25,7 +25,6 @@ from scrapy_polite.crawl.runtime import Runtime
 from scrapy_polite.crawl.trips import Phase, Trip
 from scrapy_polite.gate.gate import Prospect
 from scrapy_polite.gate.line import UNTHROTTLED
-from scrapy_polite.policy.probes import probe_position
 from scrapy_polite.reporting.text import printable
 
 logger = logging.getLogger("scrapy_polite")
@@ -150,10 +149,8 @@ class Frontier(BaseScheduler):
 
     def _probe_position(self, key: str) -> float | None:
         """None unless the key's next request would be sent as a probe."""
-        gate = self._crawl.gate
-        position = probe_position(gate.store.peek(key))
-        is_sent = position is not None and not gate.prospect(key).is_given_up
-        return position if is_sent and not self._has_max_wait(key) else None
+        position = self._crawl.gate.probe_position(key)
+        return None if position is None or self._has_max_wait(key) else position
 
     def _take_delay(self, request: Request, key: str) -> float:
         try:

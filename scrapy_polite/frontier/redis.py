@@ -28,12 +28,11 @@ from scrapy_polite._scrapy.start_urls import StartUrls
 from scrapy_polite._util.clock import Alarm
 from scrapy_polite.config import meta
 from scrapy_polite.crawl.context import STORE_LOST
-from scrapy_polite.crawl.unsent import RECALLED
 from scrapy_polite.frontier.base import Frontier
 from scrapy_polite.frontier.exchange import Done, Exchange, Leased, Names, Push, Reply, Report
 from scrapy_polite.frontier.local import Scheduler
 from scrapy_polite.frontier.poller import POLL_EVERY, Poller
-from scrapy_polite.gate.line import UNTHROTTLED
+from scrapy_polite.gate.line import RECALLED, UNTHROTTLED
 from scrapy_polite.stores.link import Link
 from scrapy_polite.stores.redis import Connection
 

@@ -17,6 +17,7 @@ from math import inf
 from typing import NamedTuple, Protocol
 
 from scrapy_polite._util.clock import Alarm, Clock
+from scrapy_polite._util.recent import Recent
 from scrapy_polite.config import Config
 from scrapy_polite.errors import Throttled
 from scrapy_polite.exits import ExitHealth
@@ -25,7 +26,7 @@ from scrapy_polite.gate.line import Line, Permit, Ticket
 from scrapy_polite.gate.watch import LOOK_EVERY, Watch
 from scrapy_polite.policy import turns
 from scrapy_polite.policy.answers import Answer, Kind, Reading
-from scrapy_polite.policy.probes import probe_position
+from scrapy_polite.policy.probes import is_canary_due, probe_position
 from scrapy_polite.policy.settling import Notice
 from scrapy_polite.policy.state import Pace
 from scrapy_polite.policy.turns import Ask, GiveUp, Go, Wait
@@ -37,6 +38,8 @@ STALE_AFTER = 0.5
 BRAKE_CHECK_EVERY = 0.05
 # Forecasting turns walks a whole line, so a long line rests this long per request in between.
 SHORT_LINE, REST_PER_FORECAST = 32, 0.0002
+# Requests for a given-up key that arrive this soon after each other are one queue being failed.
+DRAINING_GAP, MAX_DRAINING_KEYS = 1.0, 1000
 
 _UNSENT = Reading(Kind.UNSENT)
 _STOPS = ("quota", "lockout", "no exit")
@@ -72,6 +75,7 @@ class Gate:
         self.exits = ExitHealth(clock, events.exit_set_aside)
         self.lanes = Lanes(store, clock, events, config.lease, self._tell)
         self.watch = Watch(store, clock, self.changed, lambda key: self.prospect(key).free_in)
+        self.has_canary: Callable[[str], bool] = lambda _key: False
         self.on_change: list[Callable[[str], None]] = []
         self._config = config
         self._clock = clock
@@ -82,6 +86,7 @@ class Gate:
         self._started = clock.seconds()
         self._ready: deque[Line] = deque()
         self._braked: dict[Line, None] = {}
+        self._turned_away_at = Recent[str, float](MAX_DRAINING_KEYS)
         self._places_taken = 0  # by permits, and by lines that are asking the store
         self._is_pumping = False
         self._pump_soon = Alarm(clock, self._pump)
@@ -108,7 +113,7 @@ class Gate:
         line.add(ticket, at_front=at_front)
         if ticket.deadline != inf:
             self._arm_deadline(line, ticket)
-        if ticket.alarm or line.head(direct_only=line in self._braked) is ticket:
+        if ticket.alarm or line.head(direct_only=ticket.is_direct) is ticket:
             self._wake_now(line)
 
     def release(
@@ -125,7 +130,19 @@ class Gate:
             exits, terms = ticket.exits, ticket.route.terms
             if reading.kind is Kind.REFUSED and terms.pool:
                 exits = self.exits.not_set_aside(terms, exits)  # no retry waits for those
-            answer = Answer(reading, permit.lane, go.departed, took, page, ticket.tries, go.exit)
+            tries = 0 if permit.is_canary else ticket.tries
+            answer = Answer(
+                reading,
+                permit.lane,
+                go.departed,
+                took,
+                page,
+                tries,
+                go.exit,
+                permit.is_canary,
+                self.has_canary(ticket.key),
+                self._uptime(),
+            )
             self.lanes.settle(permit, answer, exits)
 
     def turn_away(self, ticket: Ticket, reason: str, retry_in: float | None = None) -> None:
@@ -169,6 +186,15 @@ class Gate:
             return Prospect(free_at - now, cause)
         return _FREE if state.spacing.seconds or spare_lanes == 1 else Prospect(room=spare_lanes)
 
+    def is_canary_due(self, key: str, tries: int = 0) -> bool:
+        return is_canary_due(self.store.peek(key), tries) and self.has_canary(key)
+
+    def probe_position(self, key: str) -> float | None:
+        """None unless one of the key's waiting requests is to be sent as a probe."""
+        position = probe_position(self.store.peek(key))
+        is_sent = position is not None and not self.prospect(key).is_given_up
+        return position if is_sent and not self.is_canary_due(key) else None
+
     def is_stopped(self, key: str) -> bool:
         """Whether the key waits for more than its steady pace."""
         state, (free_in, cause, is_given_up, _) = self.store.peek(key), self.prospect(key)
@@ -187,6 +213,17 @@ class Gate:
 
     def _uptime(self) -> float:
         return self._clock.seconds() - self._started
+
+    def _time_to_judge_by(self, ticket: Ticket) -> float:
+        """A ticket is turned away only if its key was given up within this many seconds.
+
+        New work waits for a probe of its own. The rest of a queue that is being failed does not.
+        """
+        now = self._clock.seconds()
+        is_draining = now - self._turned_away_at.get(ticket.key, -inf) <= DRAINING_GAP
+        if is_draining or not ticket.waits_for_probe:
+            return self._uptime()
+        return min(now - ticket.arrived + DRAINING_GAP, self._uptime())
 
     def _tell(self, key: str) -> None:
         for listener in self.on_change:
@@ -233,7 +270,9 @@ class Gate:
 
     def _serve(self, line: Line) -> None:
         is_braking = self._downloader.is_braking()
-        ticket = line.head(direct_only=is_braking)
+        # A direct download is not to wait behind new work for the probe of a given-up key.
+        is_urgent = line.has_direct() and self.prospect(line.key).is_given_up
+        ticket = line.head(direct_only=is_braking or is_urgent)
         if is_braking:
             self._braked[line] = None
             self._brake_check.ring_within(BRAKE_CHECK_EVERY)
@@ -245,9 +284,12 @@ class Gate:
             self._decide(line, ticket, Permit(ticket))
             self._queue(line)
             return
-        position = probe_position(self.store.peek(line.key))
-        if position is not None and not is_braking and not self.prospect(line.key).free_in:
-            ticket = line.probe(position)
+        state = self.store.peek(line.key)
+        if state and state.needs_probe and not (is_braking or self.prospect(line.key).free_in):
+            if (position := self.probe_position(line.key)) is not None:
+                ticket = line.probe(position)
+            elif state.hold.cause == "blocked":
+                ticket = line.newest()
         self._ask(line, ticket)
 
     def _ask(self, line: Line, ticket: Ticket) -> None:
@@ -259,12 +301,13 @@ class Gate:
         if isinstance(exits, Wait | GiveUp):
             self._on_reply(line, ticket, lane, exits)
             return
+        exits = self.exits.trusted(line.key, exits) if terms.pool else exits
         floors = {line.key: Pace(), **ticket.floors} if ticket.floors else None
         ask = Ask(
             lane,
             self._worker,
             self._config.lease if self.store.is_shared else inf,
-            self._uptime(),
+            self._time_to_judge_by(ticket),
             tuple(floors.values()) if floors else (),
             exits,
             random.random(),
@@ -337,8 +380,13 @@ class Gate:
         if given_up.is_news:
             self._events.notice(line.key, Notice("give_up", "crawl-delay", given_up.retry_in))
         self.watch.add(line.key)
+        if asker.waits_for_probe:
+            self._turned_away_at.put(line.key, self._clock.seconds())
         # A request with a proxy of its own does not depend on the pool.
-        for ticket in [asker] if given_up.reason == "no_exit" else line.in_order():
+        is_for_all = given_up.reason == "max_hold" or (
+            given_up.reason != "no_exit" and asker.waits_for_probe
+        )
+        for ticket in line.in_order() if is_for_all else [asker]:
             self.turn_away(ticket, given_up.reason, given_up.retry_in)
 
     def _arm_deadline(self, line: Line, ticket: Ticket) -> None:

@@ -71,6 +71,15 @@ class Lanes:
             for key in {ticket.key, *ticket.floors}:
                 self._store.edit(key, lambda state, _: turns.note_departure(state, now))
 
+    def note_stall(self, permit: Permit, then: Callable[[str], None]) -> None:
+        """Stop counting a transfer as load, if the policy allows it."""
+        ticket = permit.ticket
+        self._store.edit(
+            ticket.key,
+            lambda state, _: turns.stall(state, permit.lane, ticket.tries > 0),
+            lambda _: then(ticket.key),
+        )
+
     def settle(self, permit: Permit, answer: Answer, exits: Sequence[str]) -> None:
         assert permit.ticket.route
         key, rule = permit.ticket.key, permit.ticket.route.terms.rule

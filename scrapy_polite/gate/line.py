@@ -19,6 +19,8 @@ from scrapy_polite.policy.turns import Go
 
 # The key of the requests that no limit binds. They wait only for a place.
 UNTHROTTLED = ""
+# The reason with which a request is taken out of line, to go through Scrapy again from the start.
+RECALLED = "recalled"
 
 _arrivals = count()
 
@@ -32,6 +34,7 @@ class Ticket:
     priority: int = 0
     tries: int = 0
     is_direct: bool = False  # it came by engine.download_async, and not from the scheduler
+    waits_for_probe: bool = False  # it may wait for the next probe of a key that is given up
     floors: dict[str, Pace] = field(default_factory=dict)  # by the host or slot that each binds
     exits: tuple[str, ...] = ()
     deadline: float = inf
@@ -56,6 +59,7 @@ class Permit:
     go: Go | None = None
     sent_at: float | None = None
     left_late_at: float = 0.0  # on the store's clock, if the store has yet to be told
+    is_canary: bool = False
     reading: Reading | None = None  # what it was given back with
     settlement: Settlement | None = None
     on_settled: Callable[[], None] | None = None
@@ -114,3 +118,6 @@ class Line:
 
     def probe(self, position: float) -> Ticket:
         return pick_probe(self.in_order(), lambda ticket: ticket.tries, position)
+
+    def newest(self) -> Ticket:
+        return max(self.in_order(), key=lambda ticket: (ticket.priority, ticket.arrived))

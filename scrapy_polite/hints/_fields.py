@@ -12,7 +12,7 @@ from scrapy_polite.hints._durations import parse_duration, parse_number
 MAX_LINE_BYTES = 1024
 
 # As a delay this would be 31 years; as epoch seconds it is 2001.
-_LEAST_EPOCH = 1e9
+_MIN_EPOCH = 1e9
 # Commas join repeated lines (RFC 9110 section 5.3), except for those inside a date: after the
 # weekday, and before an ISO 8601 fraction of a second.
 _VALUE = re.compile(rf"(?: ?{WEEKDAY},)?(?:[^,]|,(?=\d+(?:z|[+-]\d\d:?\d\d)))+")
@@ -21,8 +21,11 @@ _VALUE = re.compile(rf"(?: ?{WEEKDAY},)?(?:[^,]|,(?=\d+(?:z|[+-]\d\d:?\d\d)))+")
 class Fields:
     """Reads headers by lower-case name, and counts the values that it has to ignore."""
 
-    def __init__(self, headers: Mapping[bytes, Sequence[bytes]], now: float) -> None:
+    def __init__(
+        self, headers: Mapping[bytes, Sequence[bytes]], now: float, site_now: float | None = None
+    ) -> None:
         self.unreadable = 0
+        self._site_now = site_now
         self._now = now
         self._lines: dict[bytes, list[bytes]] = {}
         for name, lines in headers.items():
@@ -61,26 +64,30 @@ class Fields:
                 return duration
             if (moment := parse_date(text, self._now)) is None:
                 return None
-        elif moment < _LEAST_EPOCH:
+        elif moment < _MIN_EPOCH:
             return moment
         else:
             # Seconds, milliseconds, microseconds and nanoseconds differ by their size alone.
-            moment /= next((s for s in (1e9, 1e6, 1e3) if moment >= _LEAST_EPOCH * s), 1)
+            moment /= next((s for s in (1e9, 1e6, 1e3) if moment >= _MIN_EPOCH * s), 1)
         return max(0.0, moment - self._server_now)
 
     def milliseconds_until(self, text: str) -> float | None:
         """Like `seconds_until`, for a field whose bare numbers are milliseconds."""
         number = parse_number(text)
-        if number is not None and number < _LEAST_EPOCH * 1000:
+        if number is not None and number < _MIN_EPOCH * 1000:
             return number / 1000
         return self.seconds_until(text)
 
     @cached_property
+    def date(self) -> float | None:
+        """Of several dates, the earliest, which gives the longest wait."""
+        dates = self.read(b"date", lambda text: parse_date(text, self._now))
+        return min((date for date in dates if date is not None), default=None)
+
+    @property
     def _server_now(self) -> float:
         # The server's times are on the server's clock, which may be far from ours.
-        # Of several dates, the earliest gives the longest wait.
-        dates = self.read(b"date", lambda text: parse_date(text, self._now))
-        return min((date for date in dates if date is not None), default=self._now)
+        return self._site_now or self.date or self._now
 
 
 def longest(times: Sequence[float | None]) -> float | None:

@@ -11,11 +11,12 @@ from typing import Literal
 
 import http_sf
 
-from scrapy_polite.hints._durations import parse_number
+from scrapy_polite.hints._durations import parse_duration, parse_number
 from scrapy_polite.hints._fields import Fields, longest
-from scrapy_polite.hints._records import Quota, tightness
+from scrapy_polite.hints._records import Quota, Rate, tightness
 
 MAX_QUOTAS = 16
+MAX_RATES = 4
 
 # In order of preference: relative times first, since they depend on no clock.
 _RESET_ROLES = (
@@ -33,19 +34,63 @@ _NAME = re.compile(
     rb"(?P<family>(?:x-|anthropic-)?rate-?limit)(?P<before>(?:-[a-z0-9]{1,32}){0,4}?)"
     rb"-(?P<role>remaining|%b)(?P<after>(?:-[a-z0-9]{1,32}){0,4})" % b"|".join(_RESET_ROLES)
 )
+_LIMIT = re.compile(rb"(?P<family>(?:x-)?rate-?limit)-limit")
 # A quota in these units says nothing of how many requests are left, until it is exhausted.
-_OTHER_UNITS = re.compile(rb"token|byte|character|complexity|cost|credit|point")
+_OTHER_UNITS = re.compile(rb"token|byte|character|complexity|cost|credit|(?<!end)point")
 
 
 def read_quotas(fields: Fields) -> tuple[Quota, ...]:
     """Every distinct quota stated; of more than MAX_QUOTAS, the tightest."""
-    # A response from a cache tells of a quota that is stale, and maybe someone else's.
-    if any(map(parse_number, fields.values(b"age"))):
+    if _is_from_cache(fields):
         return ()
     quotas = dict.fromkeys([*_from_ratelimit_field(fields), *_from_separate_fields(fields)])
     if len(quotas) > MAX_QUOTAS:
         return tuple(heapq.nsmallest(MAX_QUOTAS, quotas, key=tightness))
     return tuple(quotas)
+
+
+def read_rates(fields: Fields) -> tuple[Rate, ...]:
+    """Read RateLimit-Policy, and a `-Limit` field that has an `-Interval` or a `w` parameter."""
+    found: list[tuple[float | None, float | None]] = []
+    for name in fields.names:
+        if name == b"ratelimit-policy" or _LIMIT.fullmatch(name):
+            for line in fields.lines(name):
+                policies = _parse(line, "list")
+                for first, parameters in _members(policies if isinstance(policies, list) else ()):
+                    if str(parameters.get("qu", "requests")) in ("request", "requests"):
+                        limit = _numeral(parameters["q"]) if "q" in parameters else first
+                        found.append(
+                            (parse_number(limit), parse_number(_numeral(parameters.get("w"))))
+                        )
+        if match := _LIMIT.fullmatch(name):
+            intervals = map(_interval, fields.values(match["family"] + b"-interval"))
+            found += zip(map(parse_number, fields.values(name)), intervals, strict=False)
+    # Of two limits for one window, the lower is kept.
+    limits = {
+        seconds: int(limit)
+        for limit, seconds in sorted(((n, s) for n, s in found if n and n >= 1 and s), reverse=True)
+    }
+    return tuple(Rate(limits[seconds], seconds) for seconds in sorted(limits)[:MAX_RATES])
+
+
+def read_uncounted_reset(fields: Fields) -> float | None:
+    """For a response that states no count: the longest of its resets."""
+    if _is_from_cache(fields):
+        return None
+    ignored = fields.unreadable  # these values have been counted once
+    policies = _separate_fields(fields).values()
+    resets = [_resets(fields, names) for names in policies if b"remaining" not in names]
+    fields.unreadable = ignored
+    return longest([reset for of_policy in resets for reset in of_policy])
+
+
+def _interval(text: str) -> float | None:
+    return parse_number(text) or parse_duration(text)
+
+
+def _is_from_cache(fields: Fields) -> bool:
+    """Such a response tells of a quota that is stale, and maybe someone else's."""
+    return any(map(parse_number, fields.values(b"age")))
 
 
 def _from_ratelimit_field(fields: Fields) -> Iterator[Quota]:
@@ -86,13 +131,19 @@ def _policies_in_other_units(fields: Fields) -> set[str]:
     }
 
 
-def _from_separate_fields(fields: Fields) -> Iterator[Quota]:
-    """Read each `-Remaining` field with the `-Reset` of the same family and policy."""
+def _separate_fields(fields: Fields) -> dict[tuple[bytes, bytes], dict[bytes, bytes]]:
+    """The name of each field, by its family and policy, and then by its role."""
     policies: defaultdict[tuple[bytes, bytes], dict[bytes, bytes]] = defaultdict(dict)
     for name in fields.names:
         if match := _NAME.fullmatch(name):
             policy = match["before"] + b"*" + match["after"]
             policies[match["family"], policy][match["role"]] = name
+    return policies
+
+
+def _from_separate_fields(fields: Fields) -> Iterator[Quota]:
+    """Read each `-Remaining` field with the `-Reset` of the same family and policy."""
+    policies = _separate_fields(fields)
     # A plain reset with no count of its own belongs to the named policies of its family.
     shared = {
         family: longest(_resets(fields, names))

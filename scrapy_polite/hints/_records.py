@@ -12,6 +12,13 @@ class Quota(NamedTuple):
     reset: float | None
 
 
+class Rate(NamedTuple):
+    """A limit that the site states without saying how much of it is left."""
+
+    limit: int
+    seconds: float
+
+
 def tightness(quota: Quota) -> tuple[int, float]:
     """Sort key that puts the binding quota first: the fewest left, then the latest reset."""
     return quota.remaining, 1.0 if quota.reset is None else -quota.reset
@@ -24,6 +31,9 @@ class Hints(NamedTuple):
     quotas: tuple[Quota, ...] = ()
     unreadable: int = 0
     """How many values were ignored as malformed or too long."""
+    rates: tuple[Rate, ...] = ()
+    uncounted_reset: float | None = None
+    """The seconds until a reset that came with no count."""
 
     @property
     def wait(self) -> float | None:

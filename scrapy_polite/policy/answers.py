@@ -1,30 +1,37 @@
-"""What came of one request, and what that says about the site."""
+"""What came of one request, and what the site meant by it."""
 
 from __future__ import annotations
 
 from collections.abc import Container
 from dataclasses import dataclass
 from enum import Enum, auto
-from math import isfinite
+from math import inf, isfinite
 from typing import Literal, NamedTuple
 
-from scrapy_polite.hints import NO_HINTS, Hints
+from scrapy_polite.hints import NO_HINTS, Hints, Quota
 
 # The server is working, and says that it will never support the request (RFC 9110, 15.6).
 _UNSUPPORTED = (501, 505)
+# How sites block a client. Binance uses 418, and Shopify 430.
+BLOCKING_STATUSES = (403, 418, 430)
+# With these, Retry-After says when that one URL will be ready or back.
+_ABOUT_ONE_URL = (202, 404, 410)
 
 
 class Kind(Enum):
     FINE = auto()
+    RETRYABLE = auto()  # the project retries this status, but only a working site sends it
     OVERLOADED = auto()  # the site asks us to slow down
     BROKEN = auto()  # a 500: overload, or just this page
     FAILED = auto()  # any other status or exception that a site gives while it is down
+    TIMED_OUT = auto()  # with not even the headers received
     REFUSED = auto()  # the site does not want this exit, or us, on this page
     INCONCLUSIVE = auto()  # sent, but it ended for a reason of our own
     UNSENT = auto()
 
 
-FAILURES = frozenset({Kind.OVERLOADED, Kind.BROKEN, Kind.FAILED})
+ERRORS = (Kind.BROKEN, Kind.FAILED, Kind.TIMED_OUT)
+FAILURES = (Kind.OVERLOADED, *ERRORS)
 
 _VERDICTS = {"fine": Kind.FINE, "overloaded": Kind.OVERLOADED, "refused": Kind.REFUSED}
 
@@ -48,7 +55,13 @@ class Reading(NamedTuple):
 
     kind: Kind
     status: int = 0
-    hints: Hints = NO_HINTS
+    hints: Hints = NO_HINTS  # what binds the whole key
+    url_wait: float = 0.0  # what the site asks of this URL alone
+
+    @property
+    def is_rate_limit(self) -> bool:
+        """The site works, and says in so many words that we are too fast."""
+        return self.kind is Kind.OVERLOADED and self.status < 500
 
 
 class Answer(NamedTuple):
@@ -61,6 +74,10 @@ class Answer(NamedTuple):
     page: int = 0  # tells one URL from another without storing either
     tries: int = 0  # how many came before this one
     exit: str | None = None
+    is_canary: bool = False
+    has_canary: bool = False  # the worker could fetch a canary for this key
+    uptime: float = inf  # how long this run has lasted
+    was_outlived: bool = False  # it hung while other requests of its key succeeded
 
 
 def read(
@@ -72,17 +89,48 @@ def read(
 ) -> Reading:
     if verdict is not None:
         kind = _VERDICTS[verdict.kind]
-        if verdict.wait is not None:
-            hints = hints._replace(retry_after=max(verdict.wait, hints.retry_after or 0))
     elif status in overload_codes:
         kind = Kind.BROKEN if status == 500 else Kind.OVERLOADED
-    elif status == 403:
+    elif status in BLOCKING_STATUSES:
         kind = Kind.REFUSED
-    elif status in retry_codes or (500 <= status < 600 and status not in _UNSUPPORTED):
-        kind = Kind.FAILED
+    elif status in retry_codes:
+        kind = Kind.FAILED if status >= 500 or status == 408 else Kind.RETRYABLE
     else:
-        kind = Kind.FINE
+        kind = Kind.FAILED if 500 <= status < 600 and status not in _UNSUPPORTED else Kind.FINE
+    url_wait = 0.0
+    if hints is not NO_HINTS:
+        hints = _as_meant(status, kind, hints)
+        if status in _ABOUT_ONE_URL and kind is not Kind.OVERLOADED:
+            url_wait, hints = hints.retry_after or 0.0, hints._replace(retry_after=None)
+    if verdict is not None and verdict.wait is not None:
+        hints = hints._replace(retry_after=max(verdict.wait, hints.retry_after or 0))
     # A refusal that says when to come back is a rate limit.
-    if kind is Kind.REFUSED and (hints.wait is not None or hints.remaining == 0):
+    is_refusal = verdict is None and 400 <= status < 500 and status not in _ABOUT_ONE_URL
+    if (is_refusal or kind is Kind.REFUSED) and (hints.wait or hints.remaining == 0):
         kind = Kind.OVERLOADED
-    return Reading(kind, status, hints)
+    return Reading(kind, status, hints, url_wait)
+
+
+def without_response(kind: Kind, hints: Hints) -> Reading:
+    """For headers that came with no status, since the transfer ended in an exception."""
+    return Reading(kind, 0, _as_meant(0, kind, hints))
+
+
+def heeding(reading: Reading, *, was_refused: bool) -> Reading:
+    """Of a refusal's Retry-After and reset, Retry-After decides, unless it has just failed us."""
+    hints = reading.hints
+    if reading.kind is not Kind.OVERLOADED or not hints.retry_after or was_refused:
+        return reading
+    quotas = (q if q.remaining else Quota(0, hints.retry_after) for q in hints.quotas)
+    return reading._replace(hints=hints._replace(quotas=tuple(quotas)))
+
+
+def _as_meant(status: int, kind: Kind, hints: Hints) -> Hints:
+    if status == 429 and not hints.quotas and hints.uncounted_reset is not None:
+        return hints._replace(quotas=(Quota(0, hints.uncounted_reset),))
+    if hints.retry_after and hints.remaining and kind not in (Kind.OVERLOADED, Kind.REFUSED):
+        # Flask-Limiter puts the time to the end of its window on every answer, errors included.
+        is_the_reset = abs(hints.retry_after - (hints.reset or inf)) <= 2
+        if 200 <= status < 300 or is_the_reset:
+            return hints._replace(retry_after=None)
+    return hints

@@ -1,20 +1,20 @@
-"""Finds the rate that a site accepts but does not state, from its 429s and 503s alone.
+"""Finds the rate that a site accepts but does not state, from refusals that are due to our pace.
 
 A *cycle* is a run of accepted requests and the refusals that end it, up to the next success.
-It brackets the limit: the pace that was refused is too fast, and the cycle's average pace, with
-its holds counted in, is one that the site has borne.
+It brackets the limit: the pace that was refused is too fast. The site accepted the cycle's average
+pace, with its holds counted in, so its limit is at least that.
 
 1. Note. The first refusals may be a stray or an outage, so they only start the count.
 2. Search. After each cycle the *goal* is just slower than the refused pace. The key sets out
    midway between the average and the goal, and halves the distance after each *stage*: a run
    long enough for the limiter to have objected. Each refusal narrows the bracket.
-3. Cruise. The key stays at the goal for as long as its *patience*. Once that has gone well for a
-   while, one cycle of refusals is again only noted.
-4. Probe. It then goes past the goal, twice as far after each stage. A refusal of the first small
+3. Cruise. The key stays at the goal for as long as its *patience*.
+4. Speed up. It then goes past the goal, twice as far after each stage. A refusal of the first small
    steps sends it back to the goal, and a later one starts a search. Either makes it more patient.
 
-All is forgotten when a probe meets no limit, or when slowing down keeps making the average worse,
-since refusals that come at any rate are not a limit.
+A cycle whose refusals last long is handed to `bans`, which searches from below. A limit that 503s
+have taught may have been a bad minute instead, so it is *retested*: the key drops it for a while,
+and takes it up again only if the 503s come back. All is forgotten when going faster meets no limit.
 
 Paces are seconds between departures, so the larger one is the slower.
 """
@@ -24,7 +24,9 @@ from __future__ import annotations
 from math import sqrt
 from typing import NamedTuple
 
-from scrapy_polite.policy.answers import Answer, Kind
+from scrapy_polite.policy import bans
+from scrapy_polite.policy.answers import BLOCKING_STATUSES, Answer
+from scrapy_polite.policy.bans import Climb
 from scrapy_polite.policy.rule import Rule
 
 # How far the goal stays from a refused pace: room for jitter, at a cost that is hard to notice.
@@ -50,10 +52,17 @@ MAX_PATIENCE_REQUESTS, MAX_PATIENCE = 800, 300.0
 PATIENCE_PER_HOLD = 20
 # A large bucket hides a fast pace for long, so a limit that has stood is probed in slower stages.
 STAGES_PER_PATIENCE = 16
-# A search, or a lowered limit, makes the average worse once or twice. Chance keeps doing so.
-MAX_SETBACKS = 2
+# A retest comes after this long with no refusal, and each further one eight times as late.
+RETEST_AFTER, RETEST_GROWTH, MIN_CALM = 45.0, 8, 5
+# It is passed once this many of the limit's seconds, and this many requests, were let through.
+RETEST_SECONDS, RETEST_REQUESTS = 120.0, 30
 # No crawl sends faster than this, so a floor below it is none.
 MIN_INTERVAL = 0.001
+# A run that lasted this many times as long as the 503s that ended it was not ended by a limit.
+OUTAGE_AFTER = 3
+# A cycle that spans the ends of two fixed windows can show up to this many times their rate.
+MAX_FLATTERY = 2
+MAX_GOALS_REFUSED = 2
 # A gap this many times the expected one was not of our making: the crawl had nothing to send.
 IDLE_GAP = 2
 
@@ -63,11 +72,15 @@ class Learning(NamedTuple):
 
     interval: float = 0.0  # the learned floor between departures; 0 is none
     goal: float = 0.0  # the interval to cruise at
-    average: float = 0.0  # the pace that the site bore over the last cycle
+    average: float = 0.0  # the pace that the site accepted over the last cycle
     memory: float = 0.0  # how long the limiter has been seen to remember requests
-    patience: float = 0.0  # how long to cruise before a probe
-    setbacks: int = 0  # cycles with a worse average than the one before, since the last probe
-    excused: int = 0  # cycles that were only noted, since the last probe
+    patience: float = 0.0  # how long to cruise before speeding up
+    taught_by: int = 0  # the status of the refusals; 0 if that is not known
+    best_average: float = 0.0  # the fastest of the averages
+    first_run: int = 0  # how many requests were accepted before the key first slowed down
+    goals_refused: int = 0  # cycles in a row that ended at the goal itself
+    retests: int = 0
+    climb: Climb = Climb()
     # The cycle under way. Its lengths run from departure to departure, without idle time.
     accepted: int = 0
     accepted_in_stage: int = 0
@@ -75,23 +88,41 @@ class Learning(NamedTuple):
     refused_for: float = 0.0  # from then to its latest refusal
     status: int = 0  # of that refusal; 0 until there is one
     hold: float = 0.0  # about how long that refusal stops the key
+    stated: float = 0.0  # how much of that the site asked for
     departed: float | None = None  # of the latest request counted; None if never refused
 
+    @property
+    def is_slower_than_accepted(self) -> bool:
+        """If so, a refusal at this pace is not that of the limit which the key has learned."""
+        return not self.climb.burst and 0 < self.best_average * MAX_FLATTERY <= self.interval
 
-def is_hidden_limit(answer: Answer) -> bool:
-    kind, status, hints = answer.reading
-    return kind is Kind.OVERLOADED and status in (429, 503) and hints.remaining != 0
+    @property
+    def has_slowed_in_vain(self) -> bool:
+        """A limiter lets more through when we slow down, and soon stops refusing the goal."""
+        is_followed = self.interval == self.goal and self.goals_refused >= MAX_GOALS_REFUSED
+        return is_followed or (self.accepted < self.first_run and self.interval >= self.goal)
 
 
-def observe(rule: Rule, learning: Learning, answer: Answer, now: float) -> Learning:
-    """Take in one answer. Answers from an incident that is already known are not passed here.
+def is_hidden_limit(learning: Learning, answer: Answer) -> bool:
+    """Whether a refusal that is not the page's fault can teach a pace."""
+    _, status, hints, _ = answer.reading
+    if status != 429 and learning.taught_by == 429:
+        return False  # this site has its own way to say that we are too fast
+    is_refusal = status in (429, 503) or (status in BLOCKING_STATUSES and not hints.wait)
+    return is_refusal and hints.remaining != 0
 
-    Only departure times are used, as they are nearer than *now* to when the limiter counted.
+
+def adopt(interval: float, status: int, now: float) -> Learning:
+    """Cruise at a pace that a trial has shown to end the refusals."""
+    return Learning(interval, interval, interval, taught_by=status, departed=now)
+
+
+def observe(rule: Rule, learning: Learning, answer: Answer, *, is_refusal: bool) -> Learning:
+    """Take in a success, or a refusal of a hidden limit.
+
+    Only departure times are used, as they are nearest to when the limiter counted.
     """
-    is_fine = answer.reading.kind is Kind.FINE
-    if is_fine and learning.departed is None:
-        return learning
-    if not is_fine and not is_hidden_limit(answer):
+    if learning.departed is None and not is_refusal:
         return learning
 
     # Lanes answer in any order, so a departure may be earlier than the one counted before it.
@@ -101,7 +132,7 @@ def observe(rule: Rule, learning: Learning, answer: Answer, now: float) -> Learn
     usual_gap = max(learning.interval, rule.interval, answer.took + rule.rest_after(answer.took))
     busy = min(gap, IDLE_GAP * (usual_gap + learning.hold))
 
-    if not is_fine:
+    if is_refusal:
         return _count_refusal(rule, learning._replace(departed=departed), answer, busy)
     if learning.status:
         return _conclude(rule, learning, learning.refused_for + busy)._replace(
@@ -111,6 +142,7 @@ def observe(rule: Rule, learning: Learning, answer: Answer, now: float) -> Learn
             refused_for=0.0,
             status=0,
             hold=0.0,
+            stated=0.0,
             departed=departed,
         )
     # A request that something else held back does not put the interval to the test.
@@ -121,7 +153,31 @@ def observe(rule: Rule, learning: Learning, answer: Answer, now: float) -> Learn
         accepted_for=learning.accepted_for + busy,
         departed=departed,
     )
+    if learning.climb.burst:
+        return _climb(learning) if is_test else learning
+    if learning.goal and learning.taught_by != 429 and (retested := _retest(learning)):
+        return retested
     return _speed_up(learning) if is_test and _is_stage_over(rule, learning) else learning
+
+
+def _climb(learning: Learning) -> Learning:
+    climb, pace = bans.after_success(learning.climb, learning.interval, learning.accepted_in_stage)
+    if pace == learning.interval:
+        return learning
+    if pace < MIN_INTERVAL:
+        return Learning()
+    return learning._replace(interval=pace, goal=pace, climb=climb, accepted_in_stage=0)
+
+
+def _retest(learning: Learning) -> Learning | None:
+    """Begin or pass a retest. During one, the interval is 0 and the goal is kept."""
+    if not learning.interval:
+        is_passed = learning.accepted >= max(RETEST_SECONDS / learning.goal, RETEST_REQUESTS)
+        return Learning() if is_passed else None
+    is_due = learning.accepted_for >= RETEST_AFTER * RETEST_GROWTH**learning.retests
+    if not is_due or learning.accepted < MIN_CALM:
+        return None
+    return learning._replace(interval=0.0, retests=learning.retests + 1, accepted=1, accepted_for=0)
 
 
 def _count_refusal(rule: Rule, learning: Learning, answer: Answer, busy: float) -> Learning:
@@ -131,8 +187,11 @@ def _count_refusal(rule: Rule, learning: Learning, answer: Answer, busy: float) 
         learning = learning._replace(refused_for=learning.refused_for + busy)
     # Holds double, so each is as long as all those before it, and one pause more.
     doubled = rule.overload_pause + min(learning.refused_for, rule.max_delay)
-    _, status, hints = answer.reading
-    return learning._replace(status=status, hold=(hints.wait or doubled) + 2 * answer.took)
+    _, status, hints, _ = answer.reading
+    stated = hints.wait or 0.0
+    return learning._replace(
+        status=status, hold=(stated or doubled) + 2 * answer.took, stated=stated
+    )
 
 
 def _is_calm(learning: Learning) -> bool:
@@ -163,7 +222,7 @@ def _speed_up(learning: Learning) -> Learning:
     interval /= FIRST_STEP if interval == goal else min(goal / interval, 2)
     if interval < MIN_INTERVAL:
         return Learning()
-    return learning._replace(interval=interval, accepted_in_stage=0, setbacks=0, excused=0)
+    return learning._replace(interval=interval, accepted_in_stage=0)
 
 
 def _midway(interval: float, goal: float) -> float:
@@ -176,12 +235,38 @@ def _conclude(rule: Rule, learning: Learning, held: float) -> Learning:
     remembered = min(held, MAX_MEMORY)
     if not learning.accepted:
         return Learning(memory=remembered)
+    # Holds double, so it is the last refusal that shows how long we were shut out for at least.
+    is_long = max(learning.refused_for, learning.stated) >= bans.MIN_BAN
+    # The lockout before was long, so this one may be short only by where in its window it began.
+    if is_long or (learning.refused_for and learning.memory == MAX_MEMORY and not learning.goal):
+        return _after_ban(rule, learning, held)
+    learning = learning._replace(taught_by=learning.status)
+    if learning.goal and not learning.interval:
+        return learning._replace(interval=learning.goal)  # the retest has met the limit again
+    if learning.climb.burst:  # a refusal is cheap here after all
+        average = learning.climb.safe or (learning.accepted_for + held) / learning.accepted
+        learning = learning._replace(climb=Climb(), memory=MAX_MEMORY)
+        return _search(rule, learning._replace(refused_for=0.0), average, learning.interval)
+    if learning.interval <= learning.goal:
+        at_goal = learning.interval == learning.goal > 0
+        learning = learning._replace(goals_refused=(learning.goals_refused + 1) * at_goal)
     if learning.interval < learning.goal:
         return _after_probe(rule, learning, held)
-    has_stood = learning.patience > 0 or _is_calm(learning)
-    if learning.interval == learning.goal and has_stood and not learning.excused:
-        return learning._replace(excused=1)
     return _after_cycle(rule, learning._replace(memory=max(learning.memory, remembered)), held)
+
+
+def _after_ban(rule: Rule, learning: Learning, held: float) -> Learning:
+    accepted, lasted = learning.accepted, learning.accepted_for
+    if learning.status != 429 and not learning.climb.burst and lasted > OUTAGE_AFTER * held:
+        return learning  # no limiter takes so long to object, so the site was simply down
+    if learning.climb.burst:
+        average = (lasted + held) / accepted
+        climb, pace = bans.after_ban(learning.climb, learning.interval, average, held)
+    else:
+        refused = max(learning.interval or lasted / accepted, MIN_INTERVAL)
+        climb, pace = bans.begin(refused, accepted, lasted, held)
+    pace = min(pace, rule.max_delay)
+    return Learning(pace, pace, taught_by=learning.status, climb=climb)
 
 
 def _after_probe(rule: Rule, learning: Learning, held: float) -> Learning:
@@ -200,15 +285,17 @@ def _after_cycle(rule: Rule, learning: Learning, held: float) -> Learning:
     refused = learning.interval or learning.accepted_for / accepted
     average = (learning.accepted_for + held) / accepted
     if not learning.interval:
+        learning = learning._replace(first_run=accepted)
         # This run may have begun late in a fixed window, and so have waited for only part of one.
         average = max(average, learning.memory / accepted)
 
     if accepted == 1 and before > refused:
         average = min(average, before)  # the limiter allows no burst, so the hold says nothing
-    elif before and average > before * SAME_LIMIT and accepted > MIN_STAGE:
-        learning = learning._replace(setbacks=learning.setbacks + 1)
-        if learning.setbacks > MAX_SETBACKS:
-            return Learning()
+    if learning.patience and learning.refused_for:
+        # A limit that had stood has been lowered, so its old averages are no measure.
+        learning = learning._replace(best_average=0.0)
+    if refused >= learning.goal:
+        learning = learning._replace(retests=0)  # this is a new limit
 
     if refused > before * SAME_LIMIT:
         learning = learning._replace(patience=0.0)  # the limit has moved, and may move back
@@ -233,4 +320,5 @@ def _search(rule: Rule, learning: Learning, average: float, refused: float) -> L
             refused = too_fast
     goal = min(max(refused, MIN_INTERVAL) * MARGIN, rule.max_delay)
     interval = min(_midway(average, max(too_fast * MARGIN, goal)), rule.max_delay)
-    return learning._replace(interval=interval, goal=goal, average=average)
+    best = min(average, learning.best_average or average)
+    return learning._replace(interval=interval, goal=goal, average=average, best_average=best)

@@ -41,8 +41,8 @@ class Exits(NamedTuple):
 
 
 def is_refusal(answer: Answer) -> bool:
-    kind, status, _ = answer.reading
-    return kind is Kind.REFUSED or (status in (403, 429) and kind is not Kind.FINE)
+    kind, status, *_ = answer.reading
+    return kind is Kind.REFUSED or (status in (403, 429) and kind is Kind.OVERLOADED)
 
 
 def observe(rule: Rule, record: Exits, answer: Answer, now: float) -> tuple[Exits, Lockout | None]:
@@ -54,7 +54,7 @@ def observe(rule: Rule, record: Exits, answer: Answer, now: float) -> tuple[Exit
     if own and answer.departed < own.since:
         return record, None  # it was in flight when the lockout began
     others = tuple(lockout for lockout in record.lockouts if lockout is not own)
-    if answer.reading.kind is Kind.FINE:
+    if answer.reading.kind in (Kind.FINE, Kind.RETRYABLE):
         good = (*_without(record.good, exit, *record.pardoned), *_without(record.pardoned, exit))
         return Exits(others, (*good, exit)[-MAX_GOOD_EXITS:]), None
     if not is_refusal(answer):

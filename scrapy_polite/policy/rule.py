@@ -23,6 +23,7 @@ class Rule:
     max_wait: float | None = None
     lock_base: float | None = None
     lock_max: float = 3600.0
+    canary: bool = True
 
     @cached_property
     def lanes(self) -> int:

@@ -5,22 +5,28 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from scrapy_polite.policy import health, learning, lockout, quota
-from scrapy_polite.policy.answers import Answer, Kind
+from scrapy_polite.policy import health, learning, lockout, quota, trial
+from scrapy_polite.policy.answers import Answer, Kind, heeding
+from scrapy_polite.policy.diagnosis import Blame, Diagnosis, diagnose
+from scrapy_polite.policy.learning import Learning
 from scrapy_polite.policy.rule import Rule
-from scrapy_polite.policy.state import Hold, KeyState, longer
+from scrapy_polite.policy.state import Hold, KeyState, Lane, longer
+from scrapy_polite.policy.trial import Trial
 from scrapy_polite.policy.turns import given_up, steady_pace
 
 LATENCY_WEIGHT = 0.3
 # A first request spends up to this long on connecting, which the next one saves. Uncounted, it
 # would bring the two closer together at the site than the interval allows.
 CONNECT_ALLOWANCE = 0.1
+# After this many runs have found a given-up key still failing, its probes spend their tries. A
+# saved queue of nothing but dead pages then comes to an end.
+MAX_FREE_RERUNS = 1
 
 
 class Notice(NamedTuple):
     """Something that happened to a key and that its user may want to hear of."""
 
-    event: Literal["hold", "outage", "recovery", "lockout", "give_up"]
+    event: Literal["hold", "outage", "recovery", "lockout", "give_up", "finding"]
     cause: str = ""
     seconds: float = 0.0  # how long it will last; for a recovery, how long the site was down
     status: int = 0
@@ -29,72 +35,148 @@ class Notice(NamedTuple):
 
 class Settlement(NamedTuple):
     notices: tuple[Notice, ...] = ()
-    # The key is given up, or is down and has never answered: the failure is not the page's.
-    is_site_at_fault: bool = False
+    # The request was the probe of a site that worked before, so its failure costs it no try.
+    keeps_try: bool = False
+    # The same for a key that is given up or has never answered, but only in a saved queue.
+    keeps_try_if_saved: bool = False
     try_another_exit: bool | None = None  # None unless the answer was refused under a lockout rule
 
 
 _UNEVENTFUL = Settlement()
+_OURS_OR_THE_SITES = (Blame.PACE, Blame.SITE, Blame.BLOCK)
 
 
 def settle(
     rule: Rule, before: KeyState, answer: Answer, now: float, exits: Sequence[str] = ()
 ) -> tuple[KeyState, Settlement]:
     """Free the answer's lane, and take in all that it says."""
-    kind, status, hints = answer.reading
+    kind = answer.reading.kind
     lanes = tuple([lane for lane in before.lanes if lane.id != answer.lane])
     if kind is Kind.UNSENT:
         return before._replace(lanes=lanes), _UNEVENTFUL
+    if kind is Kind.TIMED_OUT:
+        was_outlived = any(lane.id == answer.lane and lane.is_outlived for lane in before.lanes)
+        answer = answer._replace(was_outlived=was_outlived)
+    elif kind is Kind.OVERLOADED:
+        was_refused = before.evidence.run > 0 and not before.health.is_same_incident(answer)
+        answer = answer._replace(reading=heeding(answer.reading, was_refused=was_refused))
 
-    windows = before.quota
-    if windows or hints.quotas:
-        unstated = sum(lane.unstated for lane in before.lanes if lane.id == answer.lane)
-        windows = quota.observe(windows, answer, now, unstated)
-        if not hints.quotas:
-            lanes = tuple(lane._replace(unstated=lane.unstated + 1) for lane in lanes)
-    rest = rule.rest_after(answer.took)
-    latency = before.latency or answer.took
-    latency += LATENCY_WEIGHT * (answer.took - latency)
-    new_health, flat = health.observe(rule, before.health, answer, now)
-    is_stale = before.health.is_same_incident(answer)
-    record, began = lockout.observe(rule, before.exits, answer, now)
-    hold = (
-        _hold(rule, answer, new_health, flat, rest, now) if flat is not None or hints.wait else None
+    state, diagnosis, flat = _diagnosed(
+        rule, _rested(rule, before, lanes, answer, now), answer, now
     )
-    departed = before.departed
-    if not before.health.answered:
-        departed = max(departed, min(answer.departed + CONNECT_ALLOWANCE, now))
-
-    state = KeyState(
-        born=before.born,
-        departed=departed,
-        spacing=before.spacing,
-        lanes=lanes,
-        rests=tuple(sorted([*(until for until in before.rests if until > now), now + rest])),
-        latency=latency,
-        pace=steady_pace(rule, before.spacing, latency),
-        turns=before.turns,
-        hold=longer(before.hold, hold) if hold else before.hold,
-        health=new_health,
-        quota=windows,
-        learning=(
-            before.learning if is_stale else learning.observe(rule, before.learning, answer, now)
-        ),
-        exits=record,
-    )
-    if kind is Kind.FINE and not hold and before.health.down_since is None:
+    state, answer = _counted(state, before, answer, now)
+    if flat is not None or answer.reading.hints.wait:
+        hold = _hold(rule, answer, diagnosis, flat, now)
+        state = state._replace(hold=longer(before.hold, hold))
+    began = None
+    if answer.exit is not None and not (diagnosis.blame is Blame.PAGE and kind is Kind.OVERLOADED):
+        record, began = lockout.observe(rule, before.exits, answer, now)
+        state = state._replace(exits=record)
+    is_same = state.hold is before.hold and state.learning.goal == before.learning.goal
+    if kind is Kind.FINE and is_same and not (before.needs_probe or before.evidence.score):
         return state, _UNEVENTFUL
 
-    notices = _notices(rule, before, state, now)
+    notices = _notices(rule, before, state, now) + _findings(before, state, answer, diagnosis)
     if began:
+        status = answer.reading.status
         notices.append(Notice("lockout", "refused", began.until - now, status, began.exit))
     try_another_exit = None
     if kind is Kind.REFUSED and answer.exit is not None and rule.lock_base is not None:
         # An exit that is left unlocked after a refusal was pardoned: the page is forbidden.
-        try_another_exit = answer.exit in record.locked(now) and bool(record.free(exits, now))
-    is_silent = not new_health.answered and new_health.down_since is not None
-    is_site_at_fault = is_silent or bool(given_up(rule, state, now))
-    return state, Settlement(tuple(notices), is_site_at_fault, try_another_exit)
+        locked, free = state.exits.locked(now), state.exits.free(exits, now)
+        try_another_exit = answer.exit in locked and bool(free)
+    is_down = state.health.down_since is not None and diagnosis.blame is not Blame.PAGE
+    is_free = is_down and (
+        state.health.failed_reruns <= MAX_FREE_RERUNS or not answer.reading.status
+    )
+    was_probe = is_free and before.needs_probe and state.evidence.has_succeeded
+    # Where refusals begin long lockouts, retries would be used up one lockout at a time.
+    is_lockout = (
+        diagnosis.blame is Blame.PACE and answer.tries > 0 and state.learning.climb.burst > 0
+    )
+    return state, Settlement(
+        tuple(notices),
+        (was_probe or is_lockout) and diagnosis.holds and _ends_by_itself(rule),
+        is_free and (not state.health.answered or bool(given_up(rule, state, now))),
+        try_another_exit,
+    )
+
+
+def _ends_by_itself(rule: Rule) -> bool:
+    """Whether probes that cost no try would be few, and would stop in the end."""
+    return rule.give_up_after is not None and rule.overload_pause > 0
+
+
+def _rested(
+    rule: Rule, before: KeyState, lanes: tuple[Lane, ...], answer: Answer, now: float
+) -> KeyState:
+    """Count the transfer's time as load. A timeout is none: the site may not have worked at all."""
+    latency, rest = before.latency, rule.extra_rest
+    if answer.reading.kind is not Kind.TIMED_OUT:
+        latency = (latency or answer.took) * (1 - LATENCY_WEIGHT) + LATENCY_WEIGHT * answer.took
+        rest = rule.rest_after(answer.took)
+    if lanes and answer.reading.kind is Kind.FINE:
+        lanes = tuple([x._replace(is_outlived=True) if x.is_stalled else x for x in lanes])
+    departed, new_health = before.departed, before.health
+    if not new_health.answered:
+        departed = max(departed, min(answer.departed + CONNECT_ALLOWANCE, now))
+        new_health = new_health._replace(answered=bool(answer.reading.status))
+    return before._replace(
+        departed=departed,
+        lanes=lanes,
+        rests=tuple(sorted([*(until for until in before.rests if until > now), now + rest])),
+        latency=latency,
+        pace=steady_pace(rule, before.spacing, latency),
+        health=new_health,
+    )
+
+
+def _diagnosed(
+    rule: Rule, state: KeyState, answer: Answer, now: float
+) -> tuple[KeyState, Diagnosis, float | None]:
+    """Holds, outages and learning all follow from one diagnosis."""
+    if state.health.is_same_incident(answer):
+        return state, Diagnosis(), None
+    is_down, learned, tried = state.health.down_since is not None, state.learning, state.trial
+    evidence, diagnosis = diagnose(rule, state.evidence, learned, is_down, answer, now)
+    new_health, flat = health.observe(rule, state.health, answer, diagnosis, evidence.run, now)
+    blame, status = diagnosis.blame, answer.reading.status
+    if diagnosis.unlearns:
+        learned = Learning()
+    elif blame is Blame.NOBODY and status:
+        learned = learning.observe(rule, learned, answer, is_refusal=False)
+        tried, proven = trial.after_success(tried)
+        if proven:
+            learned = learning.adopt(proven, 503, answer.departed)
+    elif status == 503 and (blame is Blame.CHANCE or evidence.is_beyond_pace):
+        if learned.taught_by != 429 and blame in (Blame.CHANCE, Blame.UNKNOWN):
+            tried = trial.after_stray(tried, max(state.pace.seconds, state.latency / rule.lanes))
+    elif blame in _OURS_OR_THE_SITES and learning.is_hidden_limit(learned, answer):
+        learned = learning.observe(rule, learned, answer, is_refusal=True)
+        tried = Trial(lost=tried.lost)
+    now_known = evidence, new_health, learned, tried
+    if now_known != (state.evidence, state.health, state.learning, state.trial):
+        state = state._replace(evidence=evidence, health=new_health, learning=learned, trial=tried)
+    return state, diagnosis, flat
+
+
+def _counted(
+    state: KeyState, before: KeyState, answer: Answer, now: float
+) -> tuple[KeyState, Answer]:
+    """Spend the quotas. Those that we count ourselves are added to what the answer states."""
+    hints = answer.reading.hints
+    if not (state.quota or state.allowances or hints.quotas or hints.rates):
+        return state, answer
+    allowances = () if hints.quotas else quota.count(state.allowances, hints.rates, now)
+    if allowances:
+        hints = hints._replace(quotas=tuple(allowance.as_quota(now) for allowance in allowances))
+        answer = answer._replace(reading=answer.reading._replace(hints=hints))
+    unstated = sum(lane.unstated for lane in before.lanes if lane.id == answer.lane)
+    lanes = state.lanes
+    if not hints.quotas:
+        lanes = tuple(lane._replace(unstated=lane.unstated + 1) for lane in lanes)
+    windows = quota.observe(state.quota, answer, now, unstated)
+    return state._replace(lanes=lanes, quota=windows, allowances=allowances), answer
 
 
 def impose_hold(state: KeyState, seconds: float, now: float) -> KeyState:
@@ -116,33 +198,53 @@ def recover(remembered: KeyState, found: KeyState, now: float) -> KeyState:
         departed=now,
         hold=longer(found.hold, remembered.hold),
         quota=found.quota or remembered.quota,
+        allowances=found.allowances or remembered.allowances,
         learning=found.learning if found.learning.interval else remembered.learning,
         exits=found.exits if found.exits.lockouts else remembered.exits,
     )
 
 
-def _hold(
-    rule: Rule,
-    answer: Answer,
-    new_health: health.Health,
-    flat: float | None,
-    rest: float,
-    now: float,
-) -> Hold:
-    kind, status, hints = answer.reading
+def _hold(rule: Rule, answer: Answer, diagnosis: Diagnosis, flat: float | None, now: float) -> Hold:
+    kind, status, hints, _ = answer.reading
     is_overload = kind in (Kind.OVERLOADED, Kind.BROKEN)
     stated = hints.wait or 0.0
     length = stated or flat or 0.0
     if is_overload:
         # max_delay caps all that we compute, and nothing that the user or the site states.
         room = rule.max_delay if stated else max(rule.max_delay - length, 0)
-        length += rule.extra_rest + min(rest - rule.extra_rest + 2 * answer.took, room)
+        length += rule.extra_rest + min(
+            rule.rest_after(answer.took) - rule.extra_rest + 2 * answer.took, room
+        )
     if stated:
         cause = "retry-after" if stated == hints.retry_after else "quota"
+    elif diagnosis.blame is Blame.BLOCK:
+        cause = "blocked"
     else:
-        is_down = new_health.down_since is not None and kind is not Kind.OVERLOADED
+        is_down = diagnosis.blame is Blame.SITE and kind is not Kind.OVERLOADED
         cause = "outage" if is_down else "overload"
     return Hold(now + length, cause, status, stated)
+
+
+def _findings(
+    before: KeyState, after: KeyState, answer: Answer, diagnosis: Diagnosis
+) -> list[Notice]:
+    """What was concluded, for the log."""
+    status, found = answer.reading.status, []
+    # A page is counted at its first retry, and so only once.
+    if diagnosis.blame is Blame.PAGE and answer.tries == 1:
+        found.append(Notice("finding", "page", status=status))
+    if after.evidence.strays >= 2 > before.evidence.strays:
+        found.append(Notice("finding", "chance"))
+    if diagnosis.blame in (Blame.SHARE, Blame.PACE) and before.evidence.strays and status >= 500:
+        found.append(Notice("finding", "share", status=status))
+    was, now_is = before.learning, after.learning
+    if now_is.climb.burst and not was.climb.burst:
+        found.append(Notice("finding", "ban", now_is.interval, now_is.taught_by))
+    elif now_is.goal and not was.goal:
+        found.append(Notice("finding", "pace", now_is.interval, now_is.taught_by))
+    elif was.goal and not now_is.goal:
+        found.append(Notice("finding", "no limit"))
+    return found
 
 
 def _notices(rule: Rule, before: KeyState, after: KeyState, now: float) -> list[Notice]:
@@ -158,7 +260,7 @@ def _notices(rule: Rule, before: KeyState, after: KeyState, now: float) -> list[
         if not given_up(rule, before, now):
             notices.append(Notice("give_up", give_up.reason, seconds, hold.status))
         return notices
-    if is_down is not None and was_down is None and hold.cause == "outage":
+    if is_down is not None and was_down is None and hold.cause in ("outage", "blocked"):
         notices.append(Notice("outage", hold.cause, seconds, hold.status))
     # Answers that were in flight together stretch one hold a little: that is not a new one.
     if before.hold.until <= now or hold.until - before.hold.until > 1:

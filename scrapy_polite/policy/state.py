@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from scrapy_polite.policy.diagnosis import Evidence
 from scrapy_polite.policy.health import Health
 from scrapy_polite.policy.learning import Learning
 from scrapy_polite.policy.lockout import Exits
-from scrapy_polite.policy.quota import Window
+from scrapy_polite.policy.quota import Allowance, Window
+from scrapy_polite.policy.trial import Trial
 
 KEEP_FOR = 3600.0
-# A learned rate costs refusals to find, so it is worth keeping from one run to the next.
+# A learned rate costs refusals to find, so it is worth keeping from one run to the next. So is
+# the knowledge that a key was given up.
 KEEP_LEARNED_FOR = 7 * 86400.0
 
 
@@ -22,6 +25,8 @@ class Lane(NamedTuple):
     departed: float
     expires: float
     unstated: int = 0  # other requests that ended meanwhile without stating the quota
+    is_stalled: bool = False  # it has hung for so long that it no longer counts as load
+    is_outlived: bool = False  # another request has succeeded since it stalled
 
 
 class Turn(NamedTuple):
@@ -56,10 +61,17 @@ class KeyState(NamedTuple):
     turns: tuple[Turn, ...] = ()
     hold: Hold = Hold()
     health: Health = Health()
+    evidence: Evidence = Evidence()
     quota: tuple[Window, ...] = ()
+    allowances: tuple[Allowance, ...] = ()
     learning: Learning = Learning()
+    trial: Trial = Trial()
     exits: Exits = Exits()
     revision: int = 0  # counts a shared store's writes, to tell when it fell back to a snapshot
+
+    @property
+    def needs_probe(self) -> bool:
+        return self.health.down_since is not None or self.evidence.doubted_at is not None
 
     @property
     def quiet_at(self) -> float:
@@ -72,12 +84,14 @@ class KeyState(NamedTuple):
             *(lane.expires for lane in self.lanes),
             *(turn.expires for turn in self.turns),
             *(window.resets_at for window in self.quota),
+            *(batch.expires for allowance in self.allowances for batch in allowance.spent[-1:]),
             *(lockout.until for lockout in self.exits.lockouts),
         )
 
     @property
     def expires_at(self) -> float:
-        return self.quiet_at + (KEEP_LEARNED_FOR if self.learning.interval else KEEP_FOR)
+        is_worth_keeping = self.learning.interval or self.health.gave_up_at is not None
+        return self.quiet_at + (KEEP_LEARNED_FOR if is_worth_keeping else KEEP_FOR)
 
 
 def longer(first: Hold, second: Hold) -> Hold:

@@ -24,6 +24,9 @@ POLLS_PER_TRANSFER = 16
 MIN_POLL, MAX_POLL = 0.003, 0.5
 # Those ahead may be quicker than forecast, so a worker sleeps through only this part of them.
 TRUST_IN_FORECAST = 0.3
+# A transfer has stalled after this many seconds, and this many times the key's usual time.
+MIN_STALL, STALL_FACTOR = 10.0, 20
+FIRST_STALL = 30.0  # while no usual time is known
 # The floor of a worker that has not read robots.txt. It keeps the delay that a peer has read.
 UNREAD_DELAY = Pace(0.0, "crawl-delay")
 
@@ -77,13 +80,16 @@ def steady_pace(rule: Rule, spacing: Pace, latency: float) -> Pace:
 def outlook(rule: Rule, state: KeyState, now: float, exits: Sequence[str] = ()) -> Outlook:
     """When the key is next free, and why not sooner."""
     in_flight = [lane for lane in state.lanes if lane.expires > now]
-    health = state.health
     goes_alone = (
-        not health.answered
-        or health.down_since is not None
+        not state.health.answered
+        or state.needs_probe
         or (state.quota and quota.is_unknown(state.quota, now))
     )
-    spare = max((1 if goes_alone else rule.lanes) - len(in_flight), 0)
+    working = in_flight
+    if in_flight and not state.needs_probe:
+        working = [lane for lane in in_flight if not lane.is_stalled]
+    spare = (1 if goes_alone else rule.lanes) - len(working)
+    spare = max(min(spare, rule.concurrency - len(in_flight)), 0)
 
     spacing = max(state.spacing, _spacing(rule, state))
     limits = [(state.departed + spacing.seconds, spacing.cause), state.hold[:2]]
@@ -188,6 +194,22 @@ def note_departure(state: KeyState, at: float) -> KeyState:
     return state._replace(departed=at) if at > state.departed else state
 
 
+def stalls_after(state: KeyState) -> float:
+    """How long a transfer may go without headers before it stops counting as load."""
+    return max(MIN_STALL, STALL_FACTOR * state.latency) if state.latency else FIRST_STALL
+
+
+def stall(state: KeyState, lane_id: str, is_retry: bool) -> KeyState:
+    """Stop counting one lane, unless the whole site may be hanging.
+
+    That is so while another has stalled with no success since. A retry is known to hang.
+    """
+    if not is_retry and any(lane.is_stalled and not lane.is_outlived for lane in state.lanes):
+        return state
+    lanes = (lane._replace(is_stalled=True) if lane.id == lane_id else lane for lane in state.lanes)
+    return state._replace(lanes=tuple(lanes))
+
+
 def renew(state: KeyState, held: Sequence[Lane], until: float) -> KeyState:
     """A lane that lapsed, or that the store lost, counts again: its transfer is still running."""
     lanes = {lane.id: lane for lane in state.lanes}
@@ -208,8 +230,8 @@ def leave(state: KeyState, worker: str) -> KeyState:
 
 
 def _spacing(rule: Rule, state: KeyState) -> Pace:
-    if state.learning.interval > rule.interval:
-        return Pace(state.learning.interval, "learned")
+    if (learned := max(state.learning.interval, state.trial.interval)) > rule.interval:
+        return Pace(learned, "learned")
     return Pace(rule.interval, "interval" if rule.interval else "")
 
 

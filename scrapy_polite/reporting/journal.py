@@ -13,12 +13,13 @@ from scrapy_polite._scrapy.components import suppress_download_errors
 from scrapy_polite._util.clock import Clock
 from scrapy_polite.config import meta
 from scrapy_polite.errors import Throttled
-from scrapy_polite.policy.answers import Answer, Kind
+from scrapy_polite.policy.answers import ERRORS, Answer, Kind
 from scrapy_polite.policy.settling import Notice
 from scrapy_polite.policy.state import Hold, KeyState
 from scrapy_polite.reporting.batched import Batched
 from scrapy_polite.reporting.endings import Endings
 from scrapy_polite.reporting.failures.recorder import Failure, Recorder
+from scrapy_polite.reporting.findings import Findings
 from scrapy_polite.reporting.tally import Tallies
 from scrapy_polite.reporting.text import cause_of, duration, printable, time_in
 from scrapy_polite.reporting.timeline import Timelines
@@ -49,11 +50,15 @@ class Journal:
         self.is_all_accounted_for = False
         self._crawler = crawler
         self._clock = clock
+        self._findings = Findings(self.volume)
         self._has_explained_403 = False
         self._unlogged: WeakSet[BaseException] | None = None
 
     def notice(self, key: str, notice: Notice) -> None:
         event, cause, seconds, status, exit = notice
+        if event == "finding":
+            self._findings.tell(key, notice)
+            return
         self._count(f"polite/{event}/count")
         if event == "hold":
             self._count(f"polite/hold/cause_count/{cause}")
@@ -104,7 +109,7 @@ class Journal:
         is_refusal = is_error = False
         if kind is not _FINE:
             is_refusal = kind in (Kind.OVERLOADED, Kind.REFUSED)
-            is_error = kind in (Kind.BROKEN, Kind.FAILED)
+            is_error = kind in (*ERRORS, Kind.RETRYABLE)
             tally.refusals += is_refusal
             tally.errors += is_error
             if is_refusal:
@@ -126,6 +131,14 @@ class Journal:
                 printable(key),
                 printable((request.headers.get("User-Agent") or b"(none)").decode("latin-1")),
             )
+
+    def canary_sent(self) -> None:
+        self._count("polite/canary/count")
+
+    def robots_unreadable(self, netloc: str) -> None:
+        if self.volume.allows("robots.txt"):
+            message = "The robots.txt of %s fails although the site is up, so all pages are allowed"
+            logger.warning(message, printable(netloc))
 
     def waited(self, key: str, cause: str, seconds: float) -> None:
         self.batched.add(f"polite/wait_count/{cause}", 1)
@@ -170,6 +183,7 @@ class Journal:
     def drained(self, is_all_accounted_for: bool) -> None:
         """The crawl is closing. The flag says that each request left is saved or written down."""
         self.is_all_accounted_for = is_all_accounted_for
+        self._findings.sum_up()
         self.batched.close()  # before any handler of spider_closed reads the stats
 
     def _tally_hold(self, key: str, seconds: float) -> None:
@@ -190,6 +204,12 @@ def _log(key: str, notice: Notice) -> None:
     if notice.event == "hold":
         message = "Holding %(key)s for %(seconds).1f s after %(after)s (%(cause)s)"
         logger.info(message + until, fields)
+    elif notice.event == "outage" and notice.cause == "blocked":
+        message = (
+            "%(key)s is blocking us: it answers %(after)s for every page, even for one that it "
+            "served before. It gets only single probes, and the queue keeps its tries."
+        )
+        logger.warning(message, fields)
     elif notice.event == "outage":
         logger.warning("%(key)s is down (%(after)s), and gets only single probes", fields)
     elif notice.event == "recovery":

@@ -33,13 +33,13 @@ def test_the_packages_names():
 def test_the_names_in_settings_and_meta():
     """Settings, rule fields and meta keys."""
     assert sorted(name.removeprefix("POLITE_") for name in SETTINGS) == words(
-        "BACKOFF_BASE BACKOFF_FACTOR BACKOFF_JITTER BACKOFF_MAX EXTRA_REST FAILURES_FILE "
+        "BACKOFF_BASE BACKOFF_FACTOR BACKOFF_JITTER BACKOFF_MAX CANARY EXTRA_REST FAILURES_FILE "
         "GIVE_UP_AFTER KEYS LEASE LOCK_BASE LOCK_MAX MAX_DELAY MAX_HOLD MAX_LOAD MAX_PARKED "
         "OVERLOAD_HTTP_CODES OVERLOAD_PAUSE PROXIES REPLAY_FILE REPORT_FILE SHUTDOWN_GRACE STORE "
         "STORE_PREFIX"
     )
     assert sorted(RULE_FIELDS) == words(
-        "extra_rest give_up_after interval lock_base lock_max max_delay max_hold max_load "
+        "canary extra_rest give_up_after interval lock_base lock_max max_delay max_hold max_load "
         "max_wait overload_pause proxies rate"
     )
     assert (meta.KEY, meta.DELAY, meta.BYPASS) == ("polite_key", "polite_delay", "polite_bypass")
@@ -63,6 +63,7 @@ def test_the_defaults():
         "max_wait": None,
         "lock_base": None,
         "lock_max": 3600,
+        "canary": True,
     }
     assert config.overload_codes == {429, 500, 503}
     assert (config.lease, config.max_parked, config.shutdown_grace) == (30, 5000, 10)

@@ -14,7 +14,7 @@ from scrapy_polite.policy.settling import Notice
 
 ROOT = Path(__file__).parents[2]
 SOURCE = "\n".join(path.read_text("utf-8") for path in (ROOT / "scrapy_polite").rglob("*.py"))
-EVENTS = get_args(get_type_hints(Notice)["event"])
+EVENTS = set(get_args(get_type_hints(Notice)["event"])) - {"finding"}  # which is only logged
 
 
 def rows(page, heading=""):

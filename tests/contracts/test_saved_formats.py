@@ -58,9 +58,19 @@ def check_store(settings):
 
 def test_every_field_of_a_keys_state_is_read():
     """Written out again, a saved state has lost nothing."""
-    line = (SAVED / "jobdir" / "polite-state.jsonl").read_text()
+    line = (SAVED.with_name("2") / "polite-state.jsonl").read_text()
     state = codec.decode(line, "The fixture")
     assert json.loads(codec.encode(state, key="held.test")) == json.loads(line)
+
+
+def test_a_keys_state_in_format_1_is_migrated():
+    """Its failed page becomes evidence. Only the counters of rules that are gone are dropped."""
+    line = (SAVED / "jobdir" / "polite-state.jsonl").read_text()
+    old, new = json.loads(line), json.loads(codec.encode(codec.decode(line, ""), key="held.test"))
+    assert new.pop("evidence")["pages"] == [old["health"].pop("failed_page")]
+    assert new["health"].pop("holds") == old["health"]["incidents"]
+    del old["health"]["lone_500_at"], old["learning"]["setbacks"], old["learning"]["excused"]
+    assert new == {**old, "format": 2}
 
 
 @pytest.mark.parametrize(

@@ -91,12 +91,12 @@ def test_holds_outlive_a_kill_and_an_editor(saved, spoil):
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [('{"format": 2}', "in format 2.*Upgrade"), ("rubbish\n", "Line 3 .*damaged")],
+    [('{"format": 3}', "in format 3.*Upgrade"), ("rubbish\n", "Line 3 .*damaged")],
 )
 def test_unreadable_state_is_refused_and_left_alone(saved, line, message):
     """Each record has a format version, and a newer or damaged one stops the crawl."""
     text = saved.read_text()
-    assert json.loads(text.splitlines()[0])["format"] == 1
+    assert json.loads(text.splitlines()[0])["format"] == 2
     saved.write_text(text + line)
     with pytest.raises(FormatError, match=message):
         MemoryStore(Clock(), saved.parent)

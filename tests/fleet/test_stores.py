@@ -192,11 +192,11 @@ def test_state_is_versioned_json(url):
         throttle.hold(60)
     with closing(backend_of(url)) as backend:
         record = json.loads(backend.swap([Swap("k", "", "", 0)], 0, 0).found[0])
-    assert (record["format"], record["hold"]["cause"]) == (1, "operator")
+    assert (record["format"], record["hold"]["cause"]) == (2, "operator")
 
 
 @pytest.mark.parametrize(
-    ("text", "complaint"), [('{"format":2}', "is in format 2"), ("[1", "is damaged")]
+    ("text", "complaint"), [('{"format":3}', "is in format 3"), ("[1", "is damaged")]
 )
 @ensureDeferred
 async def test_an_unreadable_state_is_refused_by_name(url, site, crawl, caplog, text, complaint):

@@ -201,7 +201,8 @@ def test_longest_wait(lines, wait):
 )
 def test_quotas(lines, quotas):
     """Every stated policy is read once, with its own reset."""
-    assert read(*lines) == Hints(quotas=tuple(Quota(*quota) for quota in quotas))
+    hints = read(*lines)._replace(uncounted_reset=None)
+    assert hints == Hints(quotas=tuple(Quota(*quota) for quota in quotas))
 
 
 @pytest.mark.parametrize(

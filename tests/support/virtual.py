@@ -1,6 +1,6 @@
 """The real middlewares and all below them, with a scripted site, on a virtual clock."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -9,12 +9,14 @@ from scrapy.http import Response
 from scrapy.settings import BaseSettings, default_settings
 from scrapy.signalmanager import SignalManager
 from scrapy.statscollectors import StatsCollector
+from twisted.internet.defer import Deferred
 from twisted.internet.task import Clock, deferLater
 
 from scrapy_polite import BackoffRetryMiddleware, Throttled, ThrottleMiddleware
 from scrapy_polite.crawl.runtime import Runtime
 from tests.support.virtual_engine import VirtualEngine
 
+MAX_FLIGHTS = 10_000
 START = 10_000.0
 TIMEOUT = 0  # in place of a status
 # Loading all of Scrapy's defaults would take longer than most of these crawls.
@@ -37,6 +39,7 @@ class Outcome:
     took: float = 0.0
     retry_after: float | None = None
     quota: tuple[int, float] | None = None  # remaining, and seconds to the reset
+    headers: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -48,6 +51,7 @@ class Flight:
     tries: int
     start: float
     is_direct: bool = False
+    is_canary: bool = False
     outcome: Outcome | None = None
 
     @property
@@ -82,7 +86,8 @@ class World:
         self.clock.advance(START)
         self.flights, self.endings, self.notices = [], [], []
         self._behave = behave if callable(behave) else self._in_turn(list(behave) or [Outcome()])
-        self.crawler = crawler = _Crawler(BaseSettings({**_DEFAULTS, **settings}))
+        self.crawler = crawler = _Crawler(BaseSettings(_DEFAULTS, "default"))
+        crawler.settings.update(settings)
         runtime = Runtime(crawler, self.clock)
         runtime.journal.notice = lambda _, notice: self.notices.append(notice)
         kinds = [BackoffRetryMiddleware, ThrottleMiddleware][: 1 + throttle]
@@ -103,6 +108,15 @@ class World:
     @property
     def starts(self):
         return [round(flight.start, 6) for flight in self.flights]
+
+    @property
+    def pages(self):
+        """The flights that were not canaries."""
+        return [flight for flight in self.flights if not flight.is_canary]
+
+    @property
+    def events(self):
+        return [notice.event for notice in self.notices if notice.event != "finding"]
 
     @property
     def refusals(self):
@@ -126,6 +140,7 @@ class World:
         with _without_asyncio():
             while calls := self.clock.getDelayedCalls():
                 self.clock.advance(max(calls[0].getTime() - self.clock.seconds(), 0))
+        assert len(self.flights) <= MAX_FLIGHTS, "the crawl does not end"
         return self
 
     def _in_turn(self, outcomes):
@@ -134,7 +149,11 @@ class World:
     async def _transfer(self, request):
         meta, key = request.meta, request.url.split("/")[2]
         flight = Flight(key, meta["page"], meta.get("retry_times", 0), self.now, meta["is_direct"])
+        flight.is_canary = request not in self.engine.downloader.active
         self.flights.append(flight)
+        if len(self.flights) > MAX_FLIGHTS:
+            self.clock.calls.clear()
+            await Deferred()
         flight.outcome = outcome = self._behave(flight)
         await deferLater(self.clock, outcome.took)
         if outcome.status == TIMEOUT:
@@ -143,7 +162,7 @@ class World:
         if outcome.quota:
             names = "X-RateLimit-Remaining", "X-RateLimit-Reset-After"
             headers.update(zip(names, map(str, outcome.quota), strict=True))
-        return Response(request.url, status=outcome.status, headers=headers)
+        return Response(request.url, status=outcome.status, headers=headers | outcome.headers)
 
     def _ended(self, request, result):
         error = result if isinstance(result, Exception) else None

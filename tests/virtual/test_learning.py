@@ -6,20 +6,16 @@ import json
 
 import pytest
 
-from benchmarks.limiters import TokenBucket, Unlimited
-from benchmarks.simulation import (
-    HOUR,
-    LIMITERS,
-    Crawl,
-    Site,
-    crawl_nginx,
-    limited_site,
-    meets_target,
-)
+from benchmarks.simulation.crawl import HOUR, Crawl, Site
+from benchmarks.simulation.hidden_limits import LIMITERS, crawl_nginx, limited_site, meets_target
+from benchmarks.simulation.limiters import TokenBucket, Unlimited
 from scrapy_polite.hints import NO_HINTS, Hints, Quota
 from scrapy_polite.policy.answers import Answer, Kind, Reading
-from scrapy_polite.policy.learning import Learning, observe
+from scrapy_polite.policy.learning import Learning
 from scrapy_polite.policy.rule import Rule
+from scrapy_polite.policy.settling import settle
+from scrapy_polite.policy.state import KeyState
+from scrapy_polite.stores import codec
 
 MINUTE = 60.0
 ONE_OF_EACH = ["bucket, no burst", "bucket, burst 5", "fixed window, 10 s", "sliding window, 60 s"]
@@ -75,9 +71,9 @@ def test_short_crawl_of_nginx(rate: int, burst: int, status: int) -> None:
     ],
 )
 def test_other_answers_teach_nothing(reading: Reading) -> None:
-    """Until a 429 or 503 that states no quota, the very same state comes back."""
-    learning = Learning()
-    assert observe(Rule(), learning, Answer(reading, "lane", 1.0, 0.1), 1.1) is learning
+    """Until a 429 or 503 that states no quota, nothing is noted."""
+    state, _ = settle(Rule(), KeyState(), Answer(reading, "lane", 1.0, 0.1), 1.1)
+    assert state.learning == Learning()
 
 
 @pytest.mark.parametrize("seconds", [2, 5 * MINUTE])
@@ -194,5 +190,6 @@ def test_interval_stops_at_max_delay() -> None:
 
 def test_state_survives_json() -> None:
     """What was learned can be stored as strict JSON."""
-    learning = settled_crawl().state.learning
-    assert Learning(*json.loads(json.dumps(learning, allow_nan=False))) == learning
+    state = settled_crawl().state._replace(lanes=())
+    text = json.dumps(json.loads(codec.encode(state)), allow_nan=False)
+    assert codec.decode(text, "The state").learning == state.learning

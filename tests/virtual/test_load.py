@@ -38,7 +38,7 @@ def test_lanes_split_a_load_above_100(max_load, concurrency, lanes, share):
     settings = {"POLITE_MAX_LOAD": max_load, "CONCURRENT_REQUESTS_PER_DOMAIN": concurrency}
     world = World([Outcome(took=1)], **settings).send_many(200).run()
     assert most_at_once(world.flights) == lanes
-    assert 200 / world.now == approx(share, rel=0.03)
+    assert 200 / world.flights[-1].end == approx(share, rel=0.03)
 
 
 def test_the_first_request_goes_alone():

@@ -1,48 +1,31 @@
-from itertools import pairwise
-
 import pytest
 from pytest import approx  # noqa: PT013
 
-from tests.support.site import rests
 from tests.support.virtual import TIMEOUT, Outcome, World
 
 OK = Outcome()
 
 
-def test_lone_500s_hold_the_key_once_a_minute():
-    """With every tenth page broken, the key is held no more often than that."""
-    world = World(lambda flight: Outcome(200 if flight.page % 10 else 500), DOWNLOAD_DELAY=1)
-    flights = world.send_many(200).run().flights
-    held = [flights[n].start for n, rest in enumerate(rests(flights)) if rest > 1.5]
-    assert len(held) == 4
-    assert all(60 <= later - earlier <= 70 for earlier, later in pairwise(held))
-
-
-def test_a_retrys_500_says_nothing():
-    """Retries of two broken pages, one after the other, neither hold the key nor mark it down."""
-    world = World([OK, Outcome(500), Outcome(500), OK])
-    world.send(0).send(1, tries=1).send(2, tries=2).send(3).run()
-    assert (world.starts, world.notices) == ([0] * 4, [])
-
-
 @pytest.mark.parametrize("status", [TIMEOUT, 502])
 def test_an_outage_is_noticed_with_only_retries_in_line(status):
-    """Their failures count like any other, so the rest of them keep their tries."""
-    world = World([OK, Outcome(status), Outcome(status), OK])
+    """After two of them the canary is sent, and when it fails too the rest keep their tries."""
+    world = World([OK, *[Outcome(status)] * 3, OK])
     world.send(0).send(1, tries=1).send(2, tries=1).send(3, tries=1).run()
-    assert world.starts == [0, 0, 0, 5]
+    assert [flight.is_canary for flight in world.flights[:4]] == [False, False, False, True]
+    assert world.starts == [0, 0, 0, 0, 10, 10]
 
 
 @pytest.mark.parametrize("status", [TIMEOUT, 408, 502, 504, 507, 522])
 def test_two_urls_failing_in_a_row_are_an_outage(status):
     """The site gets one probe after each doubling hold, and all lanes again once it answers."""
-    world = World([OK, *[Outcome(status)] * 4, Outcome(took=1)], POLITE_MAX_LOAD=0)
+    world = World(
+        [OK, *[Outcome(status)] * 4, Outcome(took=1)], POLITE_MAX_LOAD=0, POLITE_CANARY=False
+    )
     world.send(0).send(1, at=1).send(2, at=2)
     for page in range(3, 9):
         world.send(page, at=3)
     assert world.run().starts == [0, 1, 2, 7, 17, 37, 38, 38, 38]
-    events = [notice.event for notice in world.notices]
-    assert events == ["outage", "hold", "hold", "hold", "recovery"]
+    assert world.events == ["outage", "hold", "hold", "hold", "recovery"]
 
 
 @pytest.mark.parametrize("status", [403, 404, 501])
@@ -63,8 +46,8 @@ def test_a_run_of_broken_pages_costs_little():
     """Probes from elsewhere in the line keep thirty broken pages from passing for an outage."""
     world = World(lambda flight: Outcome(500 if 10 <= flight.page < 40 else 200))
     world.send_many(200).run()
-    assert (len(world.flights), world.refusals) == (200, [])
-    assert world.now < 400
+    assert (len(world.pages), world.refusals) == (200, [])
+    assert world.flights[-1].start <= 30
 
 
 @pytest.mark.parametrize(("first", "limit"), [(OK, 900), (Outcome(TIMEOUT), 60)])
@@ -72,17 +55,17 @@ def test_a_dead_host_is_given_up(first, limit):
     """After give_up_after, or a minute if it never answered, its requests are refused unsent."""
     world = World([first, Outcome(TIMEOUT)]).send_many(50).run()
     assert len(world.flights) < 20
-    assert len(world.refusals) == 50 - len(world.flights)
+    assert len(world.refusals) == 50 - len(world.pages)
     assert {refusal.error.reason for refusal in world.refusals} == {"give_up_after"}
     assert world.refusals[0].at == approx(limit, abs=5)
 
 
-def test_a_given_up_key_is_probed_now_and_then():
-    """A request is refused until the next probe is due, and that probe's success ends it."""
+def test_a_given_up_key_probes_before_it_turns_new_work_away():
+    """A new request waits for the next probe, which a direct download does not."""
     world = World(lambda flight: Outcome(TIMEOUT if flight.start < 100 else 200))
-    world.send_many(9).send(20, at=70).send(21, at=200).send(22, at=201).run()
-    assert world.refusals[-1].page == 20
-    assert world.starts[-2:] == [200, 201]
+    world.send_many(9).send(20, at=70).send(21, at=71, is_direct=True).send(22, at=201).run()
+    assert (world.refusals[-1].page, world.refusals[-1].at) == (21, 71)
+    assert [(flight.page, flight.start) for flight in world.flights[-2:]] == [(20, 155), (22, 201)]
 
 
 def test_giving_up_can_be_switched_off():

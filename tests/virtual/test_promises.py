@@ -48,8 +48,15 @@ def prepare(chosen, answers, sent, **options):
 
 
 def stated_wait(outcome):
-    remaining, reset = outcome.quota or (1, 0)
-    return max(outcome.retry_after or 0, 0 if remaining else reset)
+    """The least that the answer can mean for its key."""
+    remaining, reset = outcome.quota or (None, 0)
+    until_reset, asked = reset * (remaining == 0), outcome.retry_after or 0
+    is_refusal = outcome.status in (403, 429, 503)
+    if outcome.status == 404 or (remaining and not is_refusal and outcome.status == 200):
+        return until_reset
+    if remaining and not is_refusal and abs(asked - reset) <= 2:
+        return 0
+    return (asked or until_reset) if is_refusal else max(asked, until_reset)
 
 
 @given(settings, *answers_and_arrivals)
@@ -63,7 +70,8 @@ def test_never_early(chosen, answers, sent):
         for earlier, later in pairwise(flights):
             assert later.start - earlier.start >= chosen["DOWNLOAD_DELAY"] - SLACK
             if 0 < (load := chosen["POLITE_MAX_LOAD"]) <= 100:
-                rest = chosen["POLITE_EXTRA_REST"] + earlier.outcome.took * (100 - load) / load
+                worked = earlier.outcome.took * (earlier.outcome.status != TIMEOUT)
+                rest = chosen["POLITE_EXTRA_REST"] + worked * (100 - load) / load
                 assert later.start - earlier.end >= rest - SLACK
         for flight in flights:
             wait = stated_wait(flight.outcome)
@@ -75,10 +83,11 @@ def test_no_retry_is_early(chosen, answers, sent, throttle):
     """With the throttle or without, a retry waits for its backoff and for what the site said."""
     world = prepare(chosen, answers, sent, throttle=throttle).run()
     for page in range(len(sent)):
-        tries = [flight for flight in world.flights if flight.page == page]
-        assert len(tries) <= 1 + chosen["RETRY_TIMES"]
-        for n, (failed, retry) in enumerate(pairwise(tries)):
-            assert retry.start - failed.end >= max(2**n, stated_wait(failed.outcome)) - SLACK
+        tries = [flight for flight in world.flights if flight.page == page and not flight.is_canary]
+        assert all(flight.tries <= chosen["RETRY_TIMES"] for flight in tries)
+        for failed, retry in pairwise(tries):
+            backoff = 2**failed.tries if retry.tries > failed.tries else 0  # a probe is no retry
+            assert retry.start - failed.end >= max(backoff, stated_wait(failed.outcome)) - SLACK
 
 
 @given(settings, *answers_and_arrivals, st.booleans(), st.none() | moments)

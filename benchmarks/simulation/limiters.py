@@ -40,6 +40,25 @@ class TokenBucket:
 
 
 @dataclass
+class Banning:
+    """Refuses everything for *seconds* once the limiter inside it has refused a request."""
+
+    limiter: Limiter
+    seconds: float
+    bans: int = field(default=0, init=False)
+    rate: float = field(init=False)
+    _ends_at: float = field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        self.rate = self.limiter.rate
+
+    def admit(self, now: float) -> float:
+        if now >= self._ends_at and self.limiter.admit(now):
+            self.bans, self._ends_at = self.bans + 1, now + self.seconds
+        return max(self._ends_at - now, 0)
+
+
+@dataclass
 class FixedWindow:
     """Counts requests from 0 again at every multiple of *window* seconds."""
 

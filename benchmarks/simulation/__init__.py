@@ -1,0 +1,1 @@
+"""Crawls models of sites with the real policy, on a virtual clock."""

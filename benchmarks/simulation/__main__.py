@@ -1,0 +1,23 @@
+"""Prints the simulation's tables. Each cell is the worst of its seeds, and a star marks a miss."""
+
+from argparse import ArgumentParser
+
+from benchmarks.simulation import blame, hidden_limits
+
+TABLES = {"hidden_limits": hidden_limits.report, "blame": blame.report}
+
+
+def main() -> None:
+    parser = ArgumentParser(prog="python -m benchmarks.simulation", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of: {', '.join(TABLES)}")
+    parser.add_argument("--seeds", type=int, default=3, help="crawls for each cell")
+    parser.add_argument("--first-seed", type=int, default=100, help="tuning used those below 100")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(TABLES):
+        parser.error(f"no table is named {min(unknown)}")
+    for name in arguments.names or TABLES:
+        TABLES[name](range(arguments.first_seed, arguments.first_seed + arguments.seeds))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""Healthy sites with dead pages and stray errors, bad minutes, bans and long windows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from random import Random
+
+from benchmarks.simulation.crawl import HOUR, Crawl, Site
+from benchmarks.simulation.hidden_limits import LIMITERS, limited_site
+from benchmarks.simulation.limiters import Banning, FixedWindow, Limiter, SlidingWindow
+from benchmarks.simulation.tables import print_head, print_row, starred
+
+LATENCY = 0.025  # about 19 pages a second at the default max_load
+PAGES = 1000
+ERRORS = (500, 502, 503)
+SOME_LIMITERS = (
+    "bucket, no burst",
+    "bucket, burst 5",
+    "fixed window, 10 s",
+    "sliding window, 60 s",
+)
+PLACES = ("scattered", "first", "in the middle", "last")
+
+
+def clean_rate(seed: int) -> float:
+    return Crawl(Site(latency=LATENCY), seed=seed).run(120).rate
+
+
+def cost_of_dead_pages(place: str, share: float, error: int, seed: int) -> float:
+    """The seconds beyond a clean crawl and the dead pages' own retries. No good page is lost."""
+    size = round(share * PAGES)
+    first = {"first": 1, "in the middle": PAGES // 2, "last": PAGES - size + 1}.get(place)
+    pages = range(1, PAGES + 1)
+    dead = set(range(first, first + size) if first else Random(seed).sample(pages, size))
+    crawl = Crawl(Site(latency=LATENCY, dead=dead, error=error), seed=seed, pages=PAGES)
+    seconds = crawl.run(HOUR).seconds
+    if set(crawl.lost) != dead:
+        return float("inf")
+    return seconds - (PAGES + 2 * size) / clean_rate(seed)
+
+
+def rate_with_strays(share: float, error: int, seed: int, seconds: float = HOUR) -> float:
+    site = Site(latency=LATENCY, stray_share=share, error=error)
+    return Crawl(site, seed=seed).run(seconds).rate / clean_rate(seed)
+
+
+def bad_minute(error: int, seed: int) -> tuple[float, float]:
+    """The share of the clean rate that is sent in it, and accepted in the third minute after."""
+    crawl = Crawl(Site(latency=LATENCY, error=error), seed=seed)
+    usual = crawl.run(120).rate
+    crawl.site.stray_share = 0.3
+    during = crawl.run(60)
+    crawl.site.stray_share = 0
+    crawl.run(120)
+    return (during.accepted + during.refused) / 60 / usual, crawl.run(30).rate / usual
+
+
+def limit_with_strays(limiter: str, rate: float, status: int, seed: int) -> float:
+    site = limited_site(limiter, rate)
+    site.status, site.stray_share = status, 0.01
+    return Crawl(site, seed=seed).run(HOUR).rate / rate
+
+
+def banning(limiter: str, rate: float, ban: float, hours: float, seed: int) -> tuple[float, int]:
+    """The share of the limit that was used, and the number of bans."""
+    site = limited_site(limiter, rate)
+    site.limiter = bans = Banning(LIMITERS[limiter](rate), ban)
+    return Crawl(site, seed=seed).run(hours * HOUR).rate / rate, bans.bans
+
+
+def long_window(limiter: Limiter, pages: int, seed: int) -> tuple[int, bool, float]:
+    """The pages lost, whether the key was given up, and the share of the limit used."""
+    crawl = Crawl(Site(limiter=limiter, latency=LATENCY), seed=seed, pages=pages)
+    tally = crawl.run(24 * HOUR)
+    return pages - tally.accepted, crawl.is_given_up, tally.rate / limiter.rate
+
+
+def report(seeds: Sequence[int]) -> None:
+    print_head("Extra seconds for dead pages", *map(str, ERRORS))
+    for place, share in [("scattered", 0.01), *((place, 0.05) for place in PLACES)]:
+        costs = [max(cost_of_dead_pages(place, share, e, s) for s in seeds) for e in ERRORS]
+        print_row(f"{share:.0%}, {place}", *(starred(f"{c:.0f}", c <= 30) for c in costs))
+
+    print_head("Share of the clean rate", *map(str, ERRORS))
+    for share in (0.002, 0.02, 0.05):
+        rates = [min(rate_with_strays(share, e, s) for s in seeds) for e in ERRORS]
+        print_row(f"{share:.1%} random", *(starred(f"{r:.0%}", r >= 0.85) for r in rates))
+    minutes = [[bad_minute(error, seed) for seed in seeds] for error in ERRORS]
+    during = [max(sent for sent, _ in runs) for runs in minutes]
+    after = [min(rate for _, rate in runs) for runs in minutes]
+    print_row("sent in a bad minute", *(starred(f"{r:.0%}", r <= 0.5) for r in during))
+    print_row("two minutes after it", *(starred(f"{r:.0%}", r >= 0.8) for r in after))
+
+    columns = [(rate, status) for status in (429, 503) for rate in (1, 5)]
+    print_head("A limit, and 1% random 503s", *(f"{r}/s by {s}" for r, s in columns))
+    for limiter in SOME_LIMITERS:
+        used = [min(limit_with_strays(limiter, *column, s) for s in seeds) for column in columns]
+        print_row(limiter, *(starred(f"{u:.0%}", u >= 0.8) for u in used))
+
+    cases = [(r, *case) for case in ((60, 1, 0.7), (600, 4, 0.5)) for r in (1, 5)]
+    print_head("Share of the limit, bans", *(f"{r}/s, {ban} s" for r, ban, _, _ in cases))
+    for limiter in SOME_LIMITERS:
+        cells = []
+        for rate, ban, hours, target in cases:
+            runs = [banning(limiter, rate, ban, hours, seed) for seed in seeds]
+            least, bans = min(run[0] for run in runs), max(run[1] for run in runs)
+            cells.append(starred(f"{least:.0%}, {bans}", least >= target and bans <= 6))
+        print_row(limiter, *cells)
+
+    print_head("Four windows' worth of pages", "Lost", "Given up", "Share of the limit")
+    for kind in (FixedWindow, SlidingWindow):
+        for limit, window in ((100, 900), (1000, 3600)):
+            ends = [long_window(kind(limit / window, window), 4 * limit, seed) for seed in seeds]
+            lost, is_given_up = max(end[0] for end in ends), any(end[1] for end in ends)
+            print_row(
+                f"{kind.__name__}, {limit} in {window} s",
+                starred(str(lost), not lost),
+                starred("yes" if is_given_up else "no", not is_given_up),
+                f"{min(end[2] for end in ends):.0%}",
+            )

@@ -1,0 +1,38 @@
+"""Keeps one page that hangs from stopping the rest of its site until it times out."""
+
+from scrapy_polite._util.clock import Alarm, Clock
+from scrapy_polite.crawl.trips import Phase, Trip, Trips
+from scrapy_polite.gate.gate import Gate
+from scrapy_polite.policy import turns
+
+LOOK_EVERY = 1.0
+
+
+class Stalls:
+    """One timer looks at all running transfers. The crawl calls `trip_moved` to keep it going."""
+
+    def __init__(self, clock: Clock, trips: Trips, gate: Gate) -> None:
+        self._clock = clock
+        self._trips = trips
+        self._gate = gate
+        self._alarm = Alarm(clock, self._look)
+
+    def trip_moved(self, trip: Trip) -> None:
+        if trip.phase is Phase.SENDING:
+            self._alarm.ring_within(LOOK_EVERY)
+
+    def close(self) -> None:
+        self._alarm.cancel()
+
+    def _look(self) -> None:
+        for trip in self._trips.in_phase(Phase.SENDING):
+            permit = trip.permit
+            if trip.headers is not None or permit is None or permit.reading:
+                continue
+            state = self._gate.store.peek(permit.ticket.key)
+            if state and any(
+                lane.id == permit.lane and not lane.is_stalled for lane in state.lanes
+            ):
+                self._alarm.ring_within(LOOK_EVERY)
+                if self._clock.seconds() - trip.since > turns.stalls_after(state):
+                    self._gate.lanes.note_stall(permit, self._gate.changed)

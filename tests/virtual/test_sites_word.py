@@ -1,0 +1,114 @@
+"""What a site's headers mean depends on the status that they come with."""
+
+from email.utils import formatdate
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.virtual import START, Outcome, World
+
+OK = Outcome()
+RESET = "X-RateLimit-Reset-After"
+
+
+def starts(*outcomes, count=2, **settings):
+    return World([*outcomes, OK], **settings).send_many(count).run().starts
+
+
+@pytest.mark.parametrize(
+    ("outcome", "wait"),
+    [
+        (Outcome(200, retry_after=60, quota=(9, 60)), 0),
+        (Outcome(200, retry_after=86000, quota=(9, 60)), 0),
+        (Outcome(302, retry_after=60, quota=(9, 60)), 0),
+        (Outcome(200, retry_after=60, quota=(0, 60)), 60),
+        (Outcome(403, retry_after=0), 0),
+        (Outcome(403, retry_after=0, quota=(9, 60)), 0),
+        (Outcome(403, retry_after=85, quota=(9, 3000)), 85),
+        (Outcome(429, retry_after=3, quota=(0, 60)), 3),
+        (Outcome(429, headers={RESET: "40"}), 40),
+        (Outcome(200, headers={RESET: "40"}), 0),
+        *((Outcome(status, retry_after=5), 0) for status in (202, 404, 410)),
+        (Outcome(400, retry_after=7), 7),
+        (Outcome(422, quota=(0, 8)), 8),
+    ],
+    ids=str,
+)
+def test_how_long_the_key_waits(outcome, wait):
+    """Another page of the key leaves that many seconds later."""
+    assert starts(outcome) == [0, wait]
+
+
+@pytest.mark.parametrize(
+    ("outcome", "is_retried"),
+    [
+        (Outcome(403, retry_after=0), False),
+        (Outcome(410, retry_after=5), False),
+        (Outcome(404, quota=(0, 8)), False),
+        (Outcome(400, retry_after=7), True),
+        (Outcome(422, quota=(0, 8)), True),
+    ],
+    ids=str,
+)
+def test_only_a_rate_limit_is_retried(outcome, is_retried):
+    """None of these statuses is in RETRY_HTTP_CODES."""
+    assert len(starts(outcome, count=1, RETRY_TIMES=2)) == 1 + is_retried
+
+
+def test_the_reset_decides_once_retry_after_has_failed():
+    """The second refusal in a row is waited out until the quota is refilled."""
+    refusal = Outcome(429, retry_after=3, quota=(0, 60))
+    assert starts(refusal, refusal, count=3) == [0, 3, 63]
+
+
+def test_a_wait_for_one_url_binds_that_url():
+    """A job that is polled again waits, and other pages go."""
+    world = World([Outcome(202, retry_after=20), OK]).send(0).send(0, at=1).send(1, at=2).run()
+    assert [(flight.page, flight.start) for flight in world.flights] == [(0, 0), (1, 2), (0, 20)]
+
+
+def dated(status, skew, retry_at=None):
+    headers = {"Date": formatdate(START + 1e9 + skew, usegmt=True)}
+    if retry_at is not None:
+        headers["Retry-After"] = formatdate(START + 1e9 + retry_at, usegmt=True)
+    return Outcome(status, headers=headers)
+
+
+@pytest.mark.parametrize(
+    ("skew", "retry_at", "wait"),
+    [(-86400, 30, 30), (86400, 30, 30), (86400, 86430, 30), (10, 40, 30)],
+    ids=["stale", "ahead", "both ahead", "near"],
+)
+def test_an_odd_date_is_measured_against_earlier_ones(skew, retry_at, wait):
+    """The key is neither given up nor let go early."""
+    assert starts(dated(200, 0), dated(429, skew, retry_at), count=3) == [0, 0, wait]
+
+
+@given(
+    st.sampled_from(
+        [
+            {"X-Rate-Limit-Limit": "5", "X-Rate-Limit-Interval": "10s"},
+            {"RateLimit-Policy": '"default";q=5;w=10'},
+            {"RateLimit-Policy": "5;w=10, 900;w=3600"},
+        ]
+    ),
+    st.lists(st.floats(0.01, 1), min_size=1, max_size=5),
+    st.sampled_from([0, 50]),
+)
+def test_a_stated_rate_is_counted_by_us(headers, latencies, max_load):
+    """No ten seconds hold more than five requests, and most of that is used."""
+    world = World(
+        lambda flight: Outcome(took=latencies[flight.page % len(latencies)], headers=headers),
+        POLITE_MAX_LOAD=max_load,
+    )
+    sent = world.send_many(31).run().starts
+    assert min(later - earlier for earlier, later in zip(sent, sent[5:], strict=False)) >= 10
+    assert sent[-1] <= 60 * 1.3
+
+
+def test_a_count_of_requests_is_one_whatever_its_name_holds():
+    """Linear's header has "endpoint" in its name, and does not count points."""
+    name = "X-RateLimit-Endpoint-Requests-"
+    last = Outcome(took=1, headers={f"{name}Remaining": "1", f"{name}Reset": "30"})
+    assert starts(last, Outcome(took=1), count=3, POLITE_MAX_LOAD=0) == [0, 1, 31]
