@@ -34,6 +34,7 @@ FIRST_SCORE_LIMIT, LIMIT_PER_STRAY, MAX_STRAYS = 2.5, 2.0, 2
 # After this many successes in a row, the site counts as flawless again.
 CALM_REQUESTS = 2000
 MAX_PAGES_IN_RUN = 16
+MIN_TEST = 10
 # How often an exit that has worked may fail, each time after another exit's success.
 MAX_SUSPICIONS = 2
 
@@ -71,6 +72,7 @@ class Evidence(NamedTuple):
     worst_in_run: int = _NONE
     score: float = 0.0
     strays: int = 0
+    on_test: int = 0  # the successes that would show a 503 at a learned pace to have been a stray
     is_beyond_pace: bool = False  # slowing down has been seen not to end its 503s
     calm: int = 0  # successes since the last failure, while the site has flaws
 
@@ -114,6 +116,8 @@ def _after_success(evidence: Evidence, answer: Answer, is_down: bool) -> Evidenc
     has_drained = evidence.score > 0 and score < 1e-9 and not answer.is_canary
     # A probe from elsewhere in the queue vouches too: the failures may be a run of dead pages.
     vouches = answer.is_canary or (is_down and evidence.last_status >= 500)
+    # A limiter lets any request through after a long enough hold, so that clears no page.
+    vouches = vouches and not (is_down and evidence.last_status == 429)
     # A long outage says nothing of how the site behaves while it is up.
     flaws = max(evidence.flaws, evidence.worst_in_run if evidence.run <= 3 else _NONE)
     return Evidence(
@@ -121,7 +125,8 @@ def _after_success(evidence: Evidence, answer: Answer, is_down: bool) -> Evidenc
         vouched=min(evidence.vouched + 1, MAX_VOUCHED) if vouches else 0,
         flaws=flaws,
         score=0.0 if has_drained else score,
-        strays=min(evidence.strays + has_drained, MAX_STRAYS),
+        strays=min(evidence.strays + (has_drained or evidence.on_test == 1), MAX_STRAYS),
+        on_test=max(evidence.on_test - 1, 0),
         is_beyond_pace=evidence.is_beyond_pace and not has_drained,
         calm=evidence.calm + 1 if flaws else 0,
     )
@@ -158,11 +163,16 @@ def _after_failure(
         return evidence, Diagnosis(Blame.PAGE)
 
     # A site that only says "slow down" does so for any page, so one page makes a run too.
+    was_on_test = evidence.on_test > 0
     is_news = answer.page != evidence.last_page or not evidence.run or reading.is_rate_limit
     was_probe = evidence.doubted_at is not None and answer.departed >= evidence.doubted_at
     severity = _OVERLOADS if reading.kind in (Kind.OVERLOADED, Kind.BROKEN) else _ERRORS
     evidence = _counted(evidence, answer, is_news, is_first_failure=not fails_again)
-    evidence = evidence._replace(worst_in_run=max(evidence.worst_in_run, severity), calm=0)
+    evidence = evidence._replace(
+        worst_in_run=max(evidence.worst_in_run, severity), calm=0, on_test=0
+    )
+    if answer.is_canary:  # so it is not only dead pages that fail
+        evidence = evidence._replace(is_beyond_pace=False)
     if is_down or (was_probe and (is_news or answer.is_canary)):
         return evidence, Diagnosis(Blame.SITE, holds=True)
 
@@ -176,10 +186,14 @@ def _after_failure(
         return _doubting(evidence, now), Diagnosis(Blame.PAGE, holds)
     # Where slowing down has ended a site's 503s, each further one is taken at its word.
     is_learned_limit = reading.status == learning.taught_by and learning.interval > 0
-    is_learned_limit &= not (evidence.score or learning.has_slowed_in_vain)
     is_taken_at_its_word = reading.is_rate_limit or bool(reading.hints.wait)
+    is_strict = is_learned_limit and not evidence.strays
+    is_suspicious = is_strict and learning.has_slowed_in_vain and evidence.run == 1
+    if is_suspicious and not (was_on_test or is_taken_at_its_word):
+        # No hold, for a limiter would refuse again at this pace, and sooner than it did this time.
+        return evidence._replace(on_test=learning.accepted + MIN_TEST), Diagnosis(Blame.UNKNOWN)
     is_first_of_its_kind = severity > evidence.flaws
-    if is_taken_at_its_word or is_first_of_its_kind or (is_learned_limit and not evidence.strays):
+    if is_taken_at_its_word or is_first_of_its_kind or is_strict:
         return _carefully(evidence, answer, is_news)
     return _by_share(_doubting(evidence, now), answer, is_news, now)
 

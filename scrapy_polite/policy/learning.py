@@ -77,9 +77,11 @@ class Learning(NamedTuple):
     patience: float = 0.0  # how long to cruise before speeding up
     taught_by: int = 0  # the status of the refusals; 0 if that is not known
     best_average: float = 0.0  # the fastest of the averages
+    best_stage: float = 0.0  # the fastest pace that has lasted a stage
     first_run: int = 0  # how many requests were accepted before the key first slowed down
     goals_refused: int = 0  # cycles in a row that ended at the goal itself
     retests: int = 0
+    retested_goal: float = 0.0
     climb: Climb = Climb()
     # The cycle under way. Its lengths run from departure to departure, without idle time.
     accepted: int = 0
@@ -100,13 +102,21 @@ class Learning(NamedTuple):
     def has_slowed_in_vain(self) -> bool:
         """A limiter lets more through when we slow down, and soon stops refusing the goal."""
         is_followed = self.interval == self.goal and self.goals_refused >= MAX_GOALS_REFUSED
-        return is_followed or (self.accepted < self.first_run and self.interval >= self.goal)
+        is_slower = 0 < self.best_stage * SAME_LIMIT**2 < self.interval
+        return (
+            is_followed
+            or is_slower
+            or (self.accepted < self.first_run and self.interval >= self.goal)
+        )
 
 
 def is_hidden_limit(learning: Learning, answer: Answer) -> bool:
     """Whether a refusal that is not the page's fault can teach a pace."""
     _, status, hints, _ = answer.reading
-    if status != 429 and learning.taught_by == 429:
+    is_known_by_429 = learning.taught_by == 429 and (
+        learning.goal or learning.accepted < CALM_REQUESTS
+    )
+    if status != 429 and (is_known_by_429 or learning.status == 429):
         return False  # this site has its own way to say that we are too fast
     is_refusal = status in (429, 503) or (status in BLOCKING_STATUSES and not hints.wait)
     return is_refusal and hints.remaining != 0
@@ -217,6 +227,7 @@ def _is_stage_over(rule: Rule, learning: Learning) -> bool:
 
 def _speed_up(learning: Learning) -> Learning:
     interval, goal = learning.interval, learning.goal
+    learning = learning._replace(best_stage=min(interval, learning.best_stage or interval))
     if interval > goal:
         return learning._replace(interval=_midway(interval, goal), accepted_in_stage=0)
     interval /= FIRST_STEP if interval == goal else min(goal / interval, 2)
@@ -234,15 +245,18 @@ def _conclude(rule: Rule, learning: Learning, held: float) -> Learning:
     """End a cycle whose refusals stopped us for *held* seconds."""
     remembered = min(held, MAX_MEMORY)
     if not learning.accepted:
-        return Learning(memory=remembered)
+        return Learning(
+            memory=remembered, taught_by=learning.status if learning.status == 429 else 0
+        )
+    if learning.goal and not learning.interval:  # the retest has met the limit again
+        goal = learning.goal
+        return learning._replace(interval=goal, retested_goal=goal, taught_by=learning.status)
     # Holds double, so it is the last refusal that shows how long we were shut out for at least.
     is_long = max(learning.refused_for, learning.stated) >= bans.MIN_BAN
     # The lockout before was long, so this one may be short only by where in its window it began.
     if is_long or (learning.refused_for and learning.memory == MAX_MEMORY and not learning.goal):
         return _after_ban(rule, learning, held)
     learning = learning._replace(taught_by=learning.status)
-    if learning.goal and not learning.interval:
-        return learning._replace(interval=learning.goal)  # the retest has met the limit again
     if learning.climb.burst:  # a refusal is cheap here after all
         average = learning.climb.safe or (learning.accepted_for + held) / learning.accepted
         learning = learning._replace(climb=Climb(), memory=MAX_MEMORY)
@@ -294,7 +308,7 @@ def _after_cycle(rule: Rule, learning: Learning, held: float) -> Learning:
     if learning.patience and learning.refused_for:
         # A limit that had stood has been lowered, so its old averages are no measure.
         learning = learning._replace(best_average=0.0)
-    if refused >= learning.goal:
+    if refused > MAX_FLATTERY * learning.retested_goal:
         learning = learning._replace(retests=0)  # this is a new limit
 
     if refused > before * SAME_LIMIT:

@@ -188,6 +188,14 @@ def test_interval_stops_at_max_delay() -> None:
     assert max(intervals) == 8
 
 
+@pytest.mark.parametrize("rate", [0.1, 0.05, 0.025])
+def test_a_limit_slower_than_the_first_holds_is_found(rate: float) -> None:
+    """The canary gets through after a long hold, which must not put the blame on the pages."""
+    tally = Crawl(limited_site("bucket, no burst", rate)).run(HOUR)
+    assert tally.rate > 0.8 * rate
+    assert tally.refused <= 20
+
+
 def test_state_survives_json() -> None:
     """What was learned can be stored as strict JSON."""
     state = settled_crawl().state._replace(lanes=())
