@@ -13,6 +13,7 @@ demo-fleet: $(VENV)/.installed
 	cd example_project && $(BIN)/python fleet.py
 
 bench: $(VENV)/.installed
+	$(BIN)/python -m pip install -q -e ".[bench]"
 	$(BIN)/python -m benchmarks
 
 # Every test on the asyncio reactor, then those that run on it again on the default one.

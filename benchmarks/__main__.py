@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks import costs, fleet, manners, report
+from benchmarks import costs, fleet, manners, report, visitors
 from benchmarks.harness.contenders import OURS, PEERS
 from benchmarks.harness.crawl import CrawlError
 from benchmarks.harness.servers import Missing
@@ -24,6 +24,7 @@ CASES: dict[str, Measurement] = {
         manners.hidden_limit,
         manners.outage,
         manners.fast_site,
+        visitors.spare_capacity,
         costs.overhead,
         costs.many_hosts,
         costs.failing_queue,
@@ -63,16 +64,20 @@ def main() -> int:
             print(f"## {name}\n\nFailed. {error}\n", flush=True)
             has_failed = True
         print(f"{name} took {time.monotonic() - began:.0f} s", file=sys.stderr)
-    _draw([result for result in results if result.charted], arguments.chart)
+    _draw([result for result in results if result.charted or result.plotted], arguments.chart)
     return int(has_failed)
 
 
 def _draw(results: list[Result], path: Path) -> None:
     if results and find_spec("matplotlib"):
-        from benchmarks.chart import draw
+        from benchmarks.chart import draw, plot
 
-        draw(results, path)
-        print(f"The chart is in {path}", file=sys.stderr)
+        if charted := [result for result in results if result.charted]:
+            draw(charted, path)
+        for result in results:
+            if result.plotted:
+                plot(result, path.with_name("visitors.png"))
+        print(f"The charts are in {path.parent}", file=sys.stderr)
     elif results:
         print("No chart was drawn, since matplotlib is not installed", file=sys.stderr)
 

@@ -1,4 +1,4 @@
-"""Draws one row of bar charts for each case."""
+"""Draws one row of bar charts for each case, or one column of a case against another."""
 
 from __future__ import annotations
 
@@ -25,6 +25,26 @@ def draw(results: Sequence[Result], path: Path) -> None:
         for column, panel in zip(result.charted, panels, strict=True):
             _bars(panel, column, {name: cells[column] for name, cells in result.rows.items()})
         panels[0].invert_yaxis()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=110)
+
+
+def plot(result: Result, path: Path) -> None:
+    assert result.plotted
+    across, up = result.plotted
+    figure = Figure(figsize=(7.5, 4.2), layout="constrained")
+    panel = figure.subplots()
+    for index, (name, cells) in enumerate(result.rows.items()):
+        color = OUR_COLOR if name.partition(",")[0] in OURS else "#66717e"
+        point = cells[across], cells[up]
+        panel.plot(
+            *point, "*" if "auto" in name else "o", color=color, ms=14 if "auto" in name else 7
+        )
+        offset = (0, 9 if index % 2 else -15)
+        panel.annotate(name, point, offset, textcoords="offset points", ha="center", fontsize=9)
+    panel.set(title=f"{result.title}. Lower and further right is better.", xlabel=across, ylabel=up)
+    panel.margins(0.12)
+    panel.spines[["top", "right"]].set_visible(False)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
 

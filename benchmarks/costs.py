@@ -14,12 +14,14 @@ from benchmarks.harness.site import Hit, Reply, Site
 from benchmarks.report import Bench, Result, Target, spelled
 
 MAX_FILES = 1024
+AUTO = 'pair, "auto"'
 
 
 def overhead(bench: Bench) -> Result:
     hosts, pages, turns = 8, bench.size(250, 100), bench.size(5, 2)
     unlimited = {"POLITE_MAX_LOAD": 0}
     contenders = {"stock": {}, **{name: {**ours, **unlimited} for name, ours in OURS.items()}}
+    contenders[AUTO] = {**OURS["pair"], "POLITE_MAX_LOAD": "auto"}
     costs: dict[str, list[float]] = {name: [] for name in contenders}
     with Site() as site:
         urls = [url for n in range(hosts) for url in site.pages(f"h{n}", pages)]
@@ -39,7 +41,8 @@ def overhead(bench: Bench) -> Result:
         targets=[
             Target(f"The {name}'s CPU over stock's", min(costs[name]) / min(costs["stock"]), 1.05)
             for name in OURS
-        ],
+        ]
+        + [Target('With "auto"', min(costs[AUTO]) / min(costs["stock"]), 1.1)],
     )
 
 

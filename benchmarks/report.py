@@ -49,6 +49,7 @@ class Result:
     notes: list[str] = field(default_factory=list)
     targets: list[Target] = field(default_factory=list)
     charted: Sequence[str] = ()  # columns, in each of which less is better
+    plotted: tuple[str, str] | None = None  # two columns, to draw against each other
 
 
 Measurement = Callable[[Bench], Result]

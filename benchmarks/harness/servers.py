@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import signal
 import socket
 import subprocess
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
@@ -35,6 +38,17 @@ http {{
     }}
 }}
 """
+_PROXY_CONF = """
+daemon off; master_process off; pid nginx.pid; error_log error.log;
+events {{}}
+http {{
+    client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .;
+    uwsgi_temp_path .; scgi_temp_path .;
+    access_log off;
+    server {{ listen 127.0.0.1:{port}; location / {{ proxy_pass http://127.0.0.1:{behind}; }} }}
+}}
+"""
+_NGINX = ["nginx", "-c", "nginx.conf", "-e", "stderr", "-p"]
 
 
 class Missing(Exception):
@@ -92,21 +106,39 @@ def nginx(parent: Path, rate: int, burst: int) -> Iterator[Nginx]:
     port, folder = _free_port(), Path(mkdtemp(dir=parent))
     (folder / "ok.txt").write_text("ok")
     (folder / "nginx.conf").write_text(_NGINX_CONF.format(port=port, rate=rate, burst=burst))
-    with _serving(["nginx", "-p", str(folder), "-c", "nginx.conf", "-e", "stderr"], port, folder):
+    with _serving([*_NGINX, str(folder)], port, folder):
         yield Nginx(port, folder / "hits.log")
+
+
+@contextmanager
+def gunicorn_behind_nginx(parent: Path, workers: int) -> Iterator[int]:
+    """Serves `application.py` with sync workers, and yields nginx's port."""
+    if find_spec("gunicorn") is None:
+        raise Missing("gunicorn is not installed")
+    behind, folder = _free_port(), Path(mkdtemp(dir=parent))
+    options = [f"--workers={workers}", f"--bind=127.0.0.1:{behind}", "--log-level=warning"]
+    application = [f"--pythonpath={Path(__file__).parents[2]}", "benchmarks.harness.application"]
+    with _serving([sys.executable, "-m", "gunicorn", *options, *application], behind, folder):
+        port = _free_port()
+        (folder / "nginx.conf").write_text(_PROXY_CONF.format(port=port, behind=behind))
+        with _serving([*_NGINX, str(folder)], port, folder):
+            yield port
 
 
 @contextmanager
 def _serving(command: list[str], port: int, folder: Path) -> Iterator[subprocess.Popen[bytes]]:
     if not shutil.which(command[0]):
         raise Missing(f"{command[0]} is not on PATH")
-    with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        command, cwd=folder, stdout=subprocess.DEVNULL, start_new_session=True
+    ) as process:
         try:
             if not wait_until(lambda: _is_listening(port), 30):
                 raise RuntimeError(f"{command[0]} did not start")
             yield process
         finally:
-            process.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # with its workers
 
 
 def _free_port() -> int:

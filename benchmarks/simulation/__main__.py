@@ -2,9 +2,9 @@
 
 from argparse import ArgumentParser
 
-from benchmarks.simulation import blame, hidden_limits
+from benchmarks.simulation import blame, capacity, hidden_limits
 
-TABLES = {"hidden_limits": hidden_limits.report, "blame": blame.report}
+TABLES = {"hidden_limits": hidden_limits.report, "blame": blame.report, "capacity": capacity.report}
 
 
 def main() -> None:

@@ -14,6 +14,7 @@ from scrapy_polite.policy import turns
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import KeyState
 from scrapy_polite.reporting.board import read_posts
+from scrapy_polite.reporting.tally import describe_load
 from scrapy_polite.reporting.text import (
     cause_of,
     counted,
@@ -97,6 +98,8 @@ def _row(key: str, rule: Rule, state: KeyState, now: float) -> dict[str, Any]:
         "key": key,
         "pace": pace.seconds or None,
         "limit": pace.cause or None,
+        "load": round(state.capacity.load) if state.capacity.spells else None,
+        "load_limit": state.capacity.limit or None,
         "in_flight": sum(lane.expires > now for lane in state.lanes),
         "hold": held if hold.until > now else None,
         "down_for": None if down_since is None else round(now - down_since, 3),
@@ -129,7 +132,9 @@ def _cells(row: dict[str, Any], most_exits: int | None) -> Sequence[str]:
     return (
         printable(row["key"]),
         rate(row["pace"]) if row["pace"] else "-",
-        printable(row["limit"] or "-"),
+        describe_load(row["load"], row["load_limit"] or "")
+        if row["load"] and row["limit"] == "load"
+        else printable(row["limit"] or "-"),
         str(row["in_flight"]),
         "?" if row["queue"] is None else f"{row['queue']}{'' if row['queue_is_exact'] else '+'}",
         *(", ".join(parts) or "-" for parts in (holds, quotas, exits)),

@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import translate
-from functools import lru_cache
+from functools import lru_cache, partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from scrapy.settings import SETTINGS_PRIORITIES, BaseSettings
@@ -14,6 +15,7 @@ from scrapy.settings import SETTINGS_PRIORITIES, BaseSettings
 from scrapy_polite.config import values
 from scrapy_polite.config.proxies import Exit, read_pool
 from scrapy_polite.errors import SettingError
+from scrapy_polite.policy.capacity import FLOOR
 from scrapy_polite.policy.lockout import DIRECT
 from scrapy_polite.policy.rule import Rule
 
@@ -24,7 +26,8 @@ CACHED_ROUTES = 4096
 RULE_FIELDS: dict[str, tuple[str | None, Callable[[str, Any], Any]]] = {
     "interval": ("DOWNLOAD_DELAY", values.seconds),
     "rate": (None, values.interval_of_rate),
-    "max_load": ("POLITE_MAX_LOAD", values.percent_or_off),
+    "max_load": ("POLITE_MAX_LOAD", values.load),
+    "concurrency": (None, partial(values.whole_number, least=1)),
     "extra_rest": ("POLITE_EXTRA_REST", values.seconds),
     "max_delay": ("POLITE_MAX_DELAY", values.seconds),
     "overload_pause": ("POLITE_OVERLOAD_PAUSE", values.seconds),
@@ -119,10 +122,11 @@ class Keys:
         if (key, slot) not in self._terms:
             given = {**self._shared, **self._rules.get(key or "", {})}
             from_slot = dict(self._slots.get(slot or "", {}))
-            # A slot's delay replaces DOWNLOAD_DELAY, but of two that name the key the slower wins.
-            own = self._rules.get(key or "", {}).get("interval")
-            if own and "interval" in from_slot and own.value > from_slot["interval"].value:
-                del from_slot["interval"]
+            # A slot's values replace the crawl's, but of two that name the key the gentler wins.
+            own = self._rules.get(key or "", {})
+            for field, gentler in (("interval", max), ("concurrency", min)):
+                if field in own and field in from_slot:
+                    from_slot[field] = gentler(from_slot[field], own[field], key=itemgetter(0))
             self._terms[key, slot] = _terms({**given, **from_slot})
         return self._terms[key, slot]
 
@@ -130,6 +134,8 @@ class Keys:
 def _terms(given: Layer) -> Terms:
     fields = {name: value for name, (value, _) in given.items()}
     pool = {exit.name: exit for exit in fields.pop("proxies", ())}
+    if fields.get("max_load") == values.AUTO:
+        fields.update(max_load=FLOOR, finds_load=True)
     rule = Rule(**fields)
     if pool and "lock_base" not in fields:
         rule = replace(rule, lock_base=LOCK_BASE_WITH_POOL)

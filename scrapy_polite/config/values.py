@@ -13,6 +13,7 @@ from scrapy.utils.misc import load_object
 
 from scrapy_polite.errors import SettingError
 
+AUTO = "auto"
 _PERIODS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
@@ -64,8 +65,10 @@ def boolean(name: str, value: Any) -> bool:
     return True
 
 
-def percent_or_off(name: str, value: Any) -> float | None:
-    allowed = "a percentage of 1 or more, or 0 or None for off"
+def load(name: str, value: Any) -> float | str | None:
+    if isinstance(value, str) and value.strip().lower() == AUTO:
+        return AUTO
+    allowed = f'"{AUTO}", a percentage of 1 or more, or 0 or None for off'
     result = 0 if is_unset(value) else number(name, value, allowed)
     if 0 < result < 1:
         raise SettingError.bad_value(name, value, f"{allowed}. Did you mean {100 * result:g}?")

@@ -189,5 +189,6 @@ class Crawl:
         self.closing.end()
         self._dawdlers.close()
         self._stalls.close()
+        self.transfers.loop_lag.close()
         await self.start_url_feed.close()
         await self.gate.close()

@@ -18,13 +18,14 @@ from scrapy_polite.crawl.canaries import Canaries, is_from_cdn
 from scrapy_polite.crawl.closing import Closing
 from scrapy_polite.crawl.context import Context
 from scrapy_polite.crawl.inheritance import Inheritance
+from scrapy_polite.crawl.loop_lag import LoopLag
 from scrapy_polite.crawl.reader import Reader
 from scrapy_polite.crawl.robots import Robots
 from scrapy_polite.crawl.trips import Phase, Trip, Trips
 from scrapy_polite.exits import is_exit_fault
 from scrapy_polite.gate.gate import Gate
 from scrapy_polite.gate.line import Permit
-from scrapy_polite.policy.answers import FAILURES, Kind, Reading, read
+from scrapy_polite.policy.answers import FAILURES, Kind, Reading, Timing, read
 from scrapy_polite.policy.settling import Settlement
 
 
@@ -48,6 +49,7 @@ class Transfers:
         self._reader = reader
         self._robots = robots
         self.canaries = Canaries()
+        self.loop_lag = LoopLag(context.clock)
         self._closing = closing
         self._inheritance = inheritance
         self._slots = Slots(context.crawler)
@@ -60,7 +62,7 @@ class Transfers:
         request, permit = trip.request, trip.permit
         assert permit
         if (route := permit.ticket.route) and permit.go:
-            name, pace, lanes = route.key, permit.go.pace, route.terms.rule.lanes
+            name, pace, lanes = route.key, permit.go.pace, route.terms.rule.most_lanes
         else:  # a slot of its own, since the key's slot holds the key's pace
             name, pace, lanes = f"{self._context.key_of(request)} (unthrottled)", 0.0, 0
         trip.own_slot = (request.meta.get(meta.SLOT),)
@@ -130,6 +132,11 @@ class Transfers:
                 self._context.journal.first_answer_refused(key, trip.request)
         if isinstance(result, Response) and reading.kind is Kind.FINE:
             reading = self._keep_as_canary(trip, permit, result, reading)
+            if permit.ticket.route and permit.ticket.route.terms.rule.finds_load:
+                first_byte = (
+                    trip.headers_at - permit.sent_at if trip.headers_at and permit.sent_at else None
+                )
+                permit.timing = Timing(first_byte, self.loop_lag.read(), is_from_cdn(result))
         self._robots.page_ended(trip, has_failed=reading.kind in FAILURES)
         self._gate.release(permit, reading, trip.took, meta.page_id(trip.request))
         return None
@@ -159,7 +166,7 @@ class Transfers:
 
     def _headers_received(self, request: Request, headers: Headers) -> None:
         if trip := self._trips.get(request):
-            trip.headers = headers
+            trip.headers, trip.headers_at = headers, self._clock.seconds()
 
     def _transferred(self, trip: Trip, result: Response | Exception) -> None:
         permit, trip.result = trip.permit, result

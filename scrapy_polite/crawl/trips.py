@@ -65,6 +65,7 @@ class Trip:
     own_slot: tuple[Any] | None = None  # its download_slot, while ours stands in meta
     own_validators: tuple[bytes, ...] = ()  # its conditional headers before the cache added any
     headers: Headers | None = None  # of the response, as soon as they have arrived
+    headers_at: float = 0.0
     result: Response | Exception | None = None  # of the transfer, before any middleware saw it
     took: float = 0.0
     reading: Reading | None = None

@@ -142,6 +142,7 @@ class Gate:
                 permit.is_canary,
                 self.has_canary(ticket.key),
                 self._uptime(),
+                permit.timing,
             )
             self.lanes.settle(permit, answer, exits)
 

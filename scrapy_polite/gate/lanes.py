@@ -65,7 +65,7 @@ class Lanes:
         # A robots.txt has a floor and no spacing yet, but its Crawl-delay will count from now.
         if not (go and (go.spacing or ticket.floors)) or now - go.departed <= NOTABLE_LATENESS:
             return
-        if ticket.route and ticket.route.terms.rule.lanes == 1 and not ticket.floors:
+        if ticket.route and ticket.route.terms.rule.most_lanes == 1 and not ticket.floors:
             permit.left_late_at = now  # nothing can leave before its answer, which will tell
         else:
             for key in {ticket.key, *ticket.floors}:

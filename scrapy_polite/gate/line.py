@@ -11,7 +11,7 @@ from math import inf
 from scrapy_polite._util.clock import Alarm
 from scrapy_polite.config.keys import Route
 from scrapy_polite.errors import Throttled
-from scrapy_polite.policy.answers import Reading
+from scrapy_polite.policy.answers import Reading, Timing
 from scrapy_polite.policy.probes import pick_probe
 from scrapy_polite.policy.settling import Settlement
 from scrapy_polite.policy.state import Pace
@@ -60,6 +60,7 @@ class Permit:
     sent_at: float | None = None
     left_late_at: float = 0.0  # on the store's clock, if the store has yet to be told
     is_canary: bool = False
+    timing: Timing = Timing()  # noqa: RUF009  (it is immutable)
     reading: Reading | None = None  # what it was given back with
     settlement: Settlement | None = None
     on_settled: Callable[[], None] | None = None

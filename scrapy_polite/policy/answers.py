@@ -64,6 +64,14 @@ class Reading(NamedTuple):
         return self.kind is Kind.OVERLOADED and self.status < 500
 
 
+class Timing(NamedTuple):
+    """What `capacity` needs to know of a response time. It is measured only under "auto"."""
+
+    first_byte: float | None = None  # how long the headers took, if that is known
+    lag: float = 0.0  # how late our own loop has been running
+    is_from_cdn: bool = False
+
+
 class Answer(NamedTuple):
     """The end of one request's trip, as an event for the policy."""
 
@@ -77,6 +85,7 @@ class Answer(NamedTuple):
     is_canary: bool = False
     has_canary: bool = False  # the worker could fetch a canary for this key
     uptime: float = inf  # how long this run has lasted
+    timing: Timing = Timing()
     was_outlived: bool = False  # it hung while other requests of its key succeeded
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil
 
@@ -15,6 +15,7 @@ class Rule:
     jitter: float = 0.0
     concurrency: int = 8
     max_load: float | None = 50.0
+    finds_load: bool = False  # max_load is "auto", and the number is only where it starts
     extra_rest: float = 0.0
     max_delay: float = 120.0
     overload_pause: float = 5.0
@@ -38,6 +39,19 @@ class Rule:
             return self.extra_rest
         load = min(self.max_load / self.lanes, 100)
         return self.extra_rest + min(took * (100 - load) / load, self.max_delay)
+
+    def at_load(self, load: float) -> Rule:
+        if load not in self._by_load:
+            self._by_load[load] = replace(self, max_load=load, finds_load=False)
+        return self._by_load[load]
+
+    @cached_property
+    def _by_load(self) -> dict[float, Rule]:
+        return {}
+
+    @property
+    def most_lanes(self) -> int:
+        return self.concurrency if self.finds_load else self.lanes
 
     def is_too_long(self, stated_wait: float) -> bool:
         return self.max_hold is not None and stated_wait > self.max_hold

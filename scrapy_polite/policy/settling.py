@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from scrapy_polite.policy import health, learning, lockout, quota, trial
+from scrapy_polite.policy import capacity, health, learning, lockout, quota, trial
 from scrapy_polite.policy.answers import Answer, Kind, heeding
 from scrapy_polite.policy.diagnosis import Blame, Diagnosis, diagnose
 from scrapy_polite.policy.learning import Learning
@@ -21,6 +21,7 @@ CONNECT_ALLOWANCE = 0.1
 # After this many runs have found a given-up key still failing, its probes spend their tries. A
 # saved queue of nothing but dead pages then comes to an end.
 MAX_FREE_RERUNS = 1
+MIN_ROUNDS_TO_MEASURE = 10
 
 
 class Notice(NamedTuple):
@@ -54,6 +55,7 @@ def settle(
     lanes = tuple([lane for lane in before.lanes if lane.id != answer.lane])
     if kind is Kind.UNSENT:
         return before._replace(lanes=lanes), _UNEVENTFUL
+    own_rule, rule = rule, capacity.rule_in_force(rule, before.capacity)
     if kind is Kind.TIMED_OUT:
         was_outlived = any(lane.id == answer.lane and lane.is_outlived for lane in before.lanes)
         answer = answer._replace(was_outlived=was_outlived)
@@ -68,6 +70,8 @@ def settle(
     if flat is not None or answer.reading.hints.wait:
         hold = _hold(rule, answer, diagnosis, flat, now)
         state = state._replace(hold=longer(before.hold, hold))
+    if own_rule.finds_load:
+        state = _with_capacity(own_rule, state, before, answer, diagnosis, now)
     began = None
     if answer.exit is not None and not (diagnosis.blame is Blame.PAGE and kind is Kind.OVERLOADED):
         record, began = lockout.observe(rule, before.exits, answer, now)
@@ -145,19 +149,38 @@ def _diagnosed(
         learned = Learning()
     elif blame is Blame.NOBODY and status:
         learned = learning.observe(rule, learned, answer, is_refusal=False)
+        was_clean = not tried.failures
         tried, proven = trial.after_success(tried)
         if proven:
+            evidence = evidence._replace(strays=0, score=0.0) if was_clean else evidence
             learned = learning.adopt(proven, 503, answer.departed)
     elif status == 503 and (blame is Blame.CHANCE or evidence.is_beyond_pace):
         if learned.taught_by != 429 and blame in (Blame.CHANCE, Blame.UNKNOWN):
             tried = trial.after_stray(tried, max(state.pace.seconds, state.latency / rule.lanes))
     elif blame in _OURS_OR_THE_SITES and learning.is_hidden_limit(learned, answer):
         learned = learning.observe(rule, learned, answer, is_refusal=True)
-        tried = Trial(lost=tried.lost)
+        tried = Trial(lost=tried.lost) if tried.interval else tried
     now_known = evidence, new_health, learned, tried
     if now_known != (state.evidence, state.health, state.learning, state.trial):
         state = state._replace(evidence=evidence, health=new_health, learning=learned, trial=tried)
     return state, diagnosis, flat
+
+
+def _with_capacity(
+    rule: Rule, state: KeyState, before: KeyState, answer: Answer, diagnosis: Diagnosis, now: float
+) -> KeyState:
+    found = state.capacity
+    if not found.spells:
+        # A key that is asked only a few times needs no record, and a broad crawl has many.
+        is_busy = before.rests and answer.departed < before.rests[-1] + state.latency
+        if not (is_busy and now - state.born > MIN_ROUNDS_TO_MEASURE * state.latency > 0):
+            return state
+        found = capacity.begin(state.latency, now)
+    elif diagnosis.holds:
+        found = capacity.after_hold(found, now)
+    elif answer.reading.kind is Kind.FINE and not answer.timing.is_from_cdn:
+        found = capacity.observe(rule, found, answer, now)
+    return state._replace(capacity=found)
 
 
 def _counted(

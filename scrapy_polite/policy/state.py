@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from scrapy_polite.policy.capacity import Capacity
 from scrapy_polite.policy.diagnosis import Evidence
 from scrapy_polite.policy.health import Health
 from scrapy_polite.policy.learning import Learning
@@ -66,6 +67,7 @@ class KeyState(NamedTuple):
     allowances: tuple[Allowance, ...] = ()
     learning: Learning = Learning()
     trial: Trial = Trial()
+    capacity: Capacity = Capacity()
     exits: Exits = Exits()
     revision: int = 0  # counts a shared store's writes, to tell when it fell back to a snapshot
 

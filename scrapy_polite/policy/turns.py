@@ -13,6 +13,7 @@ from math import inf
 from typing import NamedTuple
 
 from scrapy_polite.policy import quota
+from scrapy_polite.policy.capacity import rule_in_force
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import Hold, KeyState, Lane, Pace, Turn, longer
 
@@ -79,6 +80,7 @@ def steady_pace(rule: Rule, spacing: Pace, latency: float) -> Pace:
 
 def outlook(rule: Rule, state: KeyState, now: float, exits: Sequence[str] = ()) -> Outlook:
     """When the key is next free, and why not sooner."""
+    rule = rule_in_force(rule, state.capacity)
     in_flight = [lane for lane in state.lanes if lane.expires > now]
     goes_alone = (
         not state.health.answered
@@ -126,6 +128,7 @@ def depart(
     bind it under any key.
     """
     state, *others = states
+    rule = rule_in_force(rule, state.capacity)
     if give_up := given_up(rule, state, now, ask.uptime):
         return states, give_up
     if UNREAD_DELAY in ask.floors:

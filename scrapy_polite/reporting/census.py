@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 from scrapy_polite.gate.gate import Prospect
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import KeyState
-from scrapy_polite.reporting.tally import describe_pace
+from scrapy_polite.reporting.tally import describe_load, describe_pace, found_load
 from scrapy_polite.reporting.text import cause_of, counted, duration, printable, time_in
 
 MAX_KEYS = 200
@@ -80,7 +80,9 @@ def _standing(source: SnapshotSource, key: str, count: int, scale: float) -> _St
     name = f"{printable(key)} ({count})" if count else printable(key)
     if is_given_up:
         return _Standing(inf, True, f"{name} is given up for {duration(free_in)} ({cause})")
-    needs = count * scale * max(state.pace.seconds, state.latency / rule.lanes) if state else 0.0
+    needs = (
+        count * scale * max(state.pace.seconds, state.latency / rule.most_lanes) if state else 0.0
+    )
     if is_stopped:
         status = state.hold.status if state and cause == state.hold.cause else 0
         when = f"{duration(free_in)} more, until {time_in(free_in)}"
@@ -90,6 +92,8 @@ def _standing(source: SnapshotSource, key: str, count: int, scale: float) -> _St
         lasted = now - min(lane.departed for lane in state.lanes)
         if lasted > max(2 * state.latency, 1):
             return _Standing(needs, False, f"{name} has awaited an answer for {duration(lasted)}")
+    if state and state.pace.cause == "load" and (found := found_load(state.capacity)):
+        return _Standing(needs, False, f"{name} goes at {describe_load(*found)}")
     if state and state.pace.seconds:
         return _Standing(needs, False, f"{name} goes at {describe_pace(state.pace)}")
     return _Standing(needs, False, f"{name} waits for a download place")

@@ -12,6 +12,7 @@ from scrapy.settings import BaseSettings
 
 from scrapy_polite.config import Config
 from scrapy_polite.config.keys import Terms, is_set_by_user
+from scrapy_polite.reporting.text import rate
 
 logger = logging.getLogger("scrapy_polite")
 
@@ -20,11 +21,11 @@ def announce(config: Config, *, retries: bool, store: str | None) -> None:
     """*store* is None when there is no throttle."""
     terms, backoff = config.keys.default, config.backoff
     rule = terms.rule
-    parts = []
+    parts, load = [], f"{rule.max_load:g}%" if rule.max_load else "off"
     if store:
         parts += [
-            f"max_load {rule.max_load:g}%" if rule.max_load else "max_load off",
-            f"{rule.lanes} in flight per key",
+            f"max_load {'auto' if rule.finds_load else load}",
+            f"{'up to ' * rule.finds_load}{rule.most_lanes} in flight per key",
             f"interval {rule.interval:g} s",
             f"extra_rest {rule.extra_rest:g} s",
             f"overload_pause {rule.overload_pause:g} s",
@@ -48,11 +49,12 @@ def check_throttle(settings: BaseSettings, config: Config, later: Sequence[Any])
         )
     if settings.getbool("AUTOTHROTTLE_ENABLED"):
         logger.info("ThrottleMiddleware sets every slot's delay, so AutoThrottle has no effect")
+    _say_what_binds(config.keys.default)
     if terms := next((t for t in config.keys.all_terms() if _load_binds_first(settings, t)), None):
         rule = terms.rule
         logger.info(
             "max_load %g%% allows %d in flight per key, fewer than the %d of %s. "
-            "POLITE_MAX_LOAD = %d would use them all.",
+            'POLITE_MAX_LOAD = "auto" would use what the site can spare, and %d all of them.',
             rule.max_load,
             rule.lanes,
             rule.concurrency,
@@ -70,6 +72,25 @@ def check_retry(middlewares: Sequence[Any]) -> None:
         )
 
 
+def _say_what_binds(terms: Terms) -> None:
+    """`scrapy startproject` writes two settings under which no load makes any difference."""
+    rule, lines, limits = terms.rule, [], []
+    if rule.interval:
+        lines.append(f"DOWNLOAD_DELAY = {rule.interval:g}")
+        limits.append(f"at most {rate(rule.interval)}")
+    if rule.concurrency == 1:
+        lines.append(f"{terms.given['concurrency'].source} = 1")
+        limits.append("one request at a time")
+    is_template = rule.interval == 1 and rule.concurrency == 1
+    if lines and (is_template or rule.finds_load):
+        logger.info(
+            "Each site gets %s, whatever POLITE_MAX_LOAD is. To let the load decide, delete %s "
+            "from settings.py.",
+            " and ".join(limits),
+            " and ".join(lines),
+        )
+
+
 def _load_binds_first(settings: BaseSettings, terms: Terms) -> bool:
     source = terms.given["concurrency"].source.partition("[")[0]
-    return terms.rule.lanes < terms.rule.concurrency and is_set_by_user(settings, source)
+    return terms.rule.most_lanes < terms.rule.concurrency and is_set_by_user(settings, source)

@@ -5,11 +5,20 @@ from __future__ import annotations
 from dataclasses import dataclass
 from heapq import nlargest
 
+from scrapy_polite.policy.capacity import Capacity
 from scrapy_polite.policy.state import Pace
 from scrapy_polite.reporting.text import counted, duration, printable, rate, table
 
 MAX_KEYS = 10_000
 ROWS = 10
+_LOAD_LIMITS = {
+    "": "still rising",
+    "latency": "more would slow the site",
+    "concurrency": "the most that its concurrency allows",
+    "overload": "lowered after a hold",
+    "busy loop": "our own process is too busy to measure more",
+    "other": "another limit binds, or too few requests wait",
+}
 
 
 @dataclass(slots=True)
@@ -25,6 +34,7 @@ class Tally:
     held_for: float = 0.0  # up to held_until, which may lie ahead
     held_until: float = 0.0
     pace: Pace = Pace()  # noqa: RUF009  (it is immutable)
+    found_load: tuple[float, str] | None = None  # under "auto", with what limits it
 
     @property
     def trouble(self) -> int:
@@ -91,6 +101,9 @@ class Tallies(dict[str, Tally]):
             t = self[key]
             counts = map(str, (t.refusals, t.errors, t.holds))
             held, limit = duration(t.held_for), describe_pace(t.pace)
+            limit = (
+                describe_load(*t.found_load) if t.found_load and t.pace.cause == "load" else limit
+            )
             shown = printable(key), str(t.requests), t.rate, t.latency
             rows.append((*shown, *counts, held, str(t.given_up), limit))
         title = f"Sent {counted(self.total().requests, 'request')} to {self.how_many()}"
@@ -106,6 +119,14 @@ class Tallies(dict[str, Tally]):
 
 def describe_pace(pace: Pace) -> str:
     return f"{rate(pace.seconds)} ({printable(pace.cause)})" if pace.seconds else "-"
+
+
+def found_load(capacity: Capacity) -> tuple[float, str] | None:
+    return (capacity.load, capacity.limit) if capacity.spells else None
+
+
+def describe_load(load: float, limit: str) -> str:
+    return f"a load of {load:.0f}% ({_LOAD_LIMITS.get(limit, 'auto')})"
 
 
 def _add(total: Tally, tally: Tally) -> None:

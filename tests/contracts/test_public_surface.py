@@ -39,8 +39,8 @@ def test_the_names_in_settings_and_meta():
         "STORE_PREFIX"
     )
     assert sorted(RULE_FIELDS) == words(
-        "canary extra_rest give_up_after interval lock_base lock_max max_delay max_hold max_load "
-        "max_wait overload_pause proxies rate"
+        "canary concurrency extra_rest give_up_after interval lock_base lock_max max_delay "
+        "max_hold max_load max_wait overload_pause proxies rate"
     )
     assert (meta.KEY, meta.DELAY, meta.BYPASS) == ("polite_key", "polite_delay", "polite_bypass")
 
@@ -64,6 +64,7 @@ def test_the_defaults():
         "lock_base": None,
         "lock_max": 3600,
         "canary": True,
+        "finds_load": False,
     }
     assert config.overload_codes == {429, 500, 503}
     assert (config.lease, config.max_parked, config.shutdown_grace) == (30, 5000, 10)

@@ -53,4 +53,4 @@ async def test_a_set_up_that_will_not_work_is_warned_of(
 async def test_one_line_says_when_max_load_binds_first(crawl, said, settings, lines):
     """It is said only of a concurrency that the user set, and cannot reach."""
     await crawl.run(**settings)
-    assert sum("POLITE_MAX_LOAD = 400" in line for _, line in said()) == lines
+    assert sum("and 400 all of them" in line for _, line in said()) == lines

@@ -13,7 +13,7 @@ from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import Pace
 from scrapy_polite.reporting.journal import Journal
 from scrapy_polite.reporting.report import charts
-from scrapy_polite.reporting.tally import Tally
+from scrapy_polite.reporting.tally import Tally, describe_load
 from scrapy_polite.reporting.text import duration, printable, rate
 
 ROWS = 30
@@ -38,8 +38,12 @@ def render(
     for key in [key for key in tallies.busiest(ROWS) if key in timelines][:CHARTS]:
         rule, tally = config.keys.terms(key).rule, tallies[key]
         if timelines[key].requests >= MIN_CHARTED:
-            chart = b64encode(charts.draw(timelines[key], rule.max_load, began)).decode()
-            sections.append({"key": key, "tally": tally, "rule": _promise(rule), "chart": chart})
+            chart = b64encode(
+                charts.draw(timelines[key], None if rule.finds_load else rule.max_load, began)
+            ).decode()
+            sections.append(
+                {"key": key, "tally": tally, "rule": _promise(rule, tally), "chart": chart}
+            )
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     environment.filters.update(
         duration=duration, printable=printable, limit=_limit, load=_load, number="{:,}".format
@@ -71,9 +75,13 @@ def _load(tally: Tally) -> str:
     return f"{tally.busy / span:.0%}" if tally.requests > 1 and span > 0 else "-"
 
 
-def _promise(rule: Rule) -> str:
-    parts = ["one request at a time" if rule.lanes == 1 else f"up to {rule.lanes} requests at once"]
-    if rule.max_load:
+def _promise(rule: Rule, tally: Tally) -> str:
+    lanes = rule.most_lanes
+    parts = ["one request at a time" if lanes == 1 else f"up to {lanes} requests at once"]
+    if rule.finds_load:
+        last = f", which was last {describe_load(*tally.found_load)}" if tally.found_load else ""
+        parts.append(f"only what the site's response times show that it can spare{last}")
+    elif rule.max_load:
         parts.append(f"a load of at most {rule.max_load:g}%")
     if rule.interval:
         parts.append(f"a rate of at most {rate(rule.interval)}")

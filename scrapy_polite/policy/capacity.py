@@ -1,0 +1,279 @@
+"""Finds the load that a site can spare, for ``max_load: "auto"``.
+
+The aim is that the site's other visitors wait at most 10% longer because of us. All that we can
+see is our own time to the first byte, so the question is whether that rises with our load.
+
+The key takes turns between a *high spell* at its load, and a short *low spell* at a third of it.
+Each high spell is compared with the low spell just before it, and never with a remembered minimum,
+which one lucky answer or a change to heavier pages would spoil for good.
+
+- At first the load *grows* by half after each comparison that shows no harm. One that may show
+  some is repeated, since a single unlucky spell must not end the growth.
+- From then on each comparison nudges it up or down. The noisier they are, the smaller the nudge, so
+  noise averages out instead of deciding anything.
+- A jump in latency, or a hold, halves it at once. After a jump it may grow back.
+
+A request never queues behind itself, so one at a time shows nothing of the harm that it does. A
+high spell therefore has at least two in flight. A load below that is reached by making high spells
+rare. Loads are percentages: 100 is one request in flight all of the time.
+"""
+
+from __future__ import annotations
+
+from math import exp, inf, log, sqrt
+from typing import NamedTuple
+
+from scrapy_polite.policy.answers import Answer
+from scrapy_polite.policy.rule import Rule
+
+FLOOR, MIN_HIGH, ONE_IN_FLIGHT = 50.0, 200.0, 100.0
+LOW_FRACTION = 1 / 3
+# Spells last this many response times, and at least this long.
+LOW_ROUNDS, HIGH_ROUNDS, MIN_ROUND = 7, 21, 0.05
+GROWING_LOW_ROUNDS, GROWING_HIGH_ROUNDS = 5, 10
+MIN_SAMPLES = 8
+MIN_HIGH_SHARE, MAX_HIGH_SHARE = 0.02, HIGH_ROUNDS / (HIGH_ROUNDS + LOW_ROUNDS)  # of the time
+# For a high spell. It is below the aim, since a load that wanders
+# does more harm above its mean than it saves below.
+TARGET_HARM = 0.07
+# After a hold the load stays under this share of what it was, a bound that creeps up slowly.
+SAFE_SHARE, CREEP = 0.7, 1.005
+UNKNOWN, FADING = 1e6, 0.88
+GROWTH, MEMORY = 1.5, 8
+# How far the load wanders with noise, and the limits on what one comparison may do to it.
+WANDER, MAX_GAIN, MAX_RISE, MAX_FALL = 0.02, 2.0, 1.2, 3.0
+# A jump is this much on the scale of `_squashed`, about 40%, and this many times the noise.
+MIN_JUMP, JUMP_DEVIATIONS, RECENT_WEIGHT = 0.24, 3.0, 1 / 12
+# A spell that reached less of its load than this had too little work, or another limit.
+MIN_REACHED = 0.65
+MAX_LAG = 0.25  # of the latency
+
+
+class Spell(NamedTuple):
+    """Sums over the requests that left during one spell."""
+
+    began: float = 0.0
+    samples: int = 0
+    total: float = 0.0  # of the squashed latencies
+    squares: float = 0.0
+    latency: float = 0.0
+    busy: float = 0.0  # the whole response times
+    lag: float = 0.0
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.samples
+
+    @property
+    def variance(self) -> float:
+        return max(self.squares / self.samples - self.mean**2, 0.0)
+
+
+class Capacity(NamedTuple):
+    load: float = FLOOR
+    limit: str = ""  # what stopped it from rising at the last comparison
+    is_high: bool = False
+    spells: tuple[Spell, ...] = ()  # a low one, then a high one, then the next low one
+    scale: float = 0.0  # a typical latency, by which all spells in hand are squashed
+    recent: float = 0.0  # the smoothed squashed latency of this high spell
+    grows_to: float = UNKNOWN  # it grows quickly while it is below this
+    safe: float = UNKNOWN  # well under the load at which the key was last held
+    variance: float = 0.0  # of one squashed latency, smoothed
+    noise: float = 0.0  # the variance of one comparison's harm
+    harm: float = 0.0  # what high spells add to the visitors' wait, averaged over...
+    comparisons: int = 0  # ...this many, or the last few
+
+    @property
+    def high(self) -> float:
+        return max(self.load, MIN_HIGH)
+
+    @property
+    def low(self) -> float:
+        return max(self.load * LOW_FRACTION, FLOOR)
+
+    @property
+    def high_share(self) -> float:
+        """The part of the time that is spent in high spells."""
+        return max(MAX_HIGH_SHARE * (self.load - self.low) / (self.high - self.low), MIN_HIGH_SHARE)
+
+
+def rule_in_force(rule: Rule, capacity: Capacity) -> Rule:
+    """The rule, with the load of the current spell."""
+    if not (rule.finds_load and capacity.spells):
+        return rule
+    return rule.at_load(round(capacity.high if capacity.is_high else capacity.low, -1))
+
+
+def begin(latency: float, now: float) -> Capacity:
+    return Capacity(spells=(Spell(now),), scale=latency)
+
+
+def after_hold(capacity: Capacity, now: float) -> Capacity:
+    """A site that has refused us is approached again by its learned limit, and slowly."""
+    load, safe = max(capacity.load / 2, FLOOR), max(capacity.load * SAFE_SHARE, FLOOR)
+    return Capacity(
+        load, "overload", False, (Spell(now),), capacity.scale, grows_to=safe, safe=safe
+    )
+
+
+def observe(rule: Rule, capacity: Capacity, answer: Answer, now: float) -> Capacity:
+    """Take in a success that came from the site itself."""
+    spells = capacity.spells
+    # A slow answer belongs to the spell in which it left, or short spells would look quick.
+    index = len(spells) - 1
+    while index >= 0 and answer.departed < spells[index].began:
+        index -= 1
+    if index < 0:
+        return capacity
+    latency = answer.timing.first_byte or answer.took
+    value, old = _squashed(latency, capacity.scale), spells[index]
+    new = Spell(
+        old.began,
+        old.samples + 1,
+        old.total + value,
+        old.squares + value**2,
+        old.latency + latency,
+        old.busy + answer.took,
+        old.lag + answer.timing.lag,
+    )
+    spells = (*spells[:index], new, *spells[index + 1 :])
+    if index < len(spells) - 1:
+        return capacity._replace(spells=spells)
+    if capacity.is_high:
+        recent = capacity.recent + RECENT_WEIGHT * (value - capacity.recent)
+        return _in_high_spell(capacity._replace(spells=spells, recent=recent), now)
+    return _in_low_spell(rule, capacity._replace(spells=spells), now)
+
+
+def _squashed(latency: float, scale: float) -> float:
+    """Like a logarithm for slow answers and like the latency for quick ones, so neither dominates.
+
+    Near *scale*, a difference of 0.1 on it is 15% more latency.
+    """
+    return log(latency / scale + 0.5) if scale else 0.0
+
+
+def _rounds(spell: Spell, now: float) -> float:
+    return (now - spell.began) / max(spell.busy / spell.samples, MIN_ROUND)
+
+
+def _in_high_spell(capacity: Capacity, now: float) -> Capacity:
+    low, high = capacity.spells
+    variance = max(capacity.variance, low.variance)
+    deviation = sqrt(variance * (RECENT_WEIGHT / 2 + 1 / low.samples))
+    if capacity.recent - low.mean > max(MIN_JUMP, JUMP_DEVIATIONS * deviation):
+        load, grows_to = max(capacity.load / 2, FLOOR), max(capacity.grows_to, capacity.load)
+        if grows_to == UNKNOWN and capacity.load > MIN_HIGH * GROWTH:
+            grows_to = capacity.load * GROWTH
+        capacity = capacity._replace(load=load, limit="latency", grows_to=grows_to, comparisons=0)
+    else:
+        is_brief = capacity.load < max(capacity.grows_to, MIN_HIGH)
+        if high.samples < MIN_SAMPLES or _rounds(high, now) < (
+            GROWING_HIGH_ROUNDS if is_brief else HIGH_ROUNDS
+        ):
+            return capacity
+    return capacity._replace(is_high=False, spells=(low, high, Spell(now)))
+
+
+def _in_low_spell(rule: Rule, capacity: Capacity, now: float) -> Capacity:
+    current = capacity.spells[-1]
+    is_growing = capacity.load < capacity.grows_to
+    if current.samples < MIN_SAMPLES or _rounds(current, now) < (
+        GROWING_LOW_ROUNDS if is_growing else LOW_ROUNDS
+    ):
+        return capacity
+    if len(capacity.spells) == 3:
+        low, high, _ = capacity.spells
+        capacity = _compared(rule, capacity, low, high, current.began)._replace(spells=(current,))
+    if rule.concurrency * ONE_IN_FLIGHT < MIN_HIGH:
+        return capacity._replace(limit="concurrency", spells=(Spell(now),))
+    if capacity.load < MIN_HIGH and capacity.load >= capacity.grows_to:
+        share = capacity.high_share
+        if _rounds(current, now) < GROWING_HIGH_ROUNDS * (1 - share) / share:
+            return capacity
+    usual = current.latency / current.samples
+    if not capacity.scale / 2 < usual < 2 * capacity.scale:
+        return capacity._replace(scale=usual, spells=(Spell(now),))
+    return capacity._replace(is_high=True, spells=(current, Spell(now)), recent=current.mean)
+
+
+def _compared(rule: Rule, capacity: Capacity, low: Spell, high: Spell, ended: float) -> Capacity:
+    """Move the load by what one pair of spells has shown."""
+    reached = ONE_IN_FLIGHT * high.busy / (ended - high.began)
+    before = max(ONE_IN_FLIGHT * low.busy / (high.began - low.began), ONE_IN_FLIGHT)
+    if reached < 1.3 * before:
+        return capacity._replace(limit="other")
+    ceiling, limit = rule.concurrency * ONE_IN_FLIGHT, ""
+    if reached < MIN_REACHED * min(capacity.high, ceiling):
+        limit = "other"
+    elif high.lag > MAX_LAG * high.latency:
+        limit = "busy loop"
+    pooled = (low.variance * low.samples + high.variance * high.samples) / (
+        low.samples + high.samples - 2
+    )
+    variance = pooled if not capacity.variance else 0.7 * capacity.variance + 0.3 * pooled
+    # Visitors queue behind all of our requests, and the difference shows only the added ones.
+    factor = reached / (reached - before)
+    harm = factor * (exp(1.5 * (high.mean - low.mean)) - 1)
+    noise = (factor * 1.5) ** 2 * variance * (1 / low.samples + 1 / high.samples)
+    comparisons = min(capacity.comparisons + 1, MEMORY)
+    if comparisons > 2:  # a busy site's latency drifts, which no single spell shows
+        surprise = min((harm - capacity.harm) ** 2, 9 * max(noise, capacity.noise))
+        noise = max(noise, capacity.noise + (surprise - capacity.noise) / MEMORY)
+    capacity = capacity._replace(
+        variance=variance,
+        noise=max(noise, 1e-4),
+        harm=capacity.harm + (harm - capacity.harm) / comparisons,
+        comparisons=comparisons,
+    )
+    if capacity.load < min(capacity.grows_to, ceiling):
+        moved = _grown(capacity)
+    else:
+        moved = _nudged(capacity._replace(grows_to=0.0), harm)
+    load = min(max(moved.load, FLOOR), capacity.load if limit else ceiling, moved.safe)
+    if load == moved.safe:
+        moved, limit = moved._replace(safe=load * CREEP), "overload"
+    if not limit and load >= moved.grows_to:
+        limit = "latency"
+    return moved._replace(load=load, limit="concurrency" if load == ceiling else limit)
+
+
+def _grown(capacity: Capacity) -> Capacity:
+    excess = (capacity.harm - TARGET_HARM) / sqrt(capacity.noise / capacity.comparisons)
+    # On the way back after a jump, the site is known to have been in trouble.
+    if excess < (1 if capacity.grows_to == UNKNOWN else 0.2):
+        load = min(max(capacity.load, MIN_HIGH) * GROWTH, capacity.grows_to)
+        return capacity._replace(load=load, comparisons=0)
+    is_unclear = capacity.grows_to == UNKNOWN and (excess < 2.5 or capacity.comparisons == 1)
+    if (is_unclear or excess < 1) and capacity.comparisons < MEMORY:
+        return capacity
+    load = min(
+        capacity.load / GROWTH, _load_for(capacity.harm) if capacity.load <= MIN_HIGH else inf
+    )
+    # A crowd that made it fall may soon be gone, so it tries again, each time aiming lower.
+    grows_to = capacity.grows_to * FADING if capacity.grows_to < UNKNOWN else 0.0
+    grows_to = grows_to if grows_to > MIN_HIGH * GROWTH else 0.0
+    return capacity._replace(
+        load=load, grows_to=grows_to, comparisons=0 if grows_to else capacity.comparisons
+    )
+
+
+def _nudged(capacity: Capacity, harm: float) -> Capacity:
+    """*harm* is what the last comparison alone has shown."""
+    error = sqrt(capacity.noise / capacity.comparisons)
+    if capacity.load < MIN_HIGH:  # every high spell has the same load, so their average holds
+        return capacity._replace(load=min(_load_for(capacity.harm + error / 2), 2 * capacity.load))
+    if capacity.comparisons == MEMORY and capacity.harm + error / 2 < TARGET_HARM / 2:
+        return capacity._replace(
+            grows_to=capacity.load * GROWTH, load=capacity.load * MAX_RISE, comparisons=0
+        )
+    step = min(WANDER / capacity.noise, MAX_GAIN) * (TARGET_HARM - harm)
+    if harm > TARGET_HARM + 3 * sqrt(capacity.noise):
+        step = min(step, -log(1 + harm))
+    return capacity._replace(load=capacity.load * min(max(exp(step), 1 / MAX_FALL), MAX_RISE))
+
+
+def _load_for(harm: float) -> float:
+    """The load whose high spells, of two in flight, are so rare that their harm is on target."""
+    share = min(TARGET_HARM / max(harm, TARGET_HARM), 1)
+    return FLOOR + (MIN_HIGH - FLOOR) * share
