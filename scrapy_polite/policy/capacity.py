@@ -30,7 +30,7 @@ FLOOR, MIN_HIGH, ONE_IN_FLIGHT = 50.0, 200.0, 100.0
 LOW_FRACTION = 1 / 3
 # Spells last this many response times, and at least this long.
 LOW_ROUNDS, HIGH_ROUNDS, MIN_ROUND = 7, 21, 0.05
-GROWING_LOW_ROUNDS, GROWING_HIGH_ROUNDS = 5, 10
+GROWING_LOW_ROUNDS, GROWING_HIGH_ROUNDS, HARMLESS_HIGH_ROUNDS = 5, 10, 60
 MIN_SAMPLES = 8
 MIN_HIGH_SHARE, MAX_HIGH_SHARE = 0.02, HIGH_ROUNDS / (HIGH_ROUNDS + LOW_ROUNDS)  # of the time
 # For a high spell. It is below the aim, since a load that wanders
@@ -166,13 +166,16 @@ def _in_high_spell(capacity: Capacity, now: float) -> Capacity:
         if grows_to == UNKNOWN and capacity.load > MIN_HIGH * GROWTH:
             grows_to = capacity.load * GROWTH
         capacity = capacity._replace(load=load, limit="latency", grows_to=grows_to, comparisons=0)
-    else:
-        is_brief = capacity.load < max(capacity.grows_to, MIN_HIGH)
-        if high.samples < MIN_SAMPLES or _rounds(high, now) < (
-            GROWING_HIGH_ROUNDS if is_brief else HIGH_ROUNDS
-        ):
-            return capacity
+    elif high.samples < MIN_SAMPLES or _rounds(high, now) < _high_rounds(capacity):
+        return capacity
     return capacity._replace(is_high=False, spells=(low, high, Spell(now)))
+
+
+def _high_rounds(capacity: Capacity) -> int:
+    # At the ceiling there is nothing left to find, and a jump still ends the spell at once.
+    if capacity.limit == "concurrency" and capacity.harm < TARGET_HARM / 2:
+        return HARMLESS_HIGH_ROUNDS
+    return GROWING_HIGH_ROUNDS if capacity.load < max(capacity.grows_to, MIN_HIGH) else HIGH_ROUNDS
 
 
 def _in_low_spell(rule: Rule, capacity: Capacity, now: float) -> Capacity:
