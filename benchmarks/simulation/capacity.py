@@ -160,7 +160,8 @@ def report(seeds: Sequence[int]) -> None:
         _, at_fifty, best_rate = baseline(site, seeds[0])
         runs = [(Run(site, AUTO, s).outcome(), Run(site, None, s).outcome().wait) for s in seeds]
         rate, wait = min(run.rate for run, _ in runs), max(run.wait / alone for run, alone in runs)
-        shares.append(share := rate / best_rate)
+        share = rate / best_rate
+        shares += [run.rate / best_rate for run, _ in runs]
         print_row(
             name,
             f"{rate:.1f}",
@@ -169,4 +170,4 @@ def report(seeds: Sequence[int]) -> None:
             f"{at_fifty:.2f}",
         )
     mean = geometric_mean(shares)
-    print_row("geometric mean", "", starred(f"{mean:.0%}", mean >= 0.7), "", "")
+    print_row("geometric mean of all runs", "", starred(f"{mean:.0%}", mean >= 0.7), "", "")

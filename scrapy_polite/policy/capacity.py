@@ -20,7 +20,7 @@ rare. Loads are percentages: 100 is one request in flight all of the time.
 
 from __future__ import annotations
 
-from math import exp, inf, log, sqrt
+from math import exp, expm1, inf, log, sqrt
 from typing import NamedTuple
 
 from scrapy_polite.policy.answers import Answer
@@ -39,7 +39,7 @@ TARGET_HARM = 0.07
 # After a hold the load stays under this share of what it was, a bound that creeps up slowly.
 SAFE_SHARE, CREEP = 0.7, 1.005
 UNKNOWN, FADING = 1e6, 0.88
-GROWTH, MEMORY = 1.5, 8
+GROWTH, MEMORY, LONG_MEMORY = 1.5, 8, 40
 # How far the load wanders with noise, and the limits on what one comparison may do to it.
 WANDER, MAX_GAIN, MAX_RISE, MAX_FALL = 0.02, 2.0, 1.2, 3.0
 # A jump is this much on the scale of `_squashed`, about 40%, and this many times the noise.
@@ -217,9 +217,11 @@ def _compared(rule: Rule, capacity: Capacity, low: Spell, high: Spell, ended: fl
     variance = pooled if not capacity.variance else 0.7 * capacity.variance + 0.3 * pooled
     # Visitors queue behind all of our requests, and the difference shows only the added ones.
     factor = reached / (reached - before)
-    harm = factor * (exp(1.5 * (high.mean - low.mean)) - 1)
+    # It is kept linear, since any curve would turn mere noise into harm on average.
+    harm = factor * 1.5 * (high.mean - low.mean)
     noise = (factor * 1.5) ** 2 * variance * (1 / low.samples + 1 / high.samples)
-    comparisons = min(capacity.comparisons + 1, MEMORY)
+    memory = MEMORY if capacity.load >= MIN_HIGH else LONG_MEMORY
+    comparisons = min(capacity.comparisons + 1, memory)
     if comparisons > 2:  # a busy site's latency drifts, which no single spell shows
         surprise = min((harm - capacity.harm) ** 2, 9 * max(noise, capacity.noise))
         noise = max(noise, capacity.noise + (surprise - capacity.noise) / MEMORY)
@@ -264,8 +266,10 @@ def _grown(capacity: Capacity) -> Capacity:
 def _nudged(capacity: Capacity, harm: float) -> Capacity:
     """*harm* is what the last comparison alone has shown."""
     error = sqrt(capacity.noise / capacity.comparisons)
-    if capacity.load < MIN_HIGH:  # every high spell has the same load, so their average holds
-        return capacity._replace(load=min(_load_for(capacity.harm + error / 2), 2 * capacity.load))
+    if capacity.load < MIN_HIGH:
+        # Every high spell has the same load, so their average holds. Only harm beyond the noise
+        # counts, or a noisy site would be measured too seldom ever to be cleared.
+        return capacity._replace(load=min(_load_for(capacity.harm - error), 2 * capacity.load))
     if capacity.comparisons == MEMORY and capacity.harm + error / 2 < TARGET_HARM / 2:
         return capacity._replace(
             grows_to=capacity.load * GROWTH, load=capacity.load * MAX_RISE, comparisons=0
@@ -278,5 +282,6 @@ def _nudged(capacity: Capacity, harm: float) -> Capacity:
 
 def _load_for(harm: float) -> float:
     """The load whose high spells, of two in flight, are so rare that their harm is on target."""
-    share = min(TARGET_HARM / max(harm, TARGET_HARM), 1)
+    # Queues grow faster than a comparison's linear measure, which only an average may be bent for.
+    share = TARGET_HARM / max(expm1(harm), TARGET_HARM)
     return FLOOR + (MIN_HIGH - FLOOR) * share

@@ -45,6 +45,13 @@ def test_a_small_site_is_spared(site):
     assert rate >= 0.95 * at_fifty[0]
 
 
+@pytest.mark.parametrize("seed", range(4, 8))
+def test_noise_is_not_taken_for_harm(seed):
+    """Latencies that vary widely must not keep it near 50, which gives 2 pages a second here."""
+    site = Site(16, 0.6, spread=1, shares=True)
+    assert Run(site, EIGHT, seed).outcome().rate > 6
+
+
 def test_it_gives_way_to_a_crowd_and_comes_back():
     """A fixed load that suits the quiet hours would double the visitors' wait."""
     site = Site(8, 0.2, rush=0.75, work=0.1)
