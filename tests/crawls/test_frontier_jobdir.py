@@ -93,7 +93,10 @@ def test_a_killed_crawl_resumes_with_what_it_was_fetching(site, worker, job):
     wait_until(lambda: len(site.hits) == 4 and len(first.pages) == 3)
     first.kill()
     second = worker(**job).finish()
-    assert sorted(first.pages[1:] + second.pages) == urls
+    # The kill may come between the last callback and the write that says it is done.
+    assert sorted({*first.pages[1:], *second.pages}) == urls
+    assert first.pages[1] not in second.pages
+    assert len(second.pages) == len(set(second.pages))
 
 
 def test_many_hosts_share_one_file(tmp_path):
