@@ -102,8 +102,7 @@ class Gate:
         """Put the ticket in line. It may be decided before this returns."""
         if ticket.route is None and ticket.is_direct:
             self._places_taken += 1  # as in Scrapy, it fills a place but never waits for one
-            ticket.outcome = Permit(ticket)
-            ticket.on_decided()
+            ticket.decide(Permit(ticket))
             return
         if (line := self.lines.get(key := ticket.key)) is None:
             line = self.lines[key] = Line(key)
@@ -406,8 +405,7 @@ class Gate:
             line.deadlines -= 1
         if not line and not line.is_asking:
             self._drop(line)
-        ticket.outcome = outcome
-        ticket.on_decided()
+        ticket.decide(outcome)
 
     def _drop(self, line: Line) -> None:
         line.alarm.cancel()

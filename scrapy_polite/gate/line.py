@@ -27,10 +27,10 @@ _arrivals = count()
 
 @dataclass(slots=True, eq=False)
 class Ticket:
-    """All that the gate knows of a request. The gate sets `outcome`, then calls `on_decided`."""
+    """All that the gate knows of a request."""
 
     route: Route | None  # None if the request is not throttled
-    on_decided: Callable[[], None]
+    on_decided: Callable[[], None] | None
     priority: int = 0
     tries: int = 0
     is_direct: bool = False  # it came by engine.download_async, and not from the scheduler
@@ -48,6 +48,12 @@ class Ticket:
     @property
     def key(self) -> str:
         return self.route.key if self.route else UNTHROTTLED
+
+    def decide(self, outcome: Permit | Throttled) -> None:
+        # The callback is let go, or a cycle would keep the response until the collector runs.
+        self.outcome, tell, self.on_decided = outcome, self.on_decided, None
+        if tell:
+            tell()
 
 
 @dataclass(slots=True, eq=False)
