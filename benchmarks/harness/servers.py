@@ -19,12 +19,15 @@ from typing import Any
 from benchmarks.harness.crawl import Settings, wait_until
 from benchmarks.harness.site import Hit
 
-_NGINX_CONF = """
+_NGINX_OPENING = """
 daemon off; master_process off; pid nginx.pid; error_log error.log;
 events {{}}
 http {{
     client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .;
-    uwsgi_temp_path .; scgi_temp_path .;
+    uwsgi_temp_path .; scgi_temp_path .;"""
+_NGINX_CONF = (
+    _NGINX_OPENING
+    + """
     log_format hits '$msec $status $uri';
     access_log hits.log hits;
     limit_req_zone $binary_remote_addr zone=clients:1m rate={rate}r/s;
@@ -38,16 +41,15 @@ http {{
     }}
 }}
 """
-_PROXY_CONF = """
-daemon off; master_process off; pid nginx.pid; error_log error.log;
-events {{}}
-http {{
-    client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .;
-    uwsgi_temp_path .; scgi_temp_path .;
+)
+_PROXY_CONF = (
+    _NGINX_OPENING
+    + """
     access_log off;
     server {{ listen 127.0.0.1:{port}; location / {{ proxy_pass http://127.0.0.1:{behind}; }} }}
 }}
 """
+)
 _NGINX = ["nginx", "-c", "nginx.conf", "-e", "stderr", "-p"]
 
 

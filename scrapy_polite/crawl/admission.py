@@ -68,26 +68,24 @@ class Admission:
         ticket = await self._stand_in_line(trip)
         while self._gate.is_canary_due(ticket.key, ticket.tries):
             canary = self._transfers.canaries.copy(ticket.key)
-            await self._send_canary(trip, canary)
+            # It needs fresh cookies like any request, or an old session would look like a block.
+            await self._refresh(trip, canary)
+            await self._transfers.send_canary(trip, canary, self._engine.send_unseen)
             ticket, has_slept = await self._stand_in_line(trip, at_front=True), True
         if has_slept or ticket.has_waited:
-            self._trips.move(trip, Phase.REFRESHING)
-            await self._refresher.run(request)
-            if trip.phase is Phase.ASIDE:
-                await self.readmit(trip)
+            await self._refresh(trip, request)
             self._trips.move(trip, Phase.CLEARED)
 
     async def readmit(self, trip: Trip) -> None:
         """Get a new permit for a request that has stood aside. Raises Throttled."""
         await self._stand_in_line(trip, at_front=True)
 
-    async def _send_canary(self, trip: Trip, canary: Request) -> None:
-        """It needs fresh cookies like any request, or an old session would look like a block."""
+    async def _refresh(self, trip: Trip, request: Request) -> None:
+        """Run the earlier middlewares again. If that costs the trip its permit, get a new one."""
         self._trips.move(trip, Phase.REFRESHING)
-        await self._refresher.run(canary)
+        await self._refresher.run(request)
         if trip.phase is Phase.ASIDE:
             await self.readmit(trip)
-        await self._transfers.send_canary(trip, canary, self._engine.send_unseen)
 
     async def _sleep(self, trip: Trip) -> bool:
         """Wait out the request's own delay, and return whether there was any."""

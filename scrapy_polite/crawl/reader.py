@@ -79,7 +79,7 @@ class Reader:
                 response.status, hints, config.overload_codes, config.retry_codes, verdict
             )
             wait = 0.0 if is_cached(response) else trip.reading.url_wait
-            if wait and not self._rule_of(trip).is_too_long(wait):
+            if wait and not self.rule_of(trip).is_too_long(wait):
                 self._url_waits.put(
                     meta.page_id(trip.request), self._context.clock.seconds() + wait
                 )
@@ -109,14 +109,14 @@ class Reader:
             if hints is not NO_HINTS and (site_now := self._clocks.correction(key, date, now)):
                 corrected = read_hints(lines, now, site_now)
                 # One answer with a wrong clock gives no key up.
-                if not self._rule_of(trip).is_too_long(corrected.wait or 0):
+                if not self.rule_of(trip).is_too_long(corrected.wait or 0):
                     hints = corrected
-                elif corrected != hints and self._rule_of(trip).is_too_long(hints.wait or 0):
+                elif corrected != hints and self.rule_of(trip).is_too_long(hints.wait or 0):
                     hints = NO_HINTS
             self._clocks.note(key, date, now)
         return hints
 
-    def _rule_of(self, trip: Trip) -> Rule:
+    def rule_of(self, trip: Trip) -> Rule:
         return self._config.keys.terms(self._context.key_of(trip.request)).rule
 
     def is_retryable(self, error: Exception) -> bool:

@@ -180,10 +180,9 @@ class Transfers:
     def _delay_redirect(self, trip: Trip, response: Response) -> None:
         """Retry-After delays the redirected request (RFC 9110, 10.2.3), which inherits the meta."""
         hints = self._reader.hints(trip, response.headers)
-        if wait := read(response.status, hints, (), ()).hints.retry_after:
-            rule = self._context.config.keys.terms(self._context.key_of(trip.request)).rule
-            if not rule.is_too_long(wait):
-                meta.delay_until(trip.request, self._clock.seconds() + wait)
+        wait = read(response.status, hints, (), ()).hints.retry_after
+        if wait and not self._reader.rule_of(trip).is_too_long(wait):
+            meta.delay_until(trip.request, self._clock.seconds() + wait)
 
     def _restore_slot(self, trip: Trip) -> None:
         """Put back the user's slot, or what Scrapy would have written for a request it sent."""
