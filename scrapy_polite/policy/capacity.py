@@ -33,8 +33,8 @@ LOW_ROUNDS, HIGH_ROUNDS, MIN_ROUND = 7, 21, 0.05
 GROWING_LOW_ROUNDS, GROWING_HIGH_ROUNDS, HARMLESS_HIGH_ROUNDS = 5, 10, 60
 MIN_SAMPLES = 8
 MIN_HIGH_SHARE, MAX_HIGH_SHARE = 0.02, HIGH_ROUNDS / (HIGH_ROUNDS + LOW_ROUNDS)  # of the time
-# For a high spell. It is below the aim, since a load that wanders
-# does more harm above its mean than it saves below.
+# How much a high spell may add to the visitors' wait. It is below the aim of 10%, since a load
+# that wanders does more harm above its mean than it saves below.
 TARGET_HARM = 0.07
 # After a hold the load stays under this share of what it was, a bound that creeps up slowly.
 SAFE_SHARE, CREEP = 0.7, 1.005
@@ -217,7 +217,8 @@ def _compared(rule: Rule, capacity: Capacity, low: Spell, high: Spell, ended: fl
     variance = pooled if not capacity.variance else 0.7 * capacity.variance + 0.3 * pooled
     # Visitors queue behind all of our requests, and the difference shows only the added ones.
     factor = reached / (reached - before)
-    # It is kept linear, since any curve would turn mere noise into harm on average.
+    # The measure is linear so that noise cancels out. On a rising curve, an unlucky comparison
+    # would add more harm to the average than a lucky one takes off.
     harm = factor * 1.5 * (high.mean - low.mean)
     noise = (factor * 1.5) ** 2 * variance * (1 / low.samples + 1 / high.samples)
     memory = MEMORY if capacity.load >= MIN_HIGH else LONG_MEMORY
@@ -282,6 +283,7 @@ def _nudged(capacity: Capacity, harm: float) -> Capacity:
 
 def _load_for(harm: float) -> float:
     """The load whose high spells, of two in flight, are so rare that their harm is on target."""
-    # Queues grow faster than a comparison's linear measure, which only an average may be bent for.
+    # A comparison understates large harms, since its measure is linear. This harm is an average
+    # with little noise left in it, so expm1 can safely correct that.
     share = TARGET_HARM / max(expm1(harm), TARGET_HARM)
     return FLOOR + (MIN_HIGH - FLOOR) * share
