@@ -13,6 +13,8 @@ from tests.support.site import Reply, Site
 
 LOGINS = [("anna", "first-secret"), ("bob", "second-secret"), ("carl", "third-secret")]
 TOKENS = [b64encode(f"{user}:{password}".encode()).decode() for user, password in LOGINS]
+# A 5xx could be the proxy's own, and would set a good one aside in some orders of the requests.
+RETRIES = {"RETRY_HTTP_CODES": [409]}
 HAS_AIOHTTP_HANDLER = find_spec("scrapy.core.downloader.handlers._aiohttp") is not None
 
 # Scrapy 2.14 sets up TLS in a way that Twisted has deprecated.
@@ -44,7 +46,7 @@ def sites(tmp_path, site):
                 if hit.path == "/end":
                     return Reply()
                 is_first = each.paths().count(hit.path) == 1
-                return Reply(500) if is_first else Reply(302, {"Location": "/end"})
+                return Reply(409) if is_first else Reply(302, {"Location": "/end"})
 
             each.behave = behave
         yield site, secure
@@ -80,7 +82,8 @@ async def test_logins_reach_a_real_proxy_and_nothing_else(sites, proxies, crawl,
         POLITE_STORE=f"sqlite:///{kept}/polite.db",
         HTTPCACHE_ENABLED=True,
         HTTPCACHE_DIR=str(kept),
-        HTTPCACHE_IGNORE_HTTP_CODES=[500],
+        HTTPCACHE_IGNORE_HTTP_CODES=[409],
+        **RETRIES,
     )
     assert len(spider.pages) == 2
     check_sites(sites)
@@ -94,7 +97,7 @@ if HAS_AIOHTTP_HANDLER:
     def test_logins_are_as_safe_with_no_reactor(sites, proxies, worker):
         """The same holds on the aiohttp handler, which puts the login into the proxy's URL."""
         done = worker(
-            urls_of(sites), POLITE_PROXIES=pool_of(proxies), TWISTED_REACTOR_ENABLED=False
+            urls_of(sites), POLITE_PROXIES=pool_of(proxies), TWISTED_REACTOR_ENABLED=False, **RETRIES
         ).finish()
         assert len(done.pages) == 2
         check_sites(sites)
@@ -120,7 +123,7 @@ async def test_a_tunnel_with_a_wrong_login_is_the_proxys_fault(
     caplog.set_level(logging.DEBUG)
     monkeypatch.setattr("random.random", lambda: 0.0)  # the first usable exit
     pool = [f"{proxies[0]}:carl:third-secret", f"{proxies[1]}:bob:second-secret"]
-    spider = await crawl.run(urls_of(sites)[1:], POLITE_PROXIES=pool, RETRY_TIMES=1)
+    spider = await crawl.run(urls_of(sites)[1:], POLITE_PROXIES=pool, RETRY_TIMES=1, **RETRIES)
     assert len(spider.pages) == 1
     assert spider.stats["polite/exit_set_aside/count"] == 1
     assert not leaks(caplog.text, spider.stats)
