@@ -56,6 +56,8 @@ class UnsupportedScrapy(RuntimeError):
 class Listener(Protocol):
     """What the hooks call. `crawl.Crawl` implements each method, and explains it."""
 
+    has_frontier: bool  # without one, nothing is ever backlogged
+
     def is_full(self) -> bool: ...
     def is_backlogged(self) -> bool: ...
     def shelved(self) -> int: ...
@@ -206,6 +208,9 @@ class Engine:
                 and (listener.is_full() or not self.scheduler.has_pending_requests())
             )
 
+        def is_full() -> bool:
+            return bool(needs_backout()) and listener.is_full()
+
         async def read_start_and_yield() -> None:
             await read_start()
             # While it needs to back out, the engine reads start() without letting the loop run.
@@ -217,10 +222,10 @@ class Engine:
         self.scheduler.next_request = hand_out
         engine.crawl = schedule
         engine.spider_is_idle = is_idle_but_for_shelved
-        engine._process_start_next = read_start_and_yield
-        downloader.needs_backout = lambda: bool(
-            (needs_backout() and listener.is_full()) or is_backlogged()
-        )
+        downloader.needs_backout = is_full
+        if listener.has_frontier:
+            engine._process_start_next = read_start_and_yield
+            downloader.needs_backout = lambda: bool(is_full() or is_backlogged())
 
     def _hook_downloader(self, listener: Listener, guard: Guard) -> None:
         downloader, downloaded = self._downloader, guard.wrap(listener.downloaded)

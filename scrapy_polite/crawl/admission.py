@@ -21,7 +21,7 @@ from scrapy_polite.crawl.transfers import Transfers
 from scrapy_polite.crawl.trips import Phase, Trip, Trips
 from scrapy_polite.errors import Throttled
 from scrapy_polite.gate.gate import Gate
-from scrapy_polite.gate.line import RECALLED, Permit, Ticket
+from scrapy_polite.gate.line import RECALLED, UNTHROTTLED, Permit, Ticket
 from scrapy_polite.policy.state import Pace
 from scrapy_polite.policy.turns import UNREAD_DELAY
 
@@ -110,8 +110,10 @@ class Admission:
         route = self._context.route(request) if self._context.throttle else None
         if earlier:
             route = earlier.route  # its meta may name our own slot by now
+        trip.permit = None
         ticket = trip.ticket = Ticket(
             route,
+            route.key if route else UNTHROTTLED,
             partial(self._decided, trip),
             request.priority,
             meta.tries(request),
@@ -130,12 +132,13 @@ class Admission:
         self._enter(ticket, at_front)
         if ticket.is_in_line:
             await self._trips.park(trip, Phase.IN_LINE)
-        if not isinstance(ticket.outcome, Permit):
-            raise ticket.outcome or Throttled(ticket.key, "closing", 0)
+        if trip.permit is None:
+            raise ticket.error or Throttled(ticket.key, "closing", 0)
         return ticket
 
-    def _decided(self, trip: Trip) -> None:
-        self._trips.wake(trip, Phase.CLEARED if trip.permit else Phase.RETURNING)
+    def _decided(self, trip: Trip, permit: Permit | None) -> None:
+        trip.permit = permit
+        self._trips.wake(trip, Phase.CLEARED if permit else Phase.RETURNING)
 
     def _add_limits(self, trip: Trip, ticket: Ticket, route: Route) -> None:
         request, terms, floors = trip.request, route.terms, ticket.floors

@@ -45,6 +45,7 @@ class Crawl:
         config, clock, journal = context.config, context.clock, context.journal
         self._context = context
         self._frontier = context.frontier
+        self.has_frontier = context.frontier is not None
         self.engine = engine
         max_parked: float = config.max_parked
         if context.pops_blindly:
@@ -70,9 +71,10 @@ class Crawl:
 
         if self._frontier is not None:
             gate.on_change.append(self._frontier.key_changed)
-            trips.on_move.append(self._frontier.trip_moved)
+            self._frontier.follow(trips)
         if context.throttle:
-            trips.on_move += self._dawdlers.trip_moved, self._stalls.trip_moved
+            self._dawdlers.start()
+            self._stalls.start()
             engine.stop_silent_resends()
         if journal.recorder and not (context.is_queue_saved or context.is_queue_shared):
             engine.track_queue()
@@ -99,7 +101,7 @@ class Crawl:
         return self._frontier is not None and self._frontier.is_backlogged()
 
     def shelved(self) -> int:
-        return self.trips.count(Phase.SHELVED)
+        return len(self.trips.shelved)
 
     def is_handed_back(self, request: Request) -> bool:
         """Called for each request that is about to be scheduled."""
@@ -147,10 +149,11 @@ class Crawl:
         """Every request comes by here, even one that skipped both of our response hooks."""
         trip = self.trips.of(request)
         try:
-            self.transfers.settle(trip, None)
+            if trip.own_slot or not (trip.permit and trip.permit.reading):  # it is not settled yet
+                self.transfers.settle(trip, None)
         finally:
             self.trips.move(trip, Phase.ENDED)
-        if trip.ticket:
+        if trip.ticket and trip.ticket.is_in_line:
             self.gate.turn_away(trip.ticket, "cancelled")
         self.robots.take_error(trip)
         meta.take_notes(request)

@@ -16,7 +16,7 @@ _IN_A_MIDDLEWARE = (Phase.APPROACHING, Phase.REFRESHING, Phase.CLEARED, Phase.RE
 
 
 class Dawdlers:
-    """One timer serves all trips. The crawl calls `trip_moved` to keep it running."""
+    """One timer serves all trips. It runs while any of them is in a middleware."""
 
     def __init__(self, clock: Clock, trips: Trips, gate: Gate, transfers: Transfers) -> None:
         self._clock = clock
@@ -26,8 +26,11 @@ class Dawdlers:
         self._is_watching = False
         self._alarm = Alarm(clock, self._look)
 
-    def trip_moved(self, trip: Trip) -> None:
-        if not self._is_watching and trip.phase in _IN_A_MIDDLEWARE:
+    def start(self) -> None:
+        self._trips.listen(self._watch, *_IN_A_MIDDLEWARE)
+
+    def _watch(self, _: Trip) -> None:
+        if not self._is_watching:
             self._is_watching = True
             self._alarm.ring_within(DAWDLING_AFTER)
 
@@ -46,7 +49,7 @@ class Dawdlers:
                     self._trips.move(trip, Phase.ASIDE)
                 self._transfers.release(trip, None)
             elif not (permit and permit.reading):
-                self.trip_moved(trip)
+                self._watch(trip)
 
     def _is_in_the_way(self, trip: Trip, permit: Permit, lasted: float) -> bool:
         if lasted < DAWDLING_AFTER or trip.phase not in _IN_A_MIDDLEWARE:

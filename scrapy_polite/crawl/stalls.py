@@ -1,7 +1,7 @@
 """Keeps one page that hangs from stopping the rest of its site until it times out."""
 
 from scrapy_polite._util.clock import Alarm, Clock
-from scrapy_polite.crawl.trips import Phase, Trip, Trips
+from scrapy_polite.crawl.trips import Phase, Trips
 from scrapy_polite.gate.gate import Gate
 from scrapy_polite.policy import turns
 
@@ -9,7 +9,7 @@ LOOK_EVERY = 1.0
 
 
 class Stalls:
-    """One timer looks at all running transfers. The crawl calls `trip_moved` to keep it going."""
+    """One timer looks at all running transfers. It stops when there are none."""
 
     def __init__(self, clock: Clock, trips: Trips, gate: Gate) -> None:
         self._clock = clock
@@ -17,9 +17,8 @@ class Stalls:
         self._gate = gate
         self._alarm = Alarm(clock, self._look)
 
-    def trip_moved(self, trip: Trip) -> None:
-        if trip.phase is Phase.SENDING:
-            self._alarm.ring_within(LOOK_EVERY)
+    def start(self) -> None:
+        self._trips.listen(lambda _: self._alarm.ring_within(LOOK_EVERY), Phase.SENDING)
 
     def close(self) -> None:
         self._alarm.cancel()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 
 from scrapy import Request, signals
 from scrapy.http import Headers, Response
@@ -71,7 +71,8 @@ class Transfers:
 
     async def send_canary(self, trip: Trip, canary: Request, send: Send) -> None:
         """Spend the trip's permit on the canary. No middleware and no callback sees the answer."""
-        stand_in = Trip(canary, False, self._clock.seconds(), Phase.ENDED, ticket=trip.ticket)
+        stand_in = Trip(canary, False, self._clock.seconds(), Phase.ENDED)
+        stand_in.ticket, stand_in.permit = trip.ticket, trip.permit
         assert trip.permit
         trip.permit.is_canary = True
         self._context.journal.canary_sent()
@@ -88,8 +89,11 @@ class Transfers:
             if permit.ticket.route and permit.go:
                 exit = permit.ticket.route.terms.pool.get(permit.go.exit or "")
         try:
-            with self._context.exit_sender.through(exit, request) if exit else nullcontext():
+            if exit is None:
                 response = await self._closing.transfer(request, send)
+            else:
+                with self._context.exit_sender.through(exit, request):
+                    response = await self._closing.transfer(request, send)
         except Exception as error:
             self._transferred(trip, error)
             raise
@@ -121,7 +125,7 @@ class Transfers:
         if permit.is_canary and isinstance(result, Response):
             result = self._reader.decoded(trip.request, result)
         reading, key = self._reader.of_result(trip, result), permit.ticket.key
-        if self._blames_exit(trip, permit, result, reading):
+        if permit.go.exit and self._blames_exit(trip, permit, result, reading):
             self._gate.release(permit)
             faults = trip.exit_faults + 1
             is_hopeless = faults > len(permit.ticket.exits) + 1
@@ -130,28 +134,31 @@ class Transfers:
             state = self._gate.store.peek(key)
             if not (state and state.health.answered):
                 self._context.journal.first_answer_refused(key, trip.request)
-        if isinstance(result, Response) and reading.kind is Kind.FINE:
-            reading = self._keep_as_canary(trip, permit, result, reading)
-            if permit.ticket.route and permit.ticket.route.terms.rule.finds_load:
-                first_byte = (
-                    trip.headers_at - permit.sent_at if trip.headers_at and permit.sent_at else None
-                )
-                permit.timing = Timing(first_byte, self.loop_lag.read(), is_from_cdn(result))
         self._robots.page_ended(trip, has_failed=reading.kind in FAILURES)
-        self._gate.release(permit, reading, trip.took, meta.page_id(trip.request))
+        if isinstance(result, Response) and reading.kind is Kind.FINE:
+            self._release_success(trip, permit, result, reading)
+        else:
+            self._gate.release(permit, reading, trip.took, meta.page_id(trip.request))
         return None
 
-    def _keep_as_canary(
+    def _release_success(
         self, trip: Trip, permit: Permit, response: Response, reading: Reading
-    ) -> Reading:
-        key, route = permit.ticket.key, permit.ticket.route
-        if permit.is_canary and is_from_cdn(response):
+    ) -> None:
+        """A success can become the key's canary, and tells "auto" how fast the site is."""
+        assert permit.ticket.route
+        key, rule = permit.ticket.key, permit.ticket.route.terms.rule
+        from_cdn = is_from_cdn(response)
+        if from_cdn and permit.is_canary:
             self.canaries.discard(key)
-            return Reading(Kind.INCONCLUSIVE)
+            reading = Reading(Kind.INCONCLUSIVE)
         # A robots.txt is often served by a front server that outlives the site.
-        if route and route.terms.rule.canary and not self._robots.fetch_of(trip):
+        elif rule.canary and not from_cdn and not self._robots.fetch_of(trip):
             self.canaries.offer(key, trip.request, response)
-        return reading
+        if rule.finds_load:
+            sent_at = permit.sent_at
+            first_byte = trip.headers_at - sent_at if trip.headers_at and sent_at else None
+            permit.timing = Timing(first_byte, self.loop_lag.read(), from_cdn)
+        self._gate.release(permit, reading, trip.took)
 
     async def settlement(self, trip: Trip) -> Settlement | None:
         """What the key's policy made of the answer, or None if the request was not throttled."""

@@ -48,6 +48,9 @@ class Phase(IntEnum):
     ENDED = 12
 
 
+_PARKED = (Phase.ROBOTS, Phase.ASLEEP, Phase.IN_LINE, Phase.SHELVED)
+
+
 @dataclass(slots=True, eq=False)
 class Trip:
     """One request in the downloader. Only the modules of `crawl/` write to it."""
@@ -59,6 +62,7 @@ class Trip:
     wakeup: Deferred[Any] | None = None  # while it is parked
     wakes_at: float = 0.0  # while it sleeps
     ticket: Ticket | None = None
+    permit: Permit | None = None  # what the gate gave for that ticket
     exit_faults: int = 0  # how often a proxy has failed it
     was_deprioritized: bool = False  # it has come back from the end of a shared queue
     lacks_robots: bool = False  # it was let through because its robots.txt could not be had
@@ -70,11 +74,6 @@ class Trip:
     took: float = 0.0
     reading: Reading | None = None
 
-    @property
-    def permit(self) -> Permit | None:
-        outcome = self.ticket.outcome if self.ticket else None
-        return outcome if isinstance(outcome, Permit) else None
-
 
 class Trips:
     """Owns every trip of one crawl, moves it, and parks it while it waits."""
@@ -82,15 +81,22 @@ class Trips:
     def __init__(self, engine: Engine, clock: Clock, max_parked: float, caps_shelf: bool) -> None:
         self._by_request: dict[Request, Trip] = {}
         self.get = self._by_request.get
-        self.on_move: list[Callable[[Trip], None]] = []
+        self._listeners: list[list[Callable[[Trip], None]]] = [[] for _ in Phase]
         self._engine = engine
         self._clock = clock
         self._max_parked = max_parked
         self._caps_shelf = caps_shelf
         self._by_phase: list[dict[Trip, None]] = [{} for _ in Phase]
+        self.shelved = self._by_phase[Phase.SHELVED].keys()
+        self._parked = [self._by_phase[phase] for phase in _PARKED]
 
     def __len__(self) -> int:
         return len(self._by_request)
+
+    def listen(self, listener: Callable[[Trip], None], *phases: Phase) -> None:
+        """Have *listener* called with each trip that enters one of these phases."""
+        for phase in phases:
+            self._listeners[phase].append(listener)
 
     def of(self, request: Request) -> Trip:
         """The request's trip. One that is not in the downloader gets a trip that has ended."""
@@ -99,7 +105,7 @@ class Trips:
     def begin(self, request: Request, is_scheduled: bool) -> Trip:
         trip = self._by_request[request] = Trip(request, is_scheduled, self._clock.seconds())
         self._by_phase[trip.phase][trip] = None
-        for listener in self.on_move:
+        for listener in self._listeners[trip.phase]:
             listener(trip)
         return trip
 
@@ -112,7 +118,7 @@ class Trips:
             del self._by_request[trip.request]
         else:
             self._by_phase[phase][trip] = None
-        for listener in self.on_move:
+        for listener in self._listeners[phase]:
             listener(trip)
 
     def in_phase(self, *phases: Phase) -> list[Trip]:
@@ -122,14 +128,14 @@ class Trips:
         return sum([len(self._by_phase[phase]) for phase in phases])
 
     def parked(self) -> int:
-        return self.count(Phase.ROBOTS, Phase.ASLEEP, Phase.IN_LINE, Phase.SHELVED)
+        return sum(map(len, self._parked))
 
     def can_park_more(self) -> bool:
         return self.parked() + self.count(Phase.APPROACHING) < self._max_parked
 
     def spare_places(self) -> float:
         """How many more requests the engine may start. A parked request gives its place back."""
-        uncapped = 0 if self._caps_shelf else self.count(Phase.SHELVED)
+        uncapped = 0 if self._caps_shelf else len(self.shelved)
         given_back = min(self.parked() - uncapped, self._max_parked) + uncapped
         return self._engine.concurrency() - len(self) + given_back
 

@@ -22,7 +22,7 @@ from scrapy_polite.config import meta
 from scrapy_polite.crawl.context import GAVE_UP
 from scrapy_polite.crawl.crawl import Crawl
 from scrapy_polite.crawl.runtime import Runtime
-from scrapy_polite.crawl.trips import Phase, Trip
+from scrapy_polite.crawl.trips import Phase, Trip, Trips
 from scrapy_polite.gate.gate import Prospect
 from scrapy_polite.gate.line import UNTHROTTLED
 from scrapy_polite.reporting.text import printable
@@ -34,6 +34,7 @@ F = TypeVar("F", bound="Frontier")
 MAX_WAITS = 50_000
 # A request in one of these phases has yet to use its key's turn, or to give it up.
 _BEFORE_DEPARTURE = (Phase.APPROACHING, Phase.DAWDLING, Phase.ROBOTS, Phase.ASLEEP, Phase.IN_LINE)
+_AFTER_THE_GATE = tuple(phase for phase in Phase if phase not in _BEFORE_DEPARTURE)
 
 
 class Frontier(BaseScheduler):
@@ -51,6 +52,8 @@ class Frontier(BaseScheduler):
         self._out_by_key: dict[str, dict[Request, None]] = {}
         self._waits: dict[str, tuple[str, float]] = {}  # each key's cause, and since when
         self._logs_unserializable = crawler.settings.getbool("SCHEDULER_DEBUG")
+        assert crawler.stats
+        self._inc_stat = crawler.stats.inc_value  # Scrapy makes each look-up of it slow
         self._hand_out_safely = self._runtime.guard.wrap(self._hand_out)
         crawler.signals.connect(self._spider_idle, signals.spider_idle)
 
@@ -98,14 +101,17 @@ class Frontier(BaseScheduler):
         """Whether the request would stay in its queue, because its key is given up."""
         return self._prospect(self._key_of(request)).is_given_up
 
-    def trip_moved(self, trip: Trip) -> None:
+    def follow(self, trips: Trips) -> None:
+        trips.listen(lambda trip: self._passed(trip.request), *_AFTER_THE_GATE)
+        trips.listen(self._trip_waits, Phase.DAWDLING, Phase.IN_LINE)
+
+    def _trip_waits(self, trip: Trip) -> None:
         if (key := self._out.get(trip.request)) is None:
             return
-        has_deadline = trip.phase is Phase.IN_LINE and self._has_max_wait(key)
-        if trip.phase not in _BEFORE_DEPARTURE or has_deadline:
-            self._passed(trip.request)
-        elif trip.phase is Phase.DAWDLING:
+        if trip.phase is Phase.DAWDLING:
             self.key_changed(key)
+        elif self._has_max_wait(key):
+            self._passed(trip.request)
 
     @property
     def _crawl(self) -> Crawl:
@@ -182,13 +188,11 @@ class Frontier(BaseScheduler):
             self.key_changed(key)
 
     def _count(self, event: str, place: str) -> None:
-        assert self.crawler.stats
-        self.crawler.stats.inc_value(f"scheduler/{event}/{place}")
-        self.crawler.stats.inc_value(f"scheduler/{event}")
+        self._inc_stat(f"scheduler/{event}/{place}")
+        self._inc_stat(f"scheduler/{event}")
 
     def _note_unserializable(self, request: Request, error: Exception) -> None:
-        assert self.crawler.stats
-        self.crawler.stats.inc_value("scheduler/unserializable")
+        self._inc_stat("scheduler/unserializable")
         if self._logs_unserializable:
             self._logs_unserializable = False
             logger.warning(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import shutil
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from itertools import count
 from math import inf
@@ -53,8 +53,9 @@ class Scheduler(Frontier):
         self._disk: DiskQueues | None = None
         self._queues: list[MemoryQueues | DiskQueues] = [self._memory]
         self._numbers = count(1)
-        # A key with requests is in at most one of these three. If in none, it awaits an answer.
-        self._unplaced: set[str] = set()
+        # A key changes several times for each page, so it is looked at only when that matters.
+        self._unplaced: OrderedDict[str, None] = OrderedDict()
+        # A key with requests is in at most one of these two. If in neither, it awaits an answer.
         self._free = KeyHeap()
         self._waiting = KeyHeap()
         self._keys: set[str] = set()
@@ -68,7 +69,7 @@ class Scheduler(Frontier):
             self._queues.append(disk)
             self._numbers = count(disk.last_number + 1)
             self._take_over(Path(self._jobdir, "requests.queue"), disk)
-            self._unplaced = {key for key, _ in disk.lengths()}
+            self._unplaced.update((key, None) for key, _ in disk.lengths())
             self._keys.update(self._unplaced)
             if len(disk):
                 logger.info("Resuming crawl (%d requests scheduled)", len(disk))
@@ -85,6 +86,8 @@ class Scheduler(Frontier):
 
     def has_pending_requests(self) -> bool:
         """Not counting the requests of given-up keys, which stay for another run."""
+        if self._given_up:
+            self._place_the_unplaced()
         return len(self._keys) > len(self._given_up) or self._next_due() != inf
 
     def enqueue_request(self, request: Request) -> bool:
@@ -110,7 +113,7 @@ class Scheduler(Frontier):
 
     def key_changed(self, key: str) -> None:
         if key in self._keys:
-            self._place(key)
+            self._unplaced[key] = None
         if self._keys and not self._runtime.is_closing:
             self._crawl.engine.wake()
 
@@ -123,8 +126,7 @@ class Scheduler(Frontier):
         for queues in self._queues:
             for key in queues.release(now):
                 self._queue_grew(key)
-        while self._unplaced:
-            self._place(self._unplaced.pop())
+        self._place_the_unplaced()
         for key in list(self._waiting.pop_up_to(now)):
             self._place(key)
         if self._free and self._crawl.gate.spare_places() > 0:
@@ -174,6 +176,10 @@ class Scheduler(Frontier):
             self._place(key)
         elif key in self._free:
             self._free.put(key, self._best_rank(key))
+
+    def _place_the_unplaced(self) -> None:
+        while self._unplaced:
+            self._place(self._unplaced.popitem(last=False)[0])
 
     def _place(self, key: str) -> None:
         """Put a key among the free ones, or in the order of next free times."""

@@ -106,7 +106,6 @@ class Gate:
             return
         if (line := self.lines.get(key := ticket.key)) is None:
             line = self.lines[key] = Line(key)
-            line.alarm = Alarm(self._clock, partial(self._wake_now, line))
         ticket.arrived = self._clock.seconds()
         ticket.has_waited = bool(line) or self.spare_places() <= 0
         line.add(ticket, at_front=at_front)
@@ -177,10 +176,11 @@ class Gate:
         if state is None:
             return _FREE
         now = self.store.now()
-        if given_up := turns.given_up(terms.rule, state, now, self._uptime()):
+        is_held = state.hold.until > now
+        if is_held and (given_up := turns.given_up(terms.rule, state, now, self._uptime())):
             return Prospect(given_up.retry_in, given_up.reason, True)
         free_at, cause, _, spare_lanes = turns.outlook(terms.rule, state, now, exits)
-        if not spare_lanes and state.hold.until <= now:
+        if not spare_lanes and not is_held:
             return Prospect(inf, cause)
         if free_at > now:
             return Prospect(free_at - now, cause)
@@ -246,6 +246,10 @@ class Gate:
         if self._ready:
             self._pump_soon.ring_within(0)
 
+    def _wake_within(self, line: Line, seconds: float) -> None:
+        line.alarm = line.alarm or Alarm(self._clock, partial(self._wake_now, line))
+        line.alarm.ring_within(seconds)
+
     def _check_brakes(self) -> None:
         if self._downloader.is_braking():
             self._brake_check.ring_within(BRAKE_CHECK_EVERY)
@@ -294,7 +298,8 @@ class Gate:
 
     def _ask(self, line: Line, ticket: Ticket) -> None:
         assert ticket.route
-        line.alarm.cancel()
+        if line.alarm:
+            line.alarm.cancel()
         line.is_asking = True
         terms, lane = ticket.route.terms, f"{self._worker}.{next(self._lane_numbers)}"
         exits = self.exits.usable(terms, ticket.exits) if terms.pool else ticket.exits
@@ -336,7 +341,8 @@ class Gate:
         elif asks_again:
             self._queue(line)
         self._tell(line.key)
-        self._pump()
+        if self._ready:
+            self._pump()
 
     def _on_go(self, line: Line, permit: Permit, go: Go) -> None:
         ticket = permit.ticket
@@ -359,7 +365,7 @@ class Gate:
         if line.deadlines:
             self._turn_away_the_hopeless(line, turn_in, wait.step)
         if line and ask_in != inf:
-            line.alarm.ring_within(ask_in)
+            self._wake_within(line, ask_in)
             if ask_in > LOOK_EVERY:
                 self.watch.add(line.key)
 
@@ -367,7 +373,7 @@ class Gate:
         """A request whose turn is forecast to come after its deadline need not wait for that."""
         now = self._clock.seconds()
         if len(line) > SHORT_LINE and now < line.next_forecast:
-            line.alarm.ring_within(line.next_forecast - now)
+            self._wake_within(line, line.next_forecast - now)
             return
         line.next_forecast = now + len(line) * REST_PER_FORECAST
         for ticket in line.in_order():
@@ -403,15 +409,17 @@ class Gate:
             ticket.alarm.cancel()
             ticket.alarm = None
             line.deadlines -= 1
-        if not line and not line.is_asking:
+        if not line.is_asking and not line:
             self._drop(line)
         ticket.decide(outcome)
 
     def _drop(self, line: Line) -> None:
-        line.alarm.cancel()
+        if line.alarm:
+            line.alarm.cancel()
+            line.alarm = None
         self._braked.pop(line, None)
         if self.lines.get(line.key) is line:
             del self.lines[line.key]
         state = self.store.peek(line.key)
-        if state and any(turn.worker == self._worker for turn in state.turns):
+        if state and state.turns and any(turn.worker == self._worker for turn in state.turns):
             self.store.edit(line.key, lambda state, _: turns.withdraw(state, self._worker))

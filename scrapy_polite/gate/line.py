@@ -30,7 +30,8 @@ class Ticket:
     """All that the gate knows of a request."""
 
     route: Route | None  # None if the request is not throttled
-    on_decided: Callable[[], None] | None
+    key: str
+    on_decided: Callable[[Permit | None], None] | None
     priority: int = 0
     tries: int = 0
     is_direct: bool = False  # it came by engine.download_async, and not from the scheduler
@@ -43,17 +44,16 @@ class Ticket:
     arrived: float = 0.0
     is_in_line: bool = False
     has_waited: bool = False
-    outcome: Permit | Throttled | None = None
-
-    @property
-    def key(self) -> str:
-        return self.route.key if self.route else UNTHROTTLED
+    error: Throttled | None = None  # why it was turned away
 
     def decide(self, outcome: Permit | Throttled) -> None:
-        # The callback is let go, or a cycle would keep the response until the collector runs.
-        self.outcome, tell, self.on_decided = outcome, self.on_decided, None
+        # Neither the callback nor the permit is kept, since each refers back to this ticket. Such
+        # cycles make Python's garbage collector run more often.
+        tell, self.on_decided = self.on_decided, None
+        if isinstance(outcome, Throttled):
+            self.error = outcome
         if tell:
-            tell()
+            tell(None if isinstance(outcome, Throttled) else outcome)
 
 
 @dataclass(slots=True, eq=False)
@@ -80,7 +80,7 @@ class Line:
     """One key's tickets, by priority and then by arrival, and the gate's notes on that key."""
 
     key: str
-    alarm: Alarm = field(init=False)
+    alarm: Alarm | None = None  # rings when it is to ask again
     is_ready: bool = False  # queued to ask the store
     is_asking: bool = False
     has_news: bool = False  # something changed while it was asking

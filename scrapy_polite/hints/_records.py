@@ -38,6 +38,8 @@ class Hints(NamedTuple):
     @property
     def wait(self) -> float | None:
         """How long nothing may be sent: until Retry-After and every exhausted quota allow it."""
+        if not self.quotas:
+            return self.retry_after
         waits = [q.reset for q in self.quotas if q.remaining == 0 and q.reset is not None]
         if self.retry_after is not None:
             waits.append(self.retry_after)

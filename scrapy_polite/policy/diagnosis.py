@@ -77,8 +77,8 @@ class Evidence(NamedTuple):
     calm: int = 0  # successes since the last failure, while the site has flaws
 
 
-_FLAWLESS = Evidence(has_succeeded=True)
-_NO_FAILURE = Diagnosis()
+FLAWLESS = Evidence(has_succeeded=True)
+NO_FAILURE = Diagnosis()
 
 
 def diagnose(
@@ -89,12 +89,12 @@ def diagnose(
     if kind in FAILURES:
         return _after_failure(evidence, learning, is_down, answer, now)
     if not status:
-        return evidence, _NO_FAILURE
+        return evidence, NO_FAILURE
     # With lockouts, a refusal is the exit's or the page's, and `lockout` compares those two.
     if kind is Kind.REFUSED and status in BLOCKING_STATUSES and rule.lock_base is None:
         return _after_refusal(evidence, is_down, answer, now)
-    if evidence == _FLAWLESS:
-        return evidence, _NO_FAILURE
+    if evidence == FLAWLESS:
+        return evidence, NO_FAILURE
     after = _after_success(evidence, answer, is_down)
     were_pages = answer.is_canary and evidence.vouched > 0 and not is_down
     were_strays = after.strays > evidence.strays and learning.taught_by != 429
@@ -109,7 +109,7 @@ def is_exit_at_fault(has_worked: bool, suspicions: int) -> bool:
 
 def _after_success(evidence: Evidence, answer: Answer, is_down: bool) -> Evidence:
     if evidence.calm >= CALM_REQUESTS:
-        return _FLAWLESS
+        return FLAWLESS
     # After a 503 the canary says little, since the refusal itself may have made room for it.
     is_telling = answer.is_canary and (evidence.last_status != 503 or evidence.is_beyond_pace)
     score = max(evidence.score - (2 if is_telling else SCORE_PER_SUCCESS), 0.0)

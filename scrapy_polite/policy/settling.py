@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from scrapy_polite.policy import capacity, health, learning, lockout, quota, trial
 from scrapy_polite.policy.answers import Answer, Kind, heeding
-from scrapy_polite.policy.diagnosis import Blame, Diagnosis, diagnose
+from scrapy_polite.policy.diagnosis import FLAWLESS, NO_FAILURE, Blame, Diagnosis, diagnose
 from scrapy_polite.policy.learning import Learning
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import Hold, KeyState, Lane, longer
@@ -44,6 +45,8 @@ class Settlement(NamedTuple):
 
 
 _UNEVENTFUL = Settlement()
+# What is known of a key that has only ever answered well. One more success teaches nothing.
+_UNTROUBLED = (FLAWLESS, health.Health(answered=True), Learning(), Trial())
 _OURS_OR_THE_SITES = (Blame.PACE, Blame.SITE, Blame.BLOCK)
 
 
@@ -128,7 +131,7 @@ def _rested(
     return before._replace(
         departed=departed,
         lanes=lanes,
-        rests=tuple(sorted([*(until for until in before.rests if until > now), now + rest])),
+        rests=tuple(sorted([*before.rests[bisect(before.rests, now) :], now + rest])),
         latency=latency,
         pace=steady_pace(rule, before.spacing, latency),
         health=new_health,
@@ -139,8 +142,10 @@ def _diagnosed(
     rule: Rule, state: KeyState, answer: Answer, now: float
 ) -> tuple[KeyState, Diagnosis, float | None]:
     """Holds, outages and learning all follow from one diagnosis."""
-    if state.health.is_same_incident(answer):
-        return state, Diagnosis(), None
+    is_untroubled = (state.evidence, state.health, state.learning, state.trial) == _UNTROUBLED
+    is_no_news = is_untroubled and answer.reading.kind is Kind.FINE
+    if is_no_news or state.health.is_same_incident(answer):
+        return state, NO_FAILURE, None
     is_down, learned, tried = state.health.down_since is not None, state.learning, state.trial
     evidence, diagnosis = diagnose(rule, state.evidence, learned, is_down, answer, now)
     new_health, flat = health.observe(rule, state.health, answer, diagnosis, evidence.run, now)

@@ -30,6 +30,7 @@ MIN_STALL, STALL_FACTOR = 10.0, 20
 FIRST_STALL = 30.0  # while no usual time is known
 # The floor of a worker that has not read robots.txt. It keeps the delay that a peer has read.
 UNREAD_DELAY = Pace(0.0, "crawl-delay")
+_NO_SPACING = Pace()
 
 
 class Ask(NamedTuple):
@@ -73,9 +74,10 @@ class Outlook(NamedTuple):
 
 
 def steady_pace(rule: Rule, spacing: Pace, latency: float) -> Pace:
+    if rule.max_load is None and not rule.extra_rest:
+        return spacing
     by_load = (latency + rule.rest_after(latency)) / rule.lanes
-    is_limited = rule.max_load is not None or rule.extra_rest
-    return Pace(by_load, "load") if is_limited and by_load > spacing.seconds else spacing
+    return Pace(by_load, "load") if by_load > spacing.seconds else spacing
 
 
 def outlook(rule: Rule, state: KeyState, now: float, exits: Sequence[str] = ()) -> Outlook:
@@ -147,8 +149,7 @@ def depart(
         for floored, floor in zip(states, ask.floors, strict=True):
             free_at, cause = max((free_at, cause), (floored.departed + floor.seconds, floor.cause))
 
-    turns = [turn for turn in state.turns if turn.expires > now]
-    ahead = next((n for n, turn in enumerate(turns) if turn.worker == ask.worker), len(turns))
+    turns, ahead = _place_in_turns(state, ask.worker, now) if state.turns else ([], 0)
     pace = steady_pace(rule, spacing, state.latency)
     step = spacing.seconds
     if spare <= ahead:
@@ -232,10 +233,16 @@ def leave(state: KeyState, worker: str) -> KeyState:
     return withdraw(state, worker)._replace(lanes=lanes)
 
 
+def _place_in_turns(state: KeyState, worker: str, now: float) -> tuple[list[Turn], int]:
+    """The turns that still count, and how many of them come before the worker's."""
+    turns = [turn for turn in state.turns if turn.expires > now]
+    return turns, next((n for n, turn in enumerate(turns) if turn.worker == worker), len(turns))
+
+
 def _spacing(rule: Rule, state: KeyState) -> Pace:
     if (learned := max(state.learning.interval, state.trial.interval)) > rule.interval:
         return Pace(learned, "learned")
-    return Pace(rule.interval, "interval" if rule.interval else "")
+    return Pace(rule.interval, "interval") if rule.interval else _NO_SPACING
 
 
 def _known_floor(state: KeyState, floor: Pace) -> Pace:

@@ -239,6 +239,8 @@ async def test_a_bug_of_ours_closes_the_crawl(
 ):
     """Whichever hook or timer raises once, it is logged, and the crawl neither hangs nor lies."""
     original, has_failed = getattr(owner, name), []
+    if name == "is_backlogged":  # it is asked only under a scheduler of ours
+        set_up = {**set_up, **crawl.ADDON}
 
     def fails_once(*args):
         if site.hits and site.hits[0].end and not has_failed:

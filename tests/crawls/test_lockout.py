@@ -21,7 +21,7 @@ def test_a_page_refused_through_two_good_exits_is_forbidden(monkeypatch, pages, 
         (ticket,) = worker.send(page=page)
         fleet.run(1)
     assert len(fleet.handle().locked_out()) == locked
-    assert ticket.outcome.settlement.try_another_exit == bool(locked)
+    assert fleet.permits[ticket].settlement.try_another_exit == bool(locked)
 
 
 @pytest.fixture

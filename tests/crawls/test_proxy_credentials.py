@@ -97,7 +97,10 @@ if HAS_AIOHTTP_HANDLER:
     def test_logins_are_as_safe_with_no_reactor(sites, proxies, worker):
         """The same holds on the aiohttp handler, which puts the login into the proxy's URL."""
         done = worker(
-            urls_of(sites), POLITE_PROXIES=pool_of(proxies), TWISTED_REACTOR_ENABLED=False, **RETRIES
+            urls_of(sites),
+            POLITE_PROXIES=pool_of(proxies),
+            TWISTED_REACTOR_ENABLED=False,
+            **RETRIES,
         ).finish()
         assert len(done.pages) == 2
         check_sites(sites)

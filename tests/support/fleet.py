@@ -13,7 +13,7 @@ from twisted.internet.task import Clock
 from scrapy_polite import Throttle
 from scrapy_polite.config import Config
 from scrapy_polite.gate.gate import Gate
-from scrapy_polite.gate.line import Permit, Ticket
+from scrapy_polite.gate.line import Ticket
 from scrapy_polite.hints import NO_HINTS
 from scrapy_polite.policy.answers import read
 from scrapy_polite.stores import swapping
@@ -106,7 +106,7 @@ class Member:
     def send(self, how_many=1, key=KEY, page=None):
         route, tickets = self._fleet.config.keys.route(key), []
         for _ in range(how_many):
-            ticket = Ticket(route, None, exits=route.terms.exits)
+            ticket = Ticket(route, route.key, None, exits=route.terms.exits)
             if route.terms.rule.max_wait:
                 ticket.deadline = self.seconds() + route.terms.rule.max_wait
             ticket.on_decided = partial(self._leave, ticket, page or next(self._fleet.pages))
@@ -114,9 +114,10 @@ class Member:
             tickets.append(ticket)
         return tickets
 
-    def _leave(self, ticket, page):
+    def _leave(self, ticket, page, permit):
         fleet = self._fleet
-        if isinstance(permit := ticket.outcome, Permit):
+        if permit:
+            fleet.permits[ticket] = permit
             self.gate.lanes.note_sending(permit)
             visit = Visit(self._number, ticket.key, page, permit.go.exit, fleet.now)
             fleet.visits.append(visit)
@@ -135,6 +136,7 @@ class Fleet:
     """Set ``latency`` and ``answer`` (a status, or one with hints) to functions of a Visit."""
 
     def __init__(self, monkeypatch, size, skews=None, **settings):
+        self.permits = {}  # by ticket
         self.clock, self.visits, self.pages = Clock(), [], count(1)
         self.latency, self.answer = lambda _: 0.01, lambda _: 200
         self.config = Config.from_settings(Settings(settings))

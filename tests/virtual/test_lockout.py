@@ -83,7 +83,7 @@ def test_with_all_exits_locked_requests_wait_for_the_first(monkeypatch):
     fleet.run(200)
     assert fleet.starts() == pytest.approx([0, 10, 20, 120], abs=0.1)
     assert fleet.visits[3].exit == fleet.visits[0].exit
-    assert [ticket.outcome.settlement.try_another_exit for ticket in tickets[:3]] == [
+    assert [fleet.permits[ticket].settlement.try_another_exit for ticket in tickets[:3]] == [
         True,
         True,
         False,
@@ -98,5 +98,5 @@ def test_an_exit_that_is_set_aside_is_no_reason_to_retry(monkeypatch):
     fleet.run(100)
     refused, _ = fleet[0].send(2)
     fleet.run(200)
-    assert refused.outcome.settlement.try_another_exit is False
+    assert fleet.permits[refused].settlement.try_another_exit is False
     assert fleet.starts() == pytest.approx([100, 120], abs=0.1)

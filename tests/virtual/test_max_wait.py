@@ -13,7 +13,7 @@ def test_the_third_of_three_is_refused_and_leaves_its_turn(monkeypatch, workers)
     fleet = Fleet(monkeypatch, 4, **RULE)
     *_, third = [fleet[number].send()[0] for number in workers]
     fleet.run(0.1)
-    refusal = third.outcome
+    refusal = third.error
     assert (refusal.key, refusal.reason) == (KEY, "max_wait")
     assert refusal.retry_in == pytest.approx(20, abs=0.1)
     fleet.run(6)
@@ -29,7 +29,7 @@ def test_a_hold_that_comes_later_refuses_those_in_line(monkeypatch):
     fleet.run(1)
     fleet.handle().hold(100)
     fleet.run(2)
-    assert second.outcome.retry_in == pytest.approx(99, abs=1)
+    assert second.error.retry_in == pytest.approx(99, abs=1)
 
 
 @pytest.mark.parametrize("cause", ["slow transfer", "frozen store"])
@@ -42,7 +42,7 @@ def test_it_is_a_deadline(monkeypatch, cause):
     fleet.backend.is_frozen = cause == "frozen store"
     (ticket,) = fleet[0].send()
     fleet.run(15.01)
-    assert ticket.outcome.reason == "max_wait"
+    assert ticket.error.reason == "max_wait"
     fleet.backend.is_frozen = False
     fleet.run(200)
     assert len(fleet.visits) == 1
