@@ -13,6 +13,9 @@ Only the site and our pace justify slowing other requests, and each is shown by 
   a score that has drained were *strays*. The more strays a site has shown, the higher its score
   may go before the share counts as large.
 - A refusal is put down to our pace only if that pace is faster than one the site has accepted.
+- A 429 straight after the success that ended a hold may be a strict limit, or the next of many
+  pages that always answer 429. So the next hold is followed by a *control*: a few probes with no
+  learned gap between them. A limit would refuse one of those.
 """
 
 from __future__ import annotations
@@ -35,6 +38,9 @@ FIRST_SCORE_LIMIT, LIMIT_PER_STRAY, MAX_STRAYS = 2.5, 2.0, 2
 CALM_REQUESTS = 2000
 MAX_PAGES_IN_RUN = 16
 MIN_TEST = 10
+# A limiter that had room for one request after a hold has none for this many after the next.
+CONTROL_LENGTH = 4
+CONTROL_FAILED = -1
 # How often an exit that has worked may fail, each time after another exit's success.
 MAX_SUSPICIONS = 2
 
@@ -75,6 +81,11 @@ class Evidence(NamedTuple):
     on_test: int = 0  # the successes that would show a 503 at a learned pace to have been a stray
     is_beyond_pace: bool = False  # slowing down has been seen not to end its 503s
     calm: int = 0  # successes since the last failure, while the site has flaws
+    control: int = 0  # the successes that a control still needs, or CONTROL_FAILED
+
+    @property
+    def is_in_control(self) -> bool:
+        return 0 < self.control < CONTROL_LENGTH
 
 
 FLAWLESS = Evidence(has_succeeded=True)
@@ -96,6 +107,10 @@ def diagnose(
     if evidence == FLAWLESS:
         return evidence, NO_FAILURE
     after = _after_success(evidence, answer, is_down)
+    if after.is_in_control:
+        return after._replace(doubted_at=now), NO_FAILURE
+    if evidence.control == 1:
+        return after._replace(vouched=MAX_VOUCHED), Diagnosis(unlearns=True)
     were_pages = answer.is_canary and evidence.vouched > 0 and not is_down
     were_strays = after.strays > evidence.strays and learning.taught_by != 429
     unlearns = were_strays or (were_pages and evidence.last_status == learning.taught_by)
@@ -129,6 +144,7 @@ def _after_success(evidence: Evidence, answer: Answer, is_down: bool) -> Evidenc
         on_test=max(evidence.on_test - 1, 0),
         is_beyond_pace=evidence.is_beyond_pace and not has_drained,
         calm=evidence.calm + 1 if flaws else 0,
+        control=evidence.control - (evidence.control > 0),
     )
 
 
@@ -150,6 +166,9 @@ def _after_failure(
     evidence: Evidence, learning: Learning, is_down: bool, answer: Answer, now: float
 ) -> tuple[Evidence, Diagnosis]:
     reading = answer.reading
+    if evidence.is_in_control:  # it was faster than the learned pace, so it teaches no pace
+        evidence = evidence._replace(control=CONTROL_FAILED, doubted_at=None)
+        return _counted(evidence, answer, True), Diagnosis(Blame.UNKNOWN, holds=True)
     if evidence.last_status in BLOCKING_STATUSES and not evidence.worst_in_run and not is_down:
         evidence = _without_run(evidence)
     # It failed before the key's last success, and now it fails again.
@@ -192,6 +211,9 @@ def _after_failure(
     if is_suspicious and not (was_on_test or is_taken_at_its_word):
         # No hold, for a limiter would refuse again at this pace, and sooner than it did this time.
         return evidence._replace(on_test=learning.accepted + MIN_TEST), Diagnosis(Blame.UNKNOWN)
+    is_straight_after_hold = evidence.run == learning.accepted == 1 and not learning.climb.burst
+    if reading.is_rate_limit and is_straight_after_hold and not evidence.control:
+        evidence = evidence._replace(control=CONTROL_LENGTH)
     is_first_of_its_kind = severity > evidence.flaws
     if is_taken_at_its_word or is_first_of_its_kind or is_strict:
         return _carefully(evidence, answer, is_news)

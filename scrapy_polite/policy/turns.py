@@ -240,7 +240,8 @@ def _place_in_turns(state: KeyState, worker: str, now: float) -> tuple[list[Turn
 
 
 def _spacing(rule: Rule, state: KeyState) -> Pace:
-    if (learned := max(state.learning.interval, state.trial.interval)) > rule.interval:
+    learned = max(state.learning.interval, state.trial.interval)
+    if learned > rule.interval and not state.evidence.is_in_control:
         return Pace(learned, "learned")
     return Pace(rule.interval, "interval") if rule.interval else _NO_SPACING
 

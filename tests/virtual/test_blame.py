@@ -46,6 +46,29 @@ def test_pages_that_always_answer_429_come_to_an_end():
     assert world.crawl.gate.store.peek("a").learning.interval == 0
 
 
+@pytest.mark.parametrize("has_canary", [True, False])
+@pytest.mark.parametrize("dead", [range(1, 21), range(50, 53), range(50, 70)], ids=str)
+def test_neighbours_that_always_answer_429_are_no_limit(dead, has_canary):
+    """Each costs about its one hold, and the pages after them go at the full pace."""
+    world = World(
+        lambda flight: Outcome(429, 0.02) if flight.page in dead else OK,
+        **RETRIES,
+        POLITE_CANARY=has_canary,
+    )
+    assert failed_pages(world.send_many(200).run()) == list(dead)
+    assert last_start(world) < 200 * 0.04 + 5 * len(dead) + 30
+
+
+def test_a_limit_with_no_burst_meets_one_control():
+    """The site refuses the control, which is then not sent again."""
+    limiter = TokenBucket(1, 0)
+    world = World(
+        lambda flight: Outcome(429, 0.02) if limiter.admit(flight.start) else OK, **RETRIES
+    )
+    assert failed_pages(world.send_many(300).run()) == []
+    assert [flight.outcome.status for flight in world.flights if flight.is_canary] == [429]
+
+
 def test_without_a_canary_a_page_that_fails_again_is_at_fault():
     """No request is made that the project did not ask for, and the crawl still ends soon."""
     world = World(
