@@ -9,7 +9,7 @@ from scrapy.downloadermiddlewares.retry import RetryMiddleware
 from scrapy.settings import BaseSettings
 from scrapy.utils.misc import load_object
 
-from scrapy_polite.config.keys import is_set_by_user
+from scrapy_polite.config.rules import is_set_by_user
 from scrapy_polite.retry import BackoffRetryMiddleware
 from scrapy_polite.throttle import ThrottleMiddleware
 

@@ -13,8 +13,8 @@ from twisted.internet.defer import Deferred
 
 from scrapy_polite._util.clock import Alarm
 from scrapy_polite.config import Config, values
-from scrapy_polite.config.keys import Terms
 from scrapy_polite.config.proxies import name_in_pool
+from scrapy_polite.config.rules import Terms
 from scrapy_polite.crawl.runtime import Runtime
 from scrapy_polite.errors import SettingError
 from scrapy_polite.policy import settling, turns

@@ -127,7 +127,7 @@ class BackoffRetryMiddleware:
             return meta.copy_to_requeue(request)
         # A throttle holds the whole key for as long as the site asked, unless an operator ends it.
         wait = 0.0 if settlement else stated_wait or 0.0
-        if runtime.config.keys.terms(runtime.key_of(request)).rule.is_too_long(wait):
+        if crawl.reader.rule_of(trip).is_too_long(wait):
             return self._next_try(request, f"{reason}, with a wait past max_hold", 0)
         retry = self._next_try(request, reason)
         return retry and _back_off(runtime, retry, wait)

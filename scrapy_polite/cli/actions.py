@@ -10,12 +10,13 @@ from pathlib import Path
 from time import sleep, time
 from urllib.parse import urlsplit
 
+from scrapy import Request
 from scrapy.settings import Settings
 from scrapy.spiderloader import get_spider_loader
 
 from scrapy_polite.cli import status
 from scrapy_polite.cli.explain import explain
-from scrapy_polite.config import Config, meta, values
+from scrapy_polite.config import Config, meta, names, values
 from scrapy_polite.errors import SettingError
 from scrapy_polite.handle import Throttle
 from scrapy_polite.reporting.text import duration, printable, time_in
@@ -81,14 +82,20 @@ class Actions:
         if url.lower().startswith(("file:", "data:")):
             _say("file: and data: URLs are not throttled.")
         else:
-            _say(explain(self._config, _host_of(url), self._named_key))
+            _host_of(url)
+            headers = self._settings.getdict("DEFAULT_REQUEST_HEADERS")
+            request = Request(url if "://" in url else f"http://{url}", headers=headers)
+            _say(explain(self._config.keys, request, self._named_key))
 
     def _status(self, backend: Backend, key: str | None) -> str:
         found = status.read(self._settings, self._config, backend, key)
         return json.dumps(found) if self._options.json else status.describe(found, key)
 
     def _key_of(self, text: str) -> str:
-        return self._config.keys.key_of(_host_of(text) if "://" in text else text)
+        """A URL stands for its host's key, unless it is the very name of a rule."""
+        keys = self._config.keys
+        is_url = "://" in text and not keys.rules.named(names.parse(text))
+        return keys.key_of(_host_of(text) if is_url else text)
 
     def _is_known(self, key: str) -> bool:
         with closing(self._open_store()) as backend:
@@ -112,13 +119,11 @@ class Actions:
 def _host_of(url: str) -> str:
     try:
         host = urlsplit(url if "://" in url else f"//{url}").hostname
-        if host and not host.isascii():
-            host = host.encode("idna").decode()
     except ValueError:
         host = None
     if not host:
         raise SettingError(f"{printable(url)} is not a URL with a host")
-    return host
+    return names.host_of(host)
 
 
 def _say(text: str) -> None:

@@ -1,26 +1,76 @@
-"""The key and the rule that the settings give a host, and where each value came from."""
+"""The keys and the rules that the settings give a URL, and where each value came from."""
 
 from __future__ import annotations
 
 from dataclasses import asdict
+from typing import Any
 
-from scrapy_polite.config import Config
+from scrapy import Request
+
+from scrapy_polite.config.keys import NO_VALUE, Keys, Route
+from scrapy_polite.config.rules import Terms
 from scrapy_polite.reporting.text import printable, table
 
 _UNITS = {"max_load": "%", "concurrency": "", "jitter": ""}
+_KINDS = {
+    "polite_key": "the spider's polite_key",
+    "host": "the URL's host",
+    "pattern": "a pattern in POLITE_KEYS",
+    "path": "a name with a path in POLITE_KEYS",
+    "domain": "POLITE_GROUP_BY",
+}
 MAX_EXITS = 5
 
+_Row = tuple[str, str, str]
 
-def explain(config: Config, host: str, named_key: str | None) -> str:
-    key, terms, _, slot_delay = config.keys.route(host, named_key, None)
-    source = "the URL's host" if key == host else "a pattern in POLITE_KEYS"
-    rows = [("key", printable(key), "the spider's polite_key" if named_key else source)]
-    values = asdict(terms.rule)
+
+def explain(keys: Keys, request: Request, spider_key: str | None) -> str:
+    route = keys.route(request, spider_key)
+    rows: list[_Row] = [("field", "value", "from")]
+    for key, terms in zip(route.nest.keys, route.all_terms, strict=True):
+        role = "key" if key == route.key else "within the key"
+        rows.append((role, printable(key), _origin(keys, route, key)))
+        # An inner key's other fields are those of the key around it.
+        is_outermost = key == route.nest.keys[-1]
+        rows += _fields(terms) if is_outermost else _differences(route, key, terms)
+    if route.slot_delay and route.slot not in route.nest.keys:
+        rows.append(("host's interval", f"{route.slot_delay:g} s", "DOWNLOAD_SLOTS"))
+    lines = [table(rows)]
+    if f"#{NO_VALUE}" in route.key:
+        lines.append(f"#{NO_VALUE} is for requests without that value. Each value gets a digest.")
+    if keys.group_by == "ip" and route.sources[-1].kind == "host":
+        lines.append("Once the host has answered, it is also within the key of its IP address.")
+    lines.append(
+        "A request's meta can name another key, and the site's own word can slow it further."
+    )
+    return "\n".join(lines)
+
+
+def _origin(keys: Keys, route: Route, key: str) -> str:
+    for source in route.sources:
+        if key == source.key:
+            return _KINDS[source.kind]
+        if key.rpartition("#")[0] == source.key and (
+            per := keys.rules.splits.get(source.rule or "")
+        ):
+            return f"one for each value of the {per.place} {printable(per.name)}"
+    return "the keys around it, taken together"
+
+
+def _differences(route: Route, key: str, terms: Terms) -> list[_Row]:
+    outer = _fields(route.all_terms[route.nest.keys.index(key) + 1])
+    return [
+        row
+        for row in _fields(terms)
+        if row not in outer and row[2].startswith(("POLITE_KEYS", "DOWNLOAD_SLOTS"))
+    ]
+
+
+def _fields(terms: Terms) -> list[_Row]:
+    values, rows = asdict(terms.rule), []
     finds_load = values.pop("finds_load")
     for name, value in values.items():
-        shown = "on" if value is True else f"{value or 0:g}{_UNITS.get(name, ' s')}"
-        shown = "off" if value is None or value is False else shown
-        shown = "auto" if name == "max_load" and finds_load else shown
+        shown = "auto" if name == "max_load" and finds_load else _shown(name, value)
         default = "default with a pool" if name == "lock_base" and terms.pool else "default"
         rows.append((name, shown, terms.given[name].source if name in terms.given else default))
     exits = ", ".join(list(terms.pool)[:MAX_EXITS]) or "none"
@@ -28,12 +78,13 @@ def explain(config: Config, host: str, named_key: str | None) -> str:
         exits += f" and {len(terms.pool) - MAX_EXITS} more"
     given = terms.given.get("proxies")
     rows.append(("proxies", exits, given.source if given else "default"))
-    rows.append(
-        ("in flight", f"{'up to ' * finds_load}{terms.rule.most_lanes}", "max_load and concurrency")
-    )
-    if slot_delay and key != host:
-        rows.append(("host's interval", f"{slot_delay:g} s", "DOWNLOAD_SLOTS"))
-    return (
-        f"{table([('field', 'value', 'from'), *rows])}\n"
-        "A request's meta can name another key, and the site's own word can slow it further."
-    )
+    in_flight = f"{'up to ' * finds_load}{terms.rule.most_lanes}"
+    return [*rows, ("in flight", in_flight, "max_load and concurrency")]
+
+
+def _shown(name: str, value: Any) -> str:
+    if name == "quota":
+        return ", ".join(f"{limit} in {seconds:g} s" for limit, seconds in value) or "none"
+    if value is None or isinstance(value, bool):
+        return "on" if value else "off"
+    return f"{value:g}{_UNITS.get(name, ' s')}"

@@ -11,7 +11,8 @@ from typing import Any, get_args
 from scrapy.settings import BaseSettings
 
 from scrapy_polite.config import values
-from scrapy_polite.config.keys import RULE_FIELDS, Keys, is_set_by_user
+from scrapy_polite.config.keys import Keys
+from scrapy_polite.config.rules import RULE_FIELDS, is_set_by_user
 from scrapy_polite.errors import SettingError
 from scrapy_polite.policy.backoff import Backoff, Jitter
 
@@ -51,7 +52,7 @@ SETTINGS = frozenset(
     name
     for name, _ in (*_BACKOFF.values(), *_CRAWL.values(), *RULE_FIELDS.values())
     if name and name.startswith("POLITE_")
-) | {"POLITE_KEYS"}
+) | {"POLITE_KEYS", "POLITE_GROUP_BY"}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)  # a repr would show the store's password

@@ -1,189 +1,257 @@
-"""Which key a request draws on, and the rule of that key."""
+"""Which keys a request draws on.
+
+Most requests draw on one key, that of their host. A rule with a path, or with a `per`, makes an
+*inner* key, and the request then needs a turn from that key and from each key around it:
+
+    api.example.com/search*#1f0c9a7be2    one for each value of a header
+    api.example.com/search*               the rule with the path
+    api.example.com                       the host
+    example.com                           its group, under POLITE_GROUP_BY
+
+A request waits under the name of its innermost key. A saved queue keeps only that name, so the name
+has to tell all the others. Where it would not, the names are joined into one more key, as in
+``*.example.com/search* & a.example.com``.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from fnmatch import translate
-from functools import lru_cache, partial
-from operator import itemgetter
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import NamedTuple
 
-from scrapy.settings import SETTINGS_PRIORITIES, BaseSettings
+from scrapy import Request
+from scrapy.settings import BaseSettings
+from scrapy.utils.httpobj import urlparse_cached
 
-from scrapy_polite.config import values
-from scrapy_polite.config.proxies import Exit, read_pool
-from scrapy_polite.errors import SettingError
-from scrapy_polite.policy.capacity import FLOOR
-from scrapy_polite.policy.lockout import DIRECT
-from scrapy_polite.policy.rule import Rule
+from scrapy_polite._util.recent import Recent
+from scrapy_polite.config import meta, names, values
+from scrapy_polite.config.names import Name
+from scrapy_polite.config.rules import Rules, Terms, limits_by_address
+from scrapy_polite.policy.nesting import Nest
 
-LOCK_BASE_WITH_POOL = 120.0
 CACHED_ROUTES = 4096
-
-# Each field of a key's rule: the setting that gives it for all keys, and its reader.
-RULE_FIELDS: dict[str, tuple[str | None, Callable[[str, Any], Any]]] = {
-    "interval": ("DOWNLOAD_DELAY", values.seconds),
-    "rate": (None, values.interval_of_rate),
-    "max_load": ("POLITE_MAX_LOAD", values.load),
-    "concurrency": (None, partial(values.whole_number, least=1)),
-    "extra_rest": ("POLITE_EXTRA_REST", values.seconds),
-    "max_delay": ("POLITE_MAX_DELAY", values.seconds),
-    "overload_pause": ("POLITE_OVERLOAD_PAUSE", values.seconds),
-    "max_hold": ("POLITE_MAX_HOLD", values.seconds_or_off),
-    "give_up_after": ("POLITE_GIVE_UP_AFTER", values.seconds_or_off),
-    "max_wait": (None, values.seconds_or_off),
-    "proxies": ("POLITE_PROXIES", read_pool),
-    "lock_base": ("POLITE_LOCK_BASE", values.seconds_or_off),
-    "lock_max": ("POLITE_LOCK_MAX", values.seconds),
-    "canary": ("POLITE_CANARY", values.boolean),
-}
+MAX_ADDRESSES = 100_000
+GROUPINGS = ("host", "domain", "ip")
+NO_VALUE = "none"  # in place of a digest, for the requests that lack the header or the meta key
+_JOIN = " & "
+_VALUE_KEY = re.compile(rf"(?s)(.*)#([0-9a-f]{{10}}|{NO_VALUE})")
 
 
-class Given(NamedTuple):
-    """A value, and the place in the settings that it came from."""
+class Source(NamedTuple):
+    """One reason for a key: a name that the request gives, its path, its host or its domain."""
 
-    value: Any
-    source: str
-
-
-Layer = dict[str, Given]
-
-
-@dataclass(frozen=True, eq=False)
-class Terms:
-    """All that the settings say of a key. Keys that no setting names share one."""
-
-    rule: Rule
-    pool: Mapping[str, Exit]
-    exits: tuple[str, ...]  # their names, or just "direct" if that can be locked out
-    given: Layer
+    key: str
+    rule: str | None
+    kind: str  # "polite_key", "download_slot", "path", "host", "pattern" or "domain"
 
 
 class Route(NamedTuple):
-    key: str
-    terms: Terms
-    slot: str  # what Scrapy would call the slot: the host, unless the user chose one
-    slot_delay: float  # what DOWNLOAD_SLOTS asks for that slot
-
-
-def is_set_by_user(settings: BaseSettings, name: str) -> bool:
-    return (settings.getpriority(name) or 0) > SETTINGS_PRIORITIES["default"]
+    key: str  # the innermost
+    terms: Terms  # of that key
+    nest: Nest  # without the address, which `Keys.nest` adds once it is known
+    all_terms: tuple[Terms, ...]  # of each key in the nest
+    sources: tuple[Source, ...]
+    host: str
+    slot: str  # whose entry in DOWNLOAD_SLOTS applies: the host, unless the request has a slot
+    slot_delay: float  # what that entry asks for
 
 
 class Keys:
-    """The rules that the settings give. `route` is called for every request, so it is cached."""
+    """`route` is called for every request, so its steps are cached."""
 
     def __init__(self, settings: BaseSettings) -> None:
-        self._shared = _shared_layer(settings)
-        self._rules = {
-            key: _rule_layer(f"POLITE_KEYS[{key!r}]", rule)
-            for key, rule in values.mapping("POLITE_KEYS", settings["POLITE_KEYS"]).items()
-        }
-        self._slots = {
-            slot: _slot_layer(f"DOWNLOAD_SLOTS[{slot!r}]", entry)
-            for slot, entry in values.mapping("DOWNLOAD_SLOTS", settings["DOWNLOAD_SLOTS"]).items()
-        }
-        self._hosts = {key.lower(): key for key in self._rules}
-        # The longest pattern is taken to be the most specific.
-        self._patterns = [
-            (re.compile(translate(key.lower())), key)
-            for key in sorted(self._rules, key=len, reverse=True)
-            if "*" in key
-        ]
-        self._terms: dict[tuple[str | None, str | None], Terms] = {}
-        self.default = self._terms_of(None, None)
-        self.route = lru_cache(CACHED_ROUTES)(self._route)
+        self.rules = Rules(settings)
+        self.default = self.rules.terms()
+        implied = "ip" if limits_by_address(settings) else "host"
+        grouping = settings.get("POLITE_GROUP_BY", implied)
+        self.group_by: str = values.one_of("POLITE_GROUP_BY", grouping, GROUPINGS)
+        self._addresses = Recent[str, Source](MAX_ADDRESSES)  # by host
+        self._used: set[str | None] = set()
+        # The keys that requests have named, and that could be mistaken for a path's or a host's.
+        self._independent = Recent[str, Route](CACHED_ROUTES)
+        self._outer_route = lru_cache(CACHED_ROUTES)(self._find_outer_route)
+        self._inner_route = lru_cache(CACHED_ROUTES)(self._build)
+        self._route_in_name = lru_cache(CACHED_ROUTES)(self._read_name)
 
-    def key_of(self, host: str) -> str:
-        """The key that a host draws on, unless a request names another."""
-        if host in self._hosts:
-            return self._hosts[host]
-        return next((key for pattern, key in self._patterns if pattern.match(host)), host)
+    def route(self, request: Request, spider_key: object = None) -> Route:
+        netloc, request_meta = urlparse_cached(request).netloc, request.meta
+        named, slot = request_meta.get(meta.KEY) or spider_key, request_meta.get(meta.SLOT)
+        if slot is None:
+            route = self._outer_route(netloc, str(named) if named else None)
+        else:
+            proxy = str(request_meta.get("proxy") or "")
+            route = self._outer_route(netloc, str(named) if named else None, str(slot), proxy)
+        return self._with_inner_keys(route, request) if self.rules.has_inner_keys else route
+
+    def route_of_key(self, key: str) -> Route:
+        """The route of the requests that wait under this name."""
+        return self._independent.get(key) or self._route_in_name(key)
 
     def terms(self, key: str) -> Terms:
-        return self._terms_of(key, key)
+        return self.route_of_key(key).terms
 
-    def all_terms(self) -> Iterator[Terms]:
-        yield self.default
-        yield from map(self.terms, {*self._rules, *self._slots})
+    def key_of(self, text: str) -> str:
+        """The key that a person means by a key's name, a rule's name or a host."""
+        name = names.parse(text)
+        rule = self.rules.named(name)
+        if name.path:
+            return self._source(name, name.host).key if rule else text
+        is_a_host = rule or self.rules.of_host(name.host) or self.group_by == "domain"
+        if _VALUE_KEY.fullmatch(text) or _JOIN in text or not is_a_host:
+            return text
+        return self._host_sources(name.host)[0].key
 
-    def _route(self, host: str, named: str | None = None, slot: str | None = None) -> Route:
-        key = named or slot or self.key_of(host)
-        slot = slot or host
-        delay = self._slots.get(slot, {}).get("interval")
-        terms = self._terms_of(key, key if key in self._slots else slot)
-        return Route(key, terms, slot, delay.value if delay else 0.0)
+    def nest(self, route: Route) -> Nest:
+        if not self._addresses or route.sources[-1].kind != "host":
+            return route.nest
+        address = self._addresses.get(route.host)
+        if address is None or address.key in route.nest.keys:
+            return route.nest
+        keys, rules, _ = route.nest
+        # A host without a rule is only the way to its address, which then takes every refusal.
+        is_plain_host = len(keys) == 1 and route.sources[0].rule is None
+        rule = self.rules.terms(address.rule, address.key).rule
+        return Nest((*keys, address.key), (*rules, rule), owner=int(is_plain_host))
 
-    def _terms_of(self, key: str | None, slot: str | None) -> Terms:
-        key = key if key in self._rules else None
-        slot = slot if slot in self._slots else None
-        if (key, slot) not in self._terms:
-            given = {**self._shared, **self._rules.get(key or "", {})}
-            from_slot = dict(self._slots.get(slot or "", {}))
-            # A slot's values replace the crawl's, but of two that name the key the gentler wins.
-            own = self._rules.get(key or "", {})
-            for field, gentler in (("interval", max), ("concurrency", min)):
-                if field in own and field in from_slot:
-                    from_slot[field] = gentler(from_slot[field], own[field], key=itemgetter(0))
-            self._terms[key, slot] = _terms({**given, **from_slot})
-        return self._terms[key, slot]
+    def note_address(self, host: str, address: str) -> None:
+        """A host keeps its first address, since a key that kept changing would bind nothing."""
+        if host not in self._addresses:
+            self._addresses.put(host, source := self._host_source(address))
+            self._used.add(source.rule)
 
+    def unused_rules(self) -> list[str]:
+        """Nothing is unused in a crawl that has had no request."""
+        return [rule for rule in self.rules if rule not in self._used] if self._used else []
 
-def _terms(given: Layer) -> Terms:
-    fields = {name: value for name, (value, _) in given.items()}
-    pool = {exit.name: exit for exit in fields.pop("proxies", ())}
-    if fields.get("max_load") == values.AUTO:
-        fields.update(max_load=FLOOR, finds_load=True)
-    rule = Rule(**fields)
-    if pool and "lock_base" not in fields:
-        rule = replace(rule, lock_base=LOCK_BASE_WITH_POOL)
-    return Terms(rule, pool, tuple(pool) or ((DIRECT,) if rule.lock_base else ()), given)
+    def _find_outer_route(
+        self, netloc: str, named: str | None, slot: str | None = None, proxy: str = ""
+    ) -> Route:
+        host, slot = names.host_of(netloc), slot and names.storable(slot)
+        is_chosen = bool(slot) and self._is_chosen(slot or "", host, proxy)
+        if named:
+            sources = [self._named_source(names.storable(named), "polite_key")]
+        elif slot and is_chosen and not self.rules.named(Name(host)):
+            sources = [self._named_source(slot, "download_slot")]
+        else:
+            sources = self._host_sources(host)
+        if not slot or not (is_chosen or self.rules.has_slot(slot)):
+            slot = host
+        route = self._build(tuple(sources), ("",) * len(sources), host, slot)
+        self._used.update(source.rule for source in sources)
+        if sources[0].kind in ("polite_key", "download_slot"):
+            self._independent.put(route.key, route)
+        return route
 
+    def _is_chosen(self, slot: str, host: str, proxy: str) -> bool:
+        """Whether the slot is the user's name for a key, and not a plugin's name for the way there.
 
-def _shared_layer(settings: BaseSettings) -> Layer:
-    layer = {
-        field: Given(read(name, settings[name]), name)
-        for field, (name, read) in RULE_FIELDS.items()
-        if name and name in settings and (name.startswith("POLITE_") or settings[name])
-    }
-    per_ip = is_set_by_user(settings, "CONCURRENT_REQUESTS_PER_IP")
-    name = "CONCURRENT_REQUESTS_PER_IP"
-    if not (per_ip and settings.getint(name)):
-        name = "CONCURRENT_REQUESTS_PER_DOMAIN"
-    layer["concurrency"] = Given(values.whole_number(name, settings[name], least=1), name)
-    # Scrapy's own default is to jitter, which nobody asked for.
-    if is_set_by_user(settings, name := "DOWNLOAD_DELAY_JITTER"):
-        layer["jitter"] = Given(values.number(name, settings[name], "a number, 0 or more"), name)
-    elif is_set_by_user(settings, name := "RANDOMIZE_DOWNLOAD_DELAY"):
-        layer["jitter"] = Given(0.5 * settings.getbool(name), name)
-    return layer
+        scrapy-rotating-proxies names it after the proxy, and scrapy-zyte-api "zyte-api@HOST". That
+        one stays in meta through a redirect, and so may not even name this host.
+        """
+        if slot in self.rules:
+            return slot != host
+        if "@" in slot or "://" in slot:
+            return False
+        return not (names.mentions(slot, host) or names.mentions(slot, names.parse(proxy).host))
 
+    def _named_source(self, key: str, kind: str) -> Source:
+        return Source(key, key if key in self.rules else None, kind)
 
-def _rule_layer(where: str, rule: Any) -> Layer:
-    layer = {}
-    for field, value in values.mapping(where, rule).items():
-        values.check_known(f"a field of {where}", field, RULE_FIELDS)
-        source = f"{where}[{field!r}]"
-        layer[field] = Given(RULE_FIELDS[field][1](source, value), source)
-    if "rate" in layer:
-        if "interval" in layer:
-            raise SettingError(f"{where} gives both interval and rate, but only one is allowed")
-        layer["interval"] = layer.pop("rate")
-    return layer
+    def _source(self, name: Name, host: str) -> Source:
+        """The key that the rule with this name gives to a request for *host*."""
+        rule = self.rules.named(name)
+        assert rule is not None
+        is_merged = name.is_pattern and not self.rules.is_per_host(rule)
+        key = name.text if is_merged else host + name.path
+        # A name that differs only in case stays as written, since stores know the key by it.
+        key = rule if rule.lower() == key and not name.path else key
+        return Source(key, rule, "path" if name.path else "pattern" if is_merged else "host")
 
+    def _host_source(self, host: str) -> Source:
+        name = self.rules.of_host(host)
+        return self._source(name, host) if name else Source(host, None, "host")
 
-def _slot_layer(where: str, entry: Any) -> Layer:
-    readers: dict[str, tuple[str, Callable[[str, Any], Any]]] = {
-        "delay": ("interval", values.seconds),
-        "concurrency": ("concurrency", lambda name, value: values.whole_number(name, value, 1)),
-        "randomize_delay": ("jitter", lambda _, value: 0.5 * bool(value)),
-        "jitter": ("jitter", lambda name, value: values.number(name, value, "0 or more")),
-    }
-    entry = values.mapping(where, entry)
-    return {
-        field: Given(read(f"{where}[{name!r}]", entry[name]), f"{where}[{name!r}]")
-        for name, (field, read) in readers.items()
-        if name in entry
-    }
+    def _host_sources(self, host: str) -> list[Source]:
+        own = self._host_source(host)
+        if self.group_by != "domain" or own.kind == "pattern":
+            return [own]
+        if (domain := names.domain_of(host)) == host:
+            return [own]
+        group = self._host_source(domain)._replace(kind="domain")
+        return [group] if own.rule is None else [own, group]
+
+    def _with_inner_keys(self, outer: Route, request: Request) -> Route:
+        url, host, sources = urlparse_cached(request), outer.host, outer.sources
+        if sources[0].kind != "polite_key":
+            path = f"{url.path or '/'}{';' * bool(url.params)}{url.params}"
+            name = next(
+                self.rules.of_path(host, f"{path}?{url.query}" if url.query else path), None
+            )
+            is_slot = sources[0].kind == "download_slot"
+            if name and not (is_slot and name.is_pattern):
+                around = self._outer_route(url.netloc, None).sources if is_slot else sources
+                sources = (self._source(name, host), *around)
+                self._used.add(sources[0].rule)
+        digests = tuple([self._digest(source, request) for source in sources])
+        if sources is outer.sources and not any(digests):
+            return outer
+        return self._inner_route(sources, digests, host, outer.slot)
+
+    def _digest(self, source: Source, request: Request) -> str:
+        if (per := self.rules.splits.get(source.rule or "")) is None:
+            return ""
+        value = (request.headers if per.place == "header" else request.meta).get(per.name)
+        if value is None:
+            return NO_VALUE
+        return names.digest(value if isinstance(value, bytes) else ascii(str(value)).encode())
+
+    def _build(
+        self, sources: tuple[Source, ...], digests: tuple[str, ...], host: str, slot: str
+    ) -> Route:
+        rules, levels, firsts = self.rules, dict[str, Terms](), list[str]()
+        terms = self.default
+        for source, digest in zip(reversed(sources), reversed(digests), strict=True):
+            key = source.key
+            if source.kind == "path":
+                terms = rules.inner_terms(terms, source.rule)
+            elif source.kind == "domain" and len(sources) > 1 and sources[-2].kind == "host":
+                terms = rules.terms(source.rule, key)  # the slot is that of the host within it
+            else:
+                terms = rules.terms(source.rule, key if rules.has_slot(key) else slot)
+            levels[key] = terms
+            if digest:
+                key, terms = f"{key}#{digest}", rules.inner_terms(terms, source.rule, True)
+                levels[key] = terms
+            firsts.append(key)
+        spans_hosts = sources[0].kind == "path" and "*" in sources[0].key.partition("/")[0]
+        if spans_hosts or any(digests[1:]):
+            terms = levels[_JOIN.join(reversed(firsts))] = rules.inner_terms(terms, None)
+        keys, all_terms = tuple(reversed(levels)), tuple(reversed(levels.values()))
+        nest = Nest(keys, tuple([each.rule for each in all_terms]))
+        return Route(keys[0], terms, nest, all_terms, sources, host, slot, rules.slot_delay(slot))
+
+    def _read_name(self, key: str) -> Route:
+        """Undo `_build`. A name that it could not have made is a key that requests have named."""
+        parts = [_VALUE_KEY.fullmatch(part) or (part, part, "") for part in key.split(_JOIN)]
+        sources, digests = [self._source_of_key(part[1]) for part in parts], [p[2] for p in parts]
+        host = parts[-1][1].partition("/")[0].lower()
+        if len(parts) > 1:
+            host = parts[1][1].lower()
+        elif sources[0].kind != "polite_key":
+            around = self._host_sources(host)
+            sources += around if sources[0].kind == "path" else around[1:]
+            digests += [""] * (len(sources) - 1)
+        route = self._build(tuple(sources), tuple(digests), host, host)
+        if route.key == key:
+            return route
+        return self._build((self._named_source(key, "polite_key"),), ("",), "", key)
+
+    def _source_of_key(self, key: str) -> Source:
+        host, slash, path = key.partition("/")
+        if not slash:
+            source = self._host_source(key.lower())
+            return source if source.key == key else self._named_source(key, "polite_key")
+        own = Name(host, slash + path)
+        candidates = [own] if self.rules.named(own) else self.rules.of_path(*own)
+        sources = (self._source(name, host) for name in candidates)
+        return next((s for s in sources if s.key == key), self._named_source(key, "polite_key"))

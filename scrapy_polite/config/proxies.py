@@ -9,12 +9,12 @@ from base64 import b64encode
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from hashlib import blake2s
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from scrapy_polite.config import values
+from scrapy_polite.config.names import digest
 from scrapy_polite.errors import SettingError
 from scrapy_polite.policy.lockout import DIRECT
 
@@ -157,7 +157,6 @@ def _named(exits: Iterable[Exit]) -> tuple[Exit, ...]:
         # Some gateways choose the exit by the password, and only then is it hashed.
         is_ambiguous = logins[exit.name, exit.user] > 1
         login = f"{exit.url} {exit.user}:{exit.password}" if is_ambiguous else exit.user
-        digest = blake2s(login.encode(errors="replace"), digest_size=5).hexdigest()
-        return f"{exit.name}#{digest}" if login else exit.name
+        return f"{exit.name}#{digest(login.encode(errors='replace'))}" if login else exit.name
 
     return tuple(Exit(name(exit), exit.url, exit.user, exit.password) for exit in exits)

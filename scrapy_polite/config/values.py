@@ -6,12 +6,13 @@ import json
 import re
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
-from math import isfinite, nan
-from typing import Any
+from math import inf, isfinite, nan
+from typing import Any, NamedTuple
 
 from scrapy.utils.misc import load_object
 
 from scrapy_polite.errors import SettingError
+from scrapy_polite.hints import Rate
 
 AUTO = "auto"
 _PERIODS = {
@@ -21,6 +22,7 @@ _PERIODS = {
     **dict.fromkeys(("d", "day", "days"), 86400),
 }
 _RATE = re.compile(r"(\d+(?:\.\d+)?) ?(?:/|per) ?(\d+(?:\.\d+)?)? ?([a-z]+)")
+_PER = re.compile(r"(host)|(header): *([\w!#$%&'*+.^`|~-]+)|(meta): *(\S.*)", re.ASCII)
 
 
 def is_unset(value: Any) -> bool:
@@ -75,11 +77,46 @@ def load(name: str, value: Any) -> float | str | None:
     return result or None
 
 
-def interval_of_rate(name: str, value: Any) -> float:
+def _count_and_period(value: Any) -> tuple[float, float] | None:
     match = _RATE.fullmatch(" ".join(value.lower().split())) if isinstance(value, str) else None
-    if not match or match[3] not in _PERIODS or not float(match[1]) or not float(match[2] or 1):
+    if not match or match[3] not in _PERIODS:
+        return None
+    count, period = float(match[1]), float(match[2] or 1) * _PERIODS[match[3]]
+    return (count, period) if 0 < count < inf and 0 < period < inf else None
+
+
+def interval_of_rate(name: str, value: Any) -> float:
+    if (rate := _count_and_period(value)) is None:
         raise SettingError.bad_value(name, value, 'a rate such as "100/min", "2/s" or "5/10s"')
-    return float(match[2] or 1) * _PERIODS[match[3]] / float(match[1])
+    return rate[1] / rate[0]
+
+
+def quotas(name: str, value: Any) -> tuple[Rate, ...]:
+    limits: dict[float, int] = {}
+    for entry in value if isinstance(value, list | tuple) else [] if is_unset(value) else [value]:
+        if (rate := _count_and_period(entry)) is None or not rate[0].is_integer():
+            allowed = (
+                'a whole number for a period, such as "2000/day" or "30/8s", or a list of those'
+            )
+            raise SettingError.bad_value(name, entry, allowed)
+        limits[rate[1]] = min(int(rate[0]), limits.get(rate[1], int(rate[0])))
+    return tuple(Rate(limit, period) for period, limit in sorted(limits.items()))
+
+
+class Per(NamedTuple):
+    """What a rule makes a key for: each host, or each value of one header or meta key."""
+
+    place: str
+    name: str = ""
+
+
+def per(name: str, value: Any) -> Per | None:
+    if is_unset(value):
+        return None
+    if not (match := _PER.fullmatch(value.strip()) if isinstance(value, str) else None):
+        # The value is not quoted, since a mistaken one may be the credential itself.
+        raise SettingError(f'{name} must be "host", "header:NAME" or "meta:NAME"')
+    return Per(*filter(None, match.groups()))
 
 
 def one_of(name: str, value: Any, choices: Collection[str]) -> Any:

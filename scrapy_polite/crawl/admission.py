@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import partial
 
 from scrapy import Request
-from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_polite._scrapy.components import has_own_proxy
 from scrapy_polite._scrapy.engine import Engine
@@ -23,7 +22,6 @@ from scrapy_polite.errors import Throttled
 from scrapy_polite.gate.gate import Gate
 from scrapy_polite.gate.line import RECALLED, UNTHROTTLED, Permit, Ticket
 from scrapy_polite.policy.state import Pace
-from scrapy_polite.policy.turns import UNREAD_DELAY
 
 
 class Admission:
@@ -66,7 +64,7 @@ class Admission:
         trip.exit_faults = meta.exit_faults(request)
         meta.take_notes(request)
         ticket = await self._stand_in_line(trip)
-        while self._gate.is_canary_due(ticket.key, ticket.tries):
+        while ticket.route and self._gate.prospects.is_canary_due(ticket.route, ticket.tries):
             canary = self._transfers.canaries.copy(ticket.key)
             # It needs fresh cookies like any request, or an old session would look like a block.
             await self._refresh(trip, canary)
@@ -74,6 +72,8 @@ class Admission:
             ticket, has_slept = await self._stand_in_line(trip, at_front=True), True
         if has_slept or ticket.has_waited:
             await self._refresh(trip, request)
+            if self._context.config.keys.rules.splits:
+                await self._follow_new_value(trip)
             self._trips.move(trip, Phase.CLEARED)
 
     async def readmit(self, trip: Trip) -> None:
@@ -86,6 +86,15 @@ class Admission:
         await self._refresher.run(request)
         if trip.phase is Phase.ASIDE:
             await self.readmit(trip)
+
+    async def _follow_new_value(self, trip: Trip) -> None:
+        """A refresh may have put another credential on the request, which has a key of its own."""
+        assert trip.ticket
+        assert trip.permit
+        route = self._context.route(trip.request)
+        if route and trip.ticket.route and route.key != trip.ticket.key:
+            self._gate.release(trip.permit)
+            await self._stand_in_line(trip, at_front=True, route=route)
 
     async def _sleep(self, trip: Trip) -> bool:
         """Wait out the request's own delay, and return whether there was any."""
@@ -103,13 +112,16 @@ class Admission:
             raise Throttled(key, "closing", max(due - self._clock.seconds(), 0))
         return True
 
-    async def _stand_in_line(self, trip: Trip, *, at_front: bool = False) -> Ticket:
+    async def _stand_in_line(
+        self, trip: Trip, *, at_front: bool = False, route: Route | None = None
+    ) -> Ticket:
         request, now, earlier = trip.request, self._clock.seconds(), trip.ticket
         if self._robots.must_check_again(trip):
             raise Throttled(self._context.key_of(request), RECALLED, 0)
-        route = self._context.route(request) if self._context.throttle else None
         if earlier:
-            route = earlier.route  # its meta may name our own slot by now
+            route = route or earlier.route  # its meta may name our own slot by now
+        elif self._context.throttle:
+            route = self._context.route(request)
         trip.permit = None
         ticket = trip.ticket = Ticket(
             route,
@@ -146,13 +158,10 @@ class Admission:
         if route.slot_delay and route.slot != route.key:
             floors[route.slot] = Pace(route.slot_delay, "interval")
         elif spider_delay and not route.slot_delay:
-            floors[route.key] = Pace(spider_delay, "interval")
-        host, is_robots = urlparse_cached(request).hostname or "", self._robots.fetch_of(trip)
-        # A Crawl-delay counts from the robots.txt that states it, whichever key that draws on.
-        is_unread = is_robots or host in self._robots.unread_hosts
-        if (crawl_delay := self._robots.crawl_delay(host, request)) or is_unread:
-            pace = Pace(crawl_delay, "crawl-delay") if crawl_delay else UNREAD_DELAY
-            floors[host] = max(floors.get(host, pace), pace)
+            floors[route.nest.keys[-1]] = Pace(spider_delay, "interval")
+        is_robots = self._robots.fetch_of(trip)
+        if pace := self._robots.floor(trip):
+            floors[route.host] = max(floors.get(route.host, pace), pace)
         if terms.exits and not has_own_proxy(request):
             ticket.exits = terms.exits
             if terms.pool:

@@ -17,6 +17,7 @@ from scrapy_polite.config import Config, meta
 from scrapy_polite.config.keys import Route
 from scrapy_polite.crawl.trips import Trips
 from scrapy_polite.exits import ExitSender
+from scrapy_polite.gate.gate import Gate
 from scrapy_polite.reporting.journal import Journal
 from scrapy_polite.stores import has_redis_scheduler
 from scrapy_polite.stores.base import Store
@@ -37,8 +38,7 @@ class Queue(Protocol):
     def keeps(self, request: Request) -> bool: ...
     def unsaved_count(self) -> int: ...
     def queue_lengths(self) -> Iterable[tuple[str, int]]: ...
-    def key_changed(self, key: str) -> None: ...
-    def follow(self, trips: Trips) -> None: ...
+    def follow(self, trips: Trips, gate: Gate) -> None: ...
     def done(self, request: Request) -> None: ...
 
 
@@ -51,7 +51,7 @@ class Context:
         self.config = Config.from_settings(settings)
         self.guard = Guard(self._stop_for_bug)
         self.clock = clock or LoopClock(self.guard)
-        self.journal = Journal(crawler, self.clock)
+        self.journal = Journal(crawler, self.clock, self.config.keys)
         self.exit_sender = ExitSender(settings, self.config.keys)
         self.is_queue_shared = has_redis_scheduler(settings)
         # The setting that keeps the queue for another run.
@@ -75,16 +75,9 @@ class Context:
 
     def route(self, request: Request) -> Route | None:
         """The key that the request draws on, or None if the request is never throttled."""
-        url, request_meta = urlparse_cached(request), request.meta
-        if url.scheme in _UNTHROTTLED_SCHEMES or request_meta.get(meta.BYPASS):
+        if urlparse_cached(request).scheme in _UNTHROTTLED_SCHEMES or request.meta.get(meta.BYPASS):
             return None
-        named = request_meta.get(meta.KEY) or getattr(self.crawler.spider, meta.KEY, None)
-        slot = request_meta.get(meta.SLOT)
-        return self.config.keys.route(
-            url.hostname or "",
-            _text(named) if named else None,
-            None if slot is None else _text(slot),
-        )
+        return self.config.keys.route(request, getattr(self.crawler.spider, meta.KEY, None))
 
     def key_of(self, request: Request) -> str:
         route = self.route(request)
@@ -104,8 +97,3 @@ class Context:
         explanation = "scrapy-polite can no longer vouch for its limits or its queue"
         if not self.is_closing:
             self.clock.callLater(0, self.stop, INTERNAL_ERROR, explanation)
-
-
-def _text(name: object) -> str:
-    """SQLite and Redis cannot store a lone surrogate."""
-    return str(name).encode(errors="backslashreplace").decode()

@@ -70,8 +70,7 @@ class Crawl:
         self._dawdlers = Dawdlers(clock, trips, gate, self.transfers)
 
         if self._frontier is not None:
-            gate.on_change.append(self._frontier.key_changed)
-            self._frontier.follow(trips)
+            self._frontier.follow(trips, gate)
         if context.throttle:
             self._dawdlers.start()
             self._stalls.start()
@@ -182,6 +181,7 @@ class Crawl:
         for request in left:
             context.journal.given_up(context.key_of(request), request, _LEFT, is_direct=False)
         is_all_accounted_for = len(left) >= unsaved and not context.is_queue_shared
+        context.journal.advice.name_unused_rules()
         context.journal.drained(is_all_accounted_for)
 
     def _spider_idle(self) -> None:

@@ -117,7 +117,8 @@ class Reader:
         return hints
 
     def rule_of(self, trip: Trip) -> Rule:
-        return self._config.keys.terms(self._context.key_of(trip.request)).rule
+        route = (trip.ticket and trip.ticket.route) or self._context.route(trip.request)
+        return (route.terms if route else self._config.keys.default).rule
 
     def is_retryable(self, error: Exception) -> bool:
         is_ours = isinstance(error, Throttled | TransferAbandoned)

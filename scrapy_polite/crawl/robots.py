@@ -19,6 +19,8 @@ from scrapy_polite.errors import Throttled
 from scrapy_polite.gate.gate import Gate
 from scrapy_polite.gate.line import RECALLED
 from scrapy_polite.hints import RobotsDelays
+from scrapy_polite.policy.state import Pace
+from scrapy_polite.policy.turns import UNREAD_DELAY
 
 
 @dataclass
@@ -117,11 +119,17 @@ class Robots:
             if delays:
                 self._delays.setdefault(fetch.host, {})[fetch.netloc] = delays
 
-    def crawl_delay(self, host: str, request: Request) -> float:
-        if host not in self._delays:
-            return 0.0
-        agent = self._agent or (request.headers.get("User-Agent") or b"").decode("latin-1")
-        return max(delays.delay_for(agent) or 0.0 for delays in self._delays[host].values())
+    def floor(self, trip: Trip) -> Pace | None:
+        """The least gap that robots.txt asks of the request's host, whichever key it draws on."""
+        if not (self._delays or self._fetches or self.unread_hosts):
+            return None
+        request, host = trip.request, urlparse_cached(trip.request).hostname or ""
+        if host in self._delays:
+            agent = self._agent or (request.headers.get("User-Agent") or b"").decode("latin-1")
+            if delay := max(each.delay_for(agent) or 0.0 for each in self._delays[host].values()):
+                return Pace(delay, "crawl-delay")
+        # A Crawl-delay counts from the request for the robots.txt that states it.
+        return UNREAD_DELAY if self.fetch_of(trip) or host in self.unread_hosts else None
 
     async def _wait_for_parser(self, request: Request) -> Any:
         url = urlparse_cached(request)

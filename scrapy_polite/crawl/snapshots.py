@@ -48,5 +48,6 @@ class Snapshots:
 
     def of_key(self, key: str) -> KeySnapshot:
         gate, rule = self._gate, self._context.config.keys.terms(key).rule
+        binding, prospect = gate.prospects.binding(key)
         state, now = gate.store.peek(key), gate.store.now()
-        return KeySnapshot(rule, state, now, gate.prospect(key), gate.is_stopped(key))
+        return KeySnapshot(rule, state, now, prospect, gate.prospects.is_stopped(key), binding)

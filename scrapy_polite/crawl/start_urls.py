@@ -58,7 +58,9 @@ class StartUrlFeed:
             return
         # A key that is only being paced still works, and must not hoard the start URLs.
         queued = () if frontier is None else (key for key, _ in frontier.queue_lengths())
-        if all(map(gate.is_stopped, gate.lines)) and all(map(gate.is_stopped, queued)):
+        if all(map(gate.prospects.is_stopped, gate.lines)) and all(
+            map(gate.prospects.is_stopped, queued)
+        ):
             self._link.nudge()
 
     def _fetch(self) -> None:

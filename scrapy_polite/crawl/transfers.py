@@ -13,6 +13,7 @@ from twisted.internet.defer import Deferred
 from scrapy_polite._scrapy.engine import Send
 from scrapy_polite._scrapy.slots import Slots
 from scrapy_polite.config import meta
+from scrapy_polite.config.keys import Route
 from scrapy_polite.crawl.cache import is_cached
 from scrapy_polite.crawl.canaries import Canaries, is_from_cdn
 from scrapy_polite.crawl.closing import Closing
@@ -26,6 +27,7 @@ from scrapy_polite.exits import is_exit_fault
 from scrapy_polite.gate.gate import Gate
 from scrapy_polite.gate.line import Permit
 from scrapy_polite.policy.answers import FAILURES, Kind, Reading, Timing, read
+from scrapy_polite.policy.lockout import DIRECT
 from scrapy_polite.policy.settling import Settlement
 
 
@@ -53,7 +55,7 @@ class Transfers:
         self._closing = closing
         self._inheritance = inheritance
         self._slots = Slots(context.crawler)
-        gate.has_canary = self.canaries.__contains__
+        gate.prospects.has_canary = self.canaries.__contains__
         gate.on_change.append(self._show_pace)
         context.crawler.signals.connect(self._headers_received, signals.headers_received)
 
@@ -116,7 +118,7 @@ class Transfers:
         is_real = isinstance(result, Response) and not is_cached(result)
         if isinstance(trip.result, Exception) or not is_real:
             result = trip.result
-        if result is None or permit.go is None:
+        if result is None or permit.go is None or (route := permit.ticket.route) is None:
             if trip.phase is not Phase.SENDING:  # or else its transfer will settle it
                 self._gate.release(permit)
             return None
@@ -131,15 +133,35 @@ class Transfers:
             is_hopeless = faults > len(permit.ticket.exits) + 1
             return None if is_hopeless else meta.copy_to_requeue(trip.request, exit_faults=faults)
         if reading.status == 403 and reading.kind is Kind.REFUSED:
-            state = self._gate.store.peek(key)
+            state = self._gate.store.peek(route.nest.keys[-1])
             if not (state and state.health.answered):
                 self._context.journal.first_answer_refused(key, trip.request)
+        if isinstance(result, Response):
+            self._note_site(trip, permit, route, result, reading)
         self._robots.page_ended(trip, has_failed=reading.kind in FAILURES)
         if isinstance(result, Response) and reading.kind is Kind.FINE:
             self._release_success(trip, permit, result, reading)
         else:
             self._gate.release(permit, reading, trip.took, meta.page_id(trip.request))
         return None
+
+    def _note_site(
+        self, trip: Trip, permit: Permit, route: Route, response: Response, reading: Reading
+    ) -> None:
+        """Learn the host's address, and tell what might call for another kind of key."""
+        keys, advice = self._context.config.keys, self._context.journal.advice
+        if reading.hints.quotas:
+            advice.quota_seen(route, trip.request, response, reading.hints)
+        if keys.group_by != "ip" and reading.kind not in (Kind.OVERLOADED, Kind.REFUSED):
+            return
+        # Through a proxy, the address that we know is the proxy's.
+        exit = permit.go and permit.go.exit
+        is_direct = exit in (None, DIRECT) and not trip.request.meta.get("proxy")
+        address = str(response.ip_address) if is_direct and response.ip_address else None
+        if keys.group_by != "ip":
+            advice.refused(route, address)
+        elif address:
+            keys.note_address(route.host, address)
 
     def _release_success(
         self, trip: Trip, permit: Permit, response: Response, reading: Reading

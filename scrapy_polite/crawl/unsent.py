@@ -102,6 +102,6 @@ class Unsent:
         return meta.copy_to_requeue(request)
 
     def _key_changed(self, key: str) -> None:
-        if key in self._shelves and not self._gate.prospect(key).is_given_up:
+        if key in self._shelves and not self._gate.prospects.of(key).is_given_up:
             for trip in list(self._shelves[key]):
                 self._trips.wake(trip)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from scrapy_polite._util.clock import Clock
 from scrapy_polite._util.recent import Recent
-from scrapy_polite.config.keys import LOCK_BASE_WITH_POOL, Terms
+from scrapy_polite.config.rules import LOCK_BASE_WITH_POOL, Terms
 from scrapy_polite.policy.backoff import exponential
 from scrapy_polite.policy.diagnosis import is_exit_at_fault
 from scrapy_polite.policy.health import GIVEN_UP_PROBE_EVERY, give_up_limit

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from urllib.parse import quote
 
@@ -20,6 +20,7 @@ from scrapy.utils.misc import load_object
 from scrapy_polite.config.keys import Keys
 from scrapy_polite.config.proxies import Exit
 from scrapy_polite.errors import SettingError
+from scrapy_polite.exits.browser import BrowserExits, is_for_browser
 
 _HEADER = b"Proxy-Authorization"
 # By name, since they differ between Scrapy's versions and download handlers.
@@ -27,6 +28,7 @@ _CANNOT_CONNECT = frozenset(
     {"CannotResolveHostError", "ConnectError", "DNSLookupError", "DownloadConnectionRefusedError"}
 )
 _WITHOUT_SOCKS = re.compile("HTTP1[01]?DownloadHandler|H2DownloadHandler|Aiohttp|ScrapyPlaywright")
+_BROWSER_PROXY_FAULT = re.compile(r"net::ERR_PROXY_|net::ERR_INVALID_AUTH_CRED|NS_ERROR_PROXY_CONN")
 _SOCKS_LOGIN = re.compile("auth|password", re.IGNORECASE)
 _TUNNEL_STATUS = re.compile(r"(?:^|'status': )([1-5][0-9][0-9])\b")
 
@@ -37,7 +39,9 @@ class ExitSender:
     def __init__(self, settings: BaseSettings, keys: Keys) -> None:
         self._encoding: str = settings["HTTPPROXY_AUTH_ENCODING"] or "latin-1"
         handlers = settings.getwithbase("DOWNLOAD_HANDLERS")
-        for exit in {exit for terms in keys.all_terms() for exit in terms.pool.values()}:
+        exits = {exit for terms in keys.rules.all_terms() for exit in terms.pool.values()}
+        self._browser = BrowserExits(settings, len(exits))
+        for exit in exits:
             self._check_usable(exit, [handlers.get(scheme) for scheme in ("http", "https")])
 
     def _check_usable(self, exit: Exit, handlers: list[Any]) -> None:
@@ -59,20 +63,25 @@ class ExitSender:
 
     def check_request(self, request: Request) -> None:
         """Refuse what would go around the pool, and might show a proxy's login to the site."""
-        if request.meta.get("playwright"):
-            what = "A Playwright request"
-        elif (scheme := urlparse_cached(request).scheme) not in ("http", "https", "s3"):
-            what = f"A {scheme}: URL"
+        if (scheme := urlparse_cached(request).scheme) not in ("http", "https", "s3"):
+            what, why = f"A {scheme}: URL", ""
+        elif is_for_browser(request) and (obstacle := self._browser.obstacle(request)):
+            what, why = "This Playwright request", f", since {obstacle}"
         else:
             return
         raise NotSupported(
-            f"{what} cannot use an exit from the pool, and is not sent around it. "
+            f"{what} cannot use an exit from the pool{why}. It is not sent around the pool. "
             'Give it a key whose rule has "proxies": None.'
         )
 
-    @contextmanager
-    def through(self, exit: Exit, request: Request) -> Iterator[None]:
+    def through(self, exit: Exit, request: Request) -> AbstractContextManager[None]:
         self.check_request(request)  # a later middleware may have changed it
+        if is_for_browser(request):
+            return self._browser.through(exit, request)
+        return self._as_proxy(exit, request)
+
+    @contextmanager
+    def _as_proxy(self, exit: Exit, request: Request) -> Iterator[None]:
         meta, headers = request.meta, request.headers
         had_proxy, proxy, header = "proxy" in meta, meta.get("proxy"), headers.pop(_HEADER, None)
         meta["proxy"] = exit.url
@@ -104,6 +113,8 @@ def is_exit_fault(error: BaseException) -> bool:
             if status := _TUNNEL_STATUS.search(str(cause)):
                 return status[1] in ("401", "407")
             return bool(_SOCKS_LOGIN.search(str(cause)))
+    if type(error).__module__.startswith("playwright"):
+        return bool(_BROWSER_PROXY_FAULT.search(str(error)))
     return any(kind.__name__ in _CANNOT_CONNECT for kind in type(error).__mro__)
 
 

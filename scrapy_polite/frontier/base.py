@@ -10,21 +10,22 @@ from __future__ import annotations
 import logging
 from abc import abstractmethod
 from collections.abc import Iterable
+from math import inf
 from typing import TypeVar
 
 from scrapy import Request, Spider, signals
 from scrapy.core.scheduler import BaseScheduler
 from scrapy.crawler import Crawler
 from scrapy.exceptions import CloseSpider
-from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_polite.config import meta
 from scrapy_polite.crawl.context import GAVE_UP
 from scrapy_polite.crawl.crawl import Crawl
 from scrapy_polite.crawl.runtime import Runtime
 from scrapy_polite.crawl.trips import Phase, Trip, Trips
-from scrapy_polite.gate.gate import Prospect
-from scrapy_polite.gate.line import UNTHROTTLED
+from scrapy_polite.gate.gate import Gate
+from scrapy_polite.gate.line import RECALLED, UNTHROTTLED
+from scrapy_polite.gate.prospects import Prospect
 from scrapy_polite.reporting.text import printable
 
 logger = logging.getLogger("scrapy_polite")
@@ -32,6 +33,7 @@ logger = logging.getLogger("scrapy_polite")
 F = TypeVar("F", bound="Frontier")
 
 MAX_WAITS = 50_000
+MAX_STRAY_WAIT = 0.5
 # A request in one of these phases has yet to use its key's turn, or to give it up.
 _BEFORE_DEPARTURE = (Phase.APPROACHING, Phase.DAWDLING, Phase.ROBOTS, Phase.ASLEEP, Phase.IN_LINE)
 _AFTER_THE_GATE = tuple(phase for phase in Phase if phase not in _BEFORE_DEPARTURE)
@@ -51,6 +53,9 @@ class Frontier(BaseScheduler):
         self._out: dict[Request, str] = {}
         self._out_by_key: dict[str, dict[Request, None]] = {}
         self._waits: dict[str, tuple[str, float]] = {}  # each key's cause, and since when
+        # Those of them that a middleware has moved to another key, by that key.
+        self._strays: dict[str, dict[Request, None]] = {}
+        self._obeys_robots = crawler.settings.getbool("ROBOTSTXT_OBEY")
         self._logs_unserializable = crawler.settings.getbool("SCHEDULER_DEBUG")
         assert crawler.stats
         self._inc_stat = crawler.stats.inc_value  # Scrapy makes each look-up of it slow
@@ -101,7 +106,10 @@ class Frontier(BaseScheduler):
         """Whether the request would stay in its queue, because its key is given up."""
         return self._prospect(self._key_of(request)).is_given_up
 
-    def follow(self, trips: Trips) -> None:
+    def follow(self, trips: Trips, gate: Gate) -> None:
+        gate.on_change.append(self.key_changed)
+        if self._runtime.config.keys.rules.splits:
+            gate.on_change.append(self._recall_strays)
         trips.listen(lambda trip: self._passed(trip.request), *_AFTER_THE_GATE)
         trips.listen(self._trip_waits, Phase.DAWDLING, Phase.IN_LINE)
 
@@ -112,6 +120,26 @@ class Frontier(BaseScheduler):
             self.key_changed(key)
         elif self._has_max_wait(key):
             self._passed(trip.request)
+        elif trip.ticket and trip.ticket.key != key and self._runtime.config.keys.rules.splits:
+            self._strays.setdefault(trip.ticket.key, {})[trip.request] = None
+            self._recall_strays(trip.ticket.key)
+
+    def _recall_strays(self, key: str) -> None:
+        """Move requests that got their credential from a middleware into that credential's queue.
+
+        While one of them waits at the gate, the queue that it came from hands out no other.
+        """
+        if key not in self._strays:
+            return
+        must_wait = MAX_STRAY_WAIT < self._prospect(key).free_in < inf
+        for request in self._strays.pop(key):
+            ticket = self._crawl.trips.of(request).ticket
+            if not (ticket and ticket.is_in_line):
+                continue
+            if must_wait and self._key_of(request) == key:
+                self._crawl.gate.turn_away(ticket, RECALLED)
+            else:
+                self._strays.setdefault(key, {})[request] = None
 
     @property
     def _crawl(self) -> Crawl:
@@ -122,10 +150,9 @@ class Frontier(BaseScheduler):
         route = self._runtime.route(request) if self._runtime.throttle else None
         if route is None or self._crawl.cache.will_answer(request):
             return UNTHROTTLED
-        host = urlparse_cached(request).hostname or ""
-        if route.key != host and self.crawler.settings.getbool("ROBOTSTXT_OBEY"):
+        if route.key != route.host and self._obeys_robots:
             # Its robots.txt draws on the host's key, and it cannot go before that has.
-            host_key = self._runtime.config.keys.key_of(host)
+            host_key = self._runtime.config.keys.key_of(route.host)
             if self._prospect(host_key).is_given_up:
                 return host_key
         return route.key
@@ -135,7 +162,7 @@ class Frontier(BaseScheduler):
         if key == UNTHROTTLED:
             return Prospect()
         gate = self._crawl.gate
-        prospect = gate.prospect(key)
+        prospect = gate.prospects.for_frontier(key)
         if prospect.is_given_up:
             return prospect if self._runtime.is_queue_saved else Prospect()
         # Time in the frontier does not count toward max_wait, so those requests wait at the gate.
@@ -155,7 +182,7 @@ class Frontier(BaseScheduler):
 
     def _probe_position(self, key: str) -> float | None:
         """None unless the key's next request would be sent as a probe."""
-        position = self._crawl.gate.probe_position(key)
+        position = self._crawl.gate.prospects.probe_position(key)
         return None if position is None or self._has_max_wait(key) else position
 
     def _take_delay(self, request: Request, key: str) -> float:

@@ -20,10 +20,10 @@ from twisted.internet.defer import Deferred
 
 from scrapy_polite._scrapy.queues import stock_disk_requests
 from scrapy_polite._util.clock import Alarm
+from scrapy_polite._util.key_heap import KeyHeap
 from scrapy_polite.crawl.runtime import QUEUE_FILE
 from scrapy_polite.frontier.base import Frontier
 from scrapy_polite.frontier.disk_queues import DiskQueues, Unserializable
-from scrapy_polite.frontier.key_heap import KeyHeap
 from scrapy_polite.frontier.memory_queues import MemoryQueues
 from scrapy_polite.gate.line import UNTHROTTLED
 from scrapy_polite.gate.watch import LOOK_EVERY
@@ -137,7 +137,9 @@ class Scheduler(Frontier):
 
     def _hand_out(self) -> Request | None:
         while self._has_ready():
-            if (request := self._pop(self._free.pop())) is not None:
+            if self._crawl.gate.prospects.is_crowded(key := self._free.pop()):
+                self._place(key)
+            elif (request := self._pop(key)) is not None:
                 return request
         return None
 

@@ -2,7 +2,8 @@
 
 A request needs a place in CONCURRENT_REQUESTS and, if it is throttled, a lane of its key. Only the
 head of a line asks the store, and only while a place is free. The store gives a lane, a time to
-ask again, or word that the key is given up. Anything that changes a key wakes its line.
+ask again, or word that the key is given up. Anything that changes a key wakes its line, and the
+first of the lines that wait for it from within.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import count
 from math import inf
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from scrapy_polite._util.clock import Alarm, Clock
 from scrapy_polite._util.recent import Recent
@@ -23,10 +24,12 @@ from scrapy_polite.errors import Throttled
 from scrapy_polite.exits import ExitHealth
 from scrapy_polite.gate.lanes import Events, Lanes
 from scrapy_polite.gate.line import Line, Permit, Ticket
+from scrapy_polite.gate.prospects import Prospects
+from scrapy_polite.gate.siblings import Siblings
 from scrapy_polite.gate.watch import LOOK_EVERY, Watch
-from scrapy_polite.policy import turns
+from scrapy_polite.policy import nesting, turns
 from scrapy_polite.policy.answers import Answer, Kind, Reading
-from scrapy_polite.policy.probes import is_canary_due, probe_position
+from scrapy_polite.policy.nesting import Nest
 from scrapy_polite.policy.settling import Notice
 from scrapy_polite.policy.state import Pace
 from scrapy_polite.policy.turns import Ask, GiveUp, Go, Wait
@@ -40,9 +43,9 @@ BRAKE_CHECK_EVERY = 0.05
 SHORT_LINE, REST_PER_FORECAST = 32, 0.0002
 # Requests for a given-up key that arrive this soon after each other are one queue being failed.
 DRAINING_GAP, MAX_DRAINING_KEYS = 1.0, 1000
+MAX_STOPPED_KEYS = 10_000
 
 _UNSENT = Reading(Kind.UNSENT)
-_STOPS = ("quota", "lockout", "no exit")
 
 
 class Downloader(Protocol):
@@ -50,18 +53,6 @@ class Downloader(Protocol):
 
     def concurrency(self) -> float: ...
     def is_braking(self) -> bool: ...
-
-
-class Prospect(NamedTuple):
-    """When a key is next free, as far as this worker knows."""
-
-    free_in: float = 0.0  # infinite while that depends on an answer
-    cause: str = ""
-    is_given_up: bool = False
-    room: int = 1  # how many requests could then leave together
-
-
-_FREE = Prospect()
 
 
 class Gate:
@@ -74,8 +65,12 @@ class Gate:
         self.lines: dict[str, Line] = {}
         self.exits = ExitHealth(clock, events.exit_set_aside)
         self.lanes = Lanes(store, clock, events, config.lease, self._tell)
-        self.watch = Watch(store, clock, self.changed, lambda key: self.prospect(key).free_in)
-        self.has_canary: Callable[[str], bool] = lambda _key: False
+        self._siblings = Siblings(self._wake_soon)
+        self.prospects = Prospects(config.keys, store, self.exits, self._siblings, self._uptime)
+        self.prospects.on_stopped_by = self._watch_for
+        self.watch = Watch(store, clock, self.changed, lambda key: self.prospects.of(key).free_in)
+        # For each key that is stopped, the keys within it whose queues wait for that reason.
+        self._stopped_within = Recent[str, set[str]](MAX_STOPPED_KEYS)
         self.on_change: list[Callable[[str], None]] = []
         self._config = config
         self._clock = clock
@@ -123,8 +118,9 @@ class Gate:
         permit.reading, ticket, go = reading, permit.ticket, permit.go
         self._places_taken -= 1
         # Not at once: the cookies in this answer must be in the jar before the next request goes.
-        self._wake_soon(ticket.key)
-        if ticket.route and go:
+        for key in permit.nest.keys if permit.nest else (ticket.key,):
+            self._wake_soon(key)
+        if ticket.route and go and permit.nest:
             exits, terms = ticket.exits, ticket.route.terms
             if reading.kind is Kind.REFUSED and terms.pool:
                 exits = self.exits.not_set_aside(terms, exits)  # no retry waits for those
@@ -138,17 +134,20 @@ class Gate:
                 tries,
                 go.exit,
                 permit.is_canary,
-                self.has_canary(ticket.key),
+                self.prospects.has_canary(ticket.key),
                 self._uptime(),
                 permit.timing,
             )
-            self.lanes.settle(permit, answer, exits)
+            nest = self._config.keys.nest(ticket.route)  # this answer may have told its address
+            if nest is not permit.nest and nest.keys[: len(permit.nest.keys)] != permit.nest.keys:
+                nest = permit.nest
+            self.lanes.settle(permit, nest, answer, exits)
 
     def turn_away(self, ticket: Ticket, reason: str, retry_in: float | None = None) -> None:
         """Take a ticket out of its line, with Throttled as its outcome."""
         if ticket.is_in_line:
             if retry_in is None:
-                free_in = self.prospect(ticket.key).free_in
+                free_in = self.prospects.of(ticket.key).free_in
                 retry_in = 0.0 if free_in == inf else free_in
             self._decide(self.lines[ticket.key], ticket, Throttled(ticket.key, reason, retry_in))
 
@@ -164,42 +163,8 @@ class Gate:
     def changed(self, key: str) -> None:
         """The key's state was changed from outside."""
         self._wake_soon(key)
-        self._tell(key)
-
-    def prospect(self, key: str) -> Prospect:
-        terms, state = self._config.keys.terms(key), self.store.peek(key)
-        exits = self.exits.usable(terms, terms.exits) if terms.pool else terms.exits
-        if isinstance(exits, GiveUp):
-            return Prospect(exits.retry_in, exits.reason, True)
-        if isinstance(exits, Wait):
-            return Prospect(exits.turn_in, exits.cause)
-        if state is None:
-            return _FREE
-        now = self.store.now()
-        is_held = state.hold.until > now
-        if is_held and (given_up := turns.given_up(terms.rule, state, now, self._uptime())):
-            return Prospect(given_up.retry_in, given_up.reason, True)
-        free_at, cause, _, spare_lanes = turns.outlook(terms.rule, state, now, exits)
-        if not spare_lanes and not is_held:
-            return Prospect(inf, cause)
-        if free_at > now:
-            return Prospect(free_at - now, cause)
-        return _FREE if state.spacing.seconds or spare_lanes == 1 else Prospect(room=spare_lanes)
-
-    def is_canary_due(self, key: str, tries: int = 0) -> bool:
-        return is_canary_due(self.store.peek(key), tries) and self.has_canary(key)
-
-    def probe_position(self, key: str) -> float | None:
-        """None unless one of the key's waiting requests is to be sent as a probe."""
-        position = probe_position(self.store.peek(key))
-        is_sent = position is not None and not self.prospect(key).is_given_up
-        return position if is_sent and not self.is_canary_due(key) else None
-
-    def is_stopped(self, key: str) -> bool:
-        """Whether the key waits for more than its steady pace."""
-        state, (free_in, cause, is_given_up, _) = self.store.peek(key), self.prospect(key)
-        is_held = state is not None and state.hold.until > self.store.now()
-        return is_given_up or (free_in != inf and (is_held or cause in _STOPS))
+        for told in (key, *self._stopped_within.pop(key, ())):
+            self._tell(told)
 
     async def close(self) -> None:
         self._pump_soon.cancel()
@@ -207,12 +172,18 @@ class Gate:
         self.watch.close()
         self.lanes.close()
         # The store may yet grant a lane that a line has asked for, with no one left to return it.
-        for key in self.lines:
+        keys = self._config.keys
+        for key in {key for line in self.lines for key in keys.nest(keys.route_of_key(line)).keys}:
             self.store.edit(key, lambda state, _: turns.leave(state, self._worker))
         await self.store.close()
 
     def _uptime(self) -> float:
         return self._clock.seconds() - self._started
+
+    def _watch_for(self, key: str, outer: str) -> None:
+        self._stopped_within.put(outer, within := self._stopped_within.get(outer, set()))
+        within.add(key)
+        self.watch.add(outer)
 
     def _time_to_judge_by(self, ticket: Ticket) -> float:
         """A ticket is turned away only if its key was given up within this many seconds.
@@ -241,8 +212,9 @@ class Gate:
         self._pump()
 
     def _wake_soon(self, key: str) -> None:
-        if line := self.lines.get(key):
-            self._queue(line)
+        for woken in self._siblings.to_wake(key) if self._siblings.awaited else (key,):
+            if line := self.lines.get(woken):
+                self._queue(line)
         if self._ready:
             self._pump_soon.ring_within(0)
 
@@ -275,12 +247,13 @@ class Gate:
     def _serve(self, line: Line) -> None:
         is_braking = self._downloader.is_braking()
         # A direct download is not to wait behind new work for the probe of a given-up key.
-        is_urgent = line.has_direct() and self.prospect(line.key).is_given_up
+        is_urgent = line.has_direct() and self.prospects.of(line.key).is_given_up
         ticket = line.head(direct_only=is_braking or is_urgent)
         if is_braking:
             self._braked[line] = None
             self._brake_check.ring_within(BRAKE_CHECK_EVERY)
         if ticket is None:
+            self._siblings.leave(line.key)  # a sibling may have a direct download
             return
         self._places_taken += 1
         ticket.has_waited |= line in self._braked
@@ -288,9 +261,9 @@ class Gate:
             self._decide(line, ticket, Permit(ticket))
             self._queue(line)
             return
-        state = self.store.peek(line.key)
-        if state and state.needs_probe and not (is_braking or self.prospect(line.key).free_in):
-            if (position := self.probe_position(line.key)) is not None:
+        state = self.prospects.probed_state(ticket.route)
+        if state and not (is_braking or self.prospects.of(line.key).free_in):
+            if (position := self.prospects.probe_position(line.key)) is not None:
                 ticket = line.probe(position)
             elif state.hold.cause == "blocked":
                 ticket = line.newest()
@@ -302,12 +275,13 @@ class Gate:
             line.alarm.cancel()
         line.is_asking = True
         terms, lane = ticket.route.terms, f"{self._worker}.{next(self._lane_numbers)}"
+        nest = self._config.keys.nest(ticket.route)
         exits = self.exits.usable(terms, ticket.exits) if terms.pool else ticket.exits
         if isinstance(exits, Wait | GiveUp):
-            self._on_reply(line, ticket, lane, exits)
+            self._on_reply(line, ticket, nest, lane, exits)
             return
         exits = self.exits.trusted(line.key, exits) if terms.pool else exits
-        floors = {line.key: Pace(), **ticket.floors} if ticket.floors else None
+        floors = dict.fromkeys(nest.keys, Pace()) | ticket.floors if ticket.floors else None
         ask = Ask(
             lane,
             self._worker,
@@ -316,26 +290,30 @@ class Gate:
             tuple(floors.values()) if floors else (),
             exits,
             random.random(),
-            self.lanes.leased(line.key),
         )
+        held = self.lanes.leased(nest)
         self.store.update(
-            tuple(floors or (line.key,)),
-            lambda states, now: turns.depart(terms.rule, states, ask, now),
-            partial(self._on_reply, line, ticket, lane),
+            tuple(floors) if floors else nest.keys,
+            lambda states, now: nesting.depart(nest, states, ask, held, now),
+            partial(self._on_reply, line, ticket, nest, lane),
         )
 
-    def _on_reply(self, line: Line, asker: Ticket, lane: str, reply: Go | Wait | GiveUp) -> None:
+    def _on_reply(
+        self, line: Line, asker: Ticket, nest: Nest, lane: str, reply: Go | Wait | GiveUp
+    ) -> None:
         asks_again = line.has_news or not isinstance(reply, Wait)
         line.is_asking = line.has_news = False
+        if not isinstance(reply, Wait) and self._siblings.awaited:
+            self._siblings.leave(line.key)
         if isinstance(reply, Go):
-            self._on_go(line, Permit(asker, lane, reply), reply)
+            self._on_go(line, Permit(asker, lane, reply, nest), reply)
         else:
             self._places_taken -= 1
             asker.has_waited = True
             if isinstance(reply, Wait):
-                self._on_wait(line, asker, reply)
+                self._on_wait(line, asker, nest.keys[reply.level], reply)
             else:
-                self._on_give_up(line, asker, reply)
+                self._on_give_up(line, asker, nest.keys[reply.level], reply)
         if not line:
             self._drop(line)
         elif asks_again:
@@ -353,10 +331,17 @@ class Gate:
         if ticket.has_waited:
             waited = self._clock.seconds() - ticket.arrived
             self._events.waited(line.key, line.cause or "concurrency", waited)
-        self.lanes.lease(line.key, permit.lane, self._worker, go.departed)
+        if self.store.is_shared:
+            self.lanes.lease(permit, self._worker, go.departed)
         self._decide(line, ticket, permit)
 
-    def _on_wait(self, line: Line, asker: Ticket, wait: Wait) -> None:
+    def _on_wait(self, line: Line, asker: Ticket, key: str, wait: Wait) -> None:
+        """*key* is the one that binds: the line's own, or one around it."""
+        line.turn_on = key
+        if key != line.key or key in self._siblings.by_key:
+            self._siblings.join(line.key, key, asker.priority)
+        else:
+            self._siblings.leave(line.key)
         line.cause, turn_in, ask_in = wait.cause, wait.turn_in, wait.ask_again_in
         if wait.cause == "lockout" and asker.route:
             # The store was not told of the exits that are set aside, and one may be back sooner.
@@ -364,10 +349,10 @@ class Gate:
             turn_in, ask_in = min(turn_in, back_in), min(ask_in, back_in)
         if line.deadlines:
             self._turn_away_the_hopeless(line, turn_in, wait.step)
-        if line and ask_in != inf:
+        if line and ask_in != inf and not self._siblings.is_behind_another(line.key):
             self._wake_within(line, ask_in)
             if ask_in > LOOK_EVERY:
-                self.watch.add(line.key)
+                self.watch.add(key)
 
     def _turn_away_the_hopeless(self, line: Line, turn_in: float, step: float) -> None:
         """A request whose turn is forecast to come after its deadline need not wait for that."""
@@ -382,10 +367,12 @@ class Gate:
             else:
                 turn_in += step
 
-    def _on_give_up(self, line: Line, asker: Ticket, given_up: GiveUp) -> None:
-        if given_up.is_news:
-            self._events.notice(line.key, Notice("give_up", "crawl-delay", given_up.retry_in))
-        self.watch.add(line.key)
+    def _on_give_up(self, line: Line, asker: Ticket, key: str, given_up: GiveUp) -> None:
+        if given_up.news:
+            self._events.notice(key, Notice("give_up", given_up.news, given_up.retry_in))
+        self.watch.add(key)
+        if key != line.key:
+            self._watch_for(line.key, key)
         if asker.waits_for_probe:
             self._turned_away_at.put(line.key, self._clock.seconds())
         # A request with a proxy of its own does not depend on the pool.
@@ -420,6 +407,9 @@ class Gate:
         self._braked.pop(line, None)
         if self.lines.get(line.key) is line:
             del self.lines[line.key]
-        state = self.store.peek(line.key)
-        if state and state.turns and any(turn.worker == self._worker for turn in state.turns):
-            self.store.edit(line.key, lambda state, _: turns.withdraw(state, self._worker))
+            self._siblings.leave(line.key)
+        # A worker has one turn on a key, which it keeps while another of its lines waits for that.
+        key = line.turn_on
+        state = self.store.peek(key) if key and key not in self._siblings.by_key else None
+        if state and any(turn.worker == self._worker for turn in state.turns):
+            self.store.edit(key, lambda state, _: turns.withdraw(state, self._worker))

@@ -8,9 +8,10 @@ from typing import Protocol
 
 from scrapy_polite._util.clock import Alarm, Clock
 from scrapy_polite.gate.line import Permit
-from scrapy_polite.policy import turns
+from scrapy_polite.policy import nesting, turns
 from scrapy_polite.policy.answers import Answer, Kind
-from scrapy_polite.policy.settling import Notice, Settlement, settle
+from scrapy_polite.policy.nesting import Nest
+from scrapy_polite.policy.settling import Notice, Settlement
 from scrapy_polite.policy.state import KeyState, Lane
 from scrapy_polite.stores.base import Store
 
@@ -49,54 +50,67 @@ class Lanes:
         self._is_closing = False
         self._renewal = Alarm(clock, self._renew)
 
-    def lease(self, key: str, lane: str, worker: str, departed: float) -> None:
-        if self._store.is_shared:
-            leased = self._leased.setdefault(key, {})
-            leased[lane] = Lane(lane, worker, departed, departed + self._lease)
-            self._renewal.ring_within(self._lease / 3)
+    def lease(self, permit: Permit, worker: str, departed: float) -> None:
+        assert permit.nest
+        lane = Lane(permit.lane, worker, departed, departed + self._lease)
+        for key in permit.nest.keys:
+            self._leased.setdefault(key, {})[lane.id] = lane
+        self._renewal.ring_within(self._lease / 3)
 
-    def leased(self, key: str) -> Sequence[Lane] | None:
+    def leased(self, nest: Nest) -> Sequence[Sequence[Lane]] | None:
         """None if the store is private: only a shared store can lose track of our lanes."""
-        return tuple(self._leased.get(key, {}).values()) if self._store.is_shared else None
+        if not self._store.is_shared:
+            return None
+        return [tuple(self._leased.get(key, {}).values()) for key in nest.keys]
 
     def note_sending(self, permit: Permit) -> None:
-        ticket, go, now = permit.ticket, permit.go, self._store.now()
+        go, nest, floors, now = permit.go, permit.nest, permit.ticket.floors, self._store.now()
         permit.sent_at = self._clock.seconds()
-        # A robots.txt has a floor and no spacing yet, but its Crawl-delay will count from now.
-        if not (go and (go.spacing or ticket.floors)) or now - go.departed <= NOTABLE_LATENESS:
+        if not (go and nest) or now - go.departed <= NOTABLE_LATENESS:
             return
-        if ticket.route and ticket.route.terms.rule.most_lanes == 1 and not ticket.floors:
+        counted = {key for key, rule in zip(nest.keys, nest.rules, strict=True) if rule.quota}
+        # A robots.txt has a floor and no spacing yet, but its Crawl-delay will count from now.
+        if not (go.spacing or floors or counted):
+            return
+        if len(nest.keys) == nest.rules[0].most_lanes == 1 and not (floors or counted):
             permit.left_late_at = now  # nothing can leave before its answer, which will tell
-        else:
-            for key in {ticket.key, *ticket.floors}:
-                self._store.edit(key, lambda state, _: turns.note_departure(state, now))
+            return
+        for key in counted:
+            self._store.edit(key, lambda state, _: turns.count_later(state, go.departed, now))
+        for key in {*nest.keys, *floors} - counted:
+            self._store.edit(key, lambda state, _: turns.note_departure(state, now))
 
     def note_stall(self, permit: Permit, then: Callable[[str], None]) -> None:
         """Stop counting a transfer as load, if the policy allows it."""
-        ticket = permit.ticket
-        self._store.edit(
-            ticket.key,
-            lambda state, _: turns.stall(state, permit.lane, ticket.tries > 0),
-            lambda _: then(ticket.key),
-        )
+        assert permit.nest
+        keys, is_retry = permit.nest.keys, permit.ticket.tries > 0
 
-    def settle(self, permit: Permit, answer: Answer, exits: Sequence[str]) -> None:
-        assert permit.ticket.route
-        key, rule = permit.ticket.key, permit.ticket.route.terms.rule
+        def change(states: Sequence[KeyState], _: float) -> tuple[Sequence[KeyState], None]:
+            return [turns.stall(state, permit.lane, is_retry) for state in states], None
 
-        def change(states: Sequence[KeyState], now: float) -> tuple[Sequence[KeyState], Settlement]:
-            state = turns.note_departure(states[0], permit.left_late_at)
-            state, settlement = settle(rule, state, answer, now, exits)
-            return (state,), settlement
+        def tell(_: None) -> None:
+            for key in keys:
+                then(key)
 
-        if leased := self._leased.get(key):
-            leased.pop(permit.lane, None)
-            if not leased:
-                del self._leased[key]
+        self._store.update(keys, change, tell)
+
+    def settle(self, permit: Permit, nest: Nest, answer: Answer, exits: Sequence[str]) -> None:
+        def change(
+            states: Sequence[KeyState], now: float
+        ) -> tuple[Sequence[KeyState], Sequence[Settlement]]:
+            if permit.left_late_at:
+                states = [turns.note_departure(state, permit.left_late_at) for state in states]
+            return nesting.settle(nest, states, answer, now, exits)
+
+        for key in nest.keys if self._leased else ():
+            if leased := self._leased.get(key):
+                leased.pop(permit.lane, None)
+                if not leased:
+                    del self._leased[key]
         self._unsettled.add(permit)
         if self._is_closing and self._store.is_shared:
             permit.settlement = Settlement()
-        self._store.update((key,), change, partial(self._settled, permit, answer))
+        self._store.update(nest.keys, change, partial(self._settled, permit, nest, answer))
 
     def stop_waiting(self) -> None:
         """From now on no request waits for its answer to be settled: the store may be away."""
@@ -107,15 +121,23 @@ class Lanes:
     def close(self) -> None:
         self._renewal.cancel()
 
-    def _settled(self, permit: Permit, answer: Answer, settlement: Settlement) -> None:
-        key = permit.ticket.key
+    def _settled(
+        self, permit: Permit, nest: Nest, answer: Answer, settlements: Sequence[Settlement]
+    ) -> None:
+        is_nested = len(nest.keys) > 1
         if answer.reading.kind is not Kind.UNSENT:
-            self._events.answered(key, answer, self._store.peek(key))
-        for notice in settlement.notices:
-            self._events.notice(key, notice)
-        self._on_settled(key)
+            state = self._slowest(nest) if is_nested else self._store.peek(nest.keys[0])
+            self._events.answered(nest.keys[0], answer, state)
+        for key, settlement in zip(nest.keys, settlements, strict=True):
+            for notice in settlement.notices:
+                self._events.notice(key, notice)
+            self._on_settled(key)
         self._unsettled.discard(permit)
-        _conclude(permit, settlement)
+        _conclude(permit, settlements[is_nested and nesting.deciding_level(nest, answer.reading)])
+
+    def _slowest(self, nest: Nest) -> KeyState | None:
+        states = filter(None, map(self._store.peek, nest.keys))
+        return max(states, key=lambda state: state.pace, default=None)
 
     def _renew(self) -> None:
         for key, lanes in self._leased.items():

@@ -12,6 +12,7 @@ from scrapy_polite._util.clock import Alarm
 from scrapy_polite.config.keys import Route
 from scrapy_polite.errors import Throttled
 from scrapy_polite.policy.answers import Reading, Timing
+from scrapy_polite.policy.nesting import Nest
 from scrapy_polite.policy.probes import pick_probe
 from scrapy_polite.policy.settling import Settlement
 from scrapy_polite.policy.state import Pace
@@ -63,6 +64,7 @@ class Permit:
     ticket: Ticket
     lane: str = ""
     go: Go | None = None
+    nest: Nest | None = None  # the keys that it has a lane of
     sent_at: float | None = None
     left_late_at: float = 0.0  # on the store's clock, if the store has yet to be told
     is_canary: bool = False
@@ -84,6 +86,7 @@ class Line:
     is_ready: bool = False  # queued to ask the store
     is_asking: bool = False
     has_news: bool = False  # something changed while it was asking
+    turn_on: str = ""  # the key on which the store may hold a turn for it
     cause: str = ""  # why its head last had to wait
     deadlines: int = 0  # how many tickets have one
     next_forecast: float = 0.0  # when those are next compared with their turns

@@ -106,6 +106,8 @@ def diagnose(
         return _after_refusal(evidence, is_down, answer, now)
     if evidence == FLAWLESS:
         return evidence, NO_FAILURE
+    if evidence.control == CONTROL_LENGTH and learning.was_shut_out:
+        evidence = evidence._replace(control=0)  # a control could earn another ban
     after = _after_success(evidence, answer, is_down)
     if after.is_in_control:
         return after._replace(doubted_at=now), NO_FAILURE

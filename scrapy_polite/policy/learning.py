@@ -99,6 +99,14 @@ class Learning(NamedTuple):
         return not self.climb.burst and 0 < self.best_average * MAX_FLATTERY <= self.interval
 
     @property
+    def was_shut_out(self) -> bool:
+        """Whether this cycle's refusals are a ban, or the rest of a long window."""
+        # Holds double, so it is the last refusal that shows how long we were shut out for at least.
+        is_long = max(self.refused_for, self.stated) >= bans.MIN_BAN
+        # The lockout before was long, so this one may be short only by where in a window it began.
+        return is_long or bool(self.refused_for and self.memory == MAX_MEMORY and not self.goal)
+
+    @property
     def has_slowed_in_vain(self) -> bool:
         """A limiter lets more through when we slow down, and soon stops refusing the goal."""
         is_followed = self.interval == self.goal and self.goals_refused >= MAX_GOALS_REFUSED
@@ -251,10 +259,7 @@ def _conclude(rule: Rule, learning: Learning, held: float) -> Learning:
     if learning.goal and not learning.interval:  # the retest has met the limit again
         goal = learning.goal
         return learning._replace(interval=goal, retested_goal=goal, taught_by=learning.status)
-    # Holds double, so it is the last refusal that shows how long we were shut out for at least.
-    is_long = max(learning.refused_for, learning.stated) >= bans.MIN_BAN
-    # The lockout before was long, so this one may be short only by where in its window it began.
-    if is_long or (learning.refused_for and learning.memory == MAX_MEMORY and not learning.goal):
+    if learning.was_shut_out:
         return _after_ban(rule, learning, held)
     learning = learning._replace(taught_by=learning.status)
     if learning.climb.burst:  # a refusal is cheap here after all

@@ -2,61 +2,19 @@
 
 Each statement is a limit of its own until its reset. Only the answer to a request that left
 after a statement arrived can replace it, since any other might be the older of the two.
-
-A site that states a rate but no count gets an `Allowance`, which does the counting in its place.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from scrapy_polite.hints import Quota, Rate
 from scrapy_polite.policy.answers import Answer
-
-# An allowance remembers its requests in about this many batches, whatever its limit.
-BATCHES = 32
 
 
 class Window(NamedTuple):
     remaining: int
     resets_at: float
     stated_at: float
-
-
-class Batch(NamedTuple):
-    requests: int
-    expires: float  # when the last of them has left the window
-
-
-class Allowance(NamedTuple):
-    """At most *limit* requests in any *seconds*, wherever the site's own window begins."""
-
-    limit: int
-    seconds: float
-    spent: tuple[Batch, ...] = ()
-
-    def spend(self, now: float) -> Allowance:
-        spent = [batch for batch in self.spent if batch.expires > now]
-        if spent and spent[-1].expires >= now + self.seconds:
-            spent[-1] = Batch(spent[-1].requests + 1, spent[-1].expires)
-        else:
-            spent.append(Batch(1, now + self.seconds * (1 + 1 / BATCHES)))
-        return self._replace(spent=tuple(spent))
-
-    def as_quota(self, now: float) -> Quota:
-        """What the site would say just after `spend`, if it kept this count."""
-        left = self.limit - sum(batch.requests for batch in self.spent)
-        return Quota(max(left, 0), self.spent[0].expires - now)
-
-
-def count(
-    allowances: tuple[Allowance, ...], rates: tuple[Rate, ...], now: float
-) -> tuple[Allowance, ...]:
-    """Count one request. Newly stated *rates* replace those that were stated before."""
-    if rates:
-        spent = {allowance.seconds: allowance.spent for allowance in allowances}
-        allowances = tuple(Allowance(*rate, spent.get(rate.seconds, ())) for rate in rates)
-    return tuple(allowance.spend(now) for allowance in allowances)
 
 
 def observe(

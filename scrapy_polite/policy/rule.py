@@ -6,12 +6,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil
 
+from scrapy_polite.hints import Rate
+
 
 @dataclass(frozen=True, kw_only=True)
 class Rule:
     """Times are seconds, and ``None`` is off. The defaults here are the package's defaults."""
 
     interval: float = 0.0
+    quota: tuple[Rate, ...] = ()
     jitter: float = 0.0
     concurrency: int = 8
     max_load: float | None = 50.0

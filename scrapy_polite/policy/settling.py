@@ -6,14 +6,14 @@ from bisect import bisect
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from scrapy_polite.policy import capacity, health, learning, lockout, quota, trial
+from scrapy_polite.policy import allowances, capacity, health, learning, lockout, quota, trial
 from scrapy_polite.policy.answers import Answer, Kind, heeding
 from scrapy_polite.policy.diagnosis import FLAWLESS, NO_FAILURE, Blame, Diagnosis, diagnose
 from scrapy_polite.policy.learning import Learning
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import Hold, KeyState, Lane, longer
 from scrapy_polite.policy.trial import Trial
-from scrapy_polite.policy.turns import given_up, steady_pace
+from scrapy_polite.policy.turns import given_up, quota_hold, steady_pace
 
 LATENCY_WEIGHT = 0.3
 # A first request spends up to this long on connecting, which the next one saves. Uncounted, it
@@ -57,7 +57,10 @@ def settle(
     kind = answer.reading.kind
     lanes = tuple([lane for lane in before.lanes if lane.id != answer.lane])
     if kind is Kind.UNSENT:
-        return before._replace(lanes=lanes), _UNEVENTFUL
+        spent = before.spent
+        if rule.quota and len(lanes) < len(before.lanes):  # or else it has been given back before
+            spent = tuple(each.refund(answer.departed, now) for each in spent)
+        return before._replace(lanes=lanes, spent=spent), _UNEVENTFUL
     own_rule, rule = rule, capacity.rule_in_force(rule, before.capacity)
     if kind is Kind.TIMED_OUT:
         was_outlived = any(lane.id == answer.lane and lane.is_outlived for lane in before.lanes)
@@ -73,6 +76,8 @@ def settle(
     if flat is not None or answer.reading.hints.wait:
         hold = _hold(rule, answer, diagnosis, flat, now)
         state = state._replace(hold=longer(before.hold, hold))
+    if rule.quota:
+        state = state._replace(hold=longer(state.hold, quota_hold(rule, state, now)))
     if own_rule.finds_load:
         state = _with_capacity(own_rule, state, before, answer, diagnosis, now)
     began = None
@@ -195,16 +200,18 @@ def _counted(
     hints = answer.reading.hints
     if not (state.quota or state.allowances or hints.quotas or hints.rates):
         return state, answer
-    allowances = () if hints.quotas else quota.count(state.allowances, hints.rates, now)
-    if allowances:
-        hints = hints._replace(quotas=tuple(allowance.as_quota(now) for allowance in allowances))
+    # Newly stated rates replace those that were stated before.
+    counted = allowances.under(hints.rates, state.allowances) if hints.rates else state.allowances
+    counted = () if hints.quotas else tuple(allowance.spend(now) for allowance in counted)
+    if counted:
+        hints = hints._replace(quotas=tuple(allowance.as_quota(now) for allowance in counted))
         answer = answer._replace(reading=answer.reading._replace(hints=hints))
     unstated = sum(lane.unstated for lane in before.lanes if lane.id == answer.lane)
     lanes = state.lanes
     if not hints.quotas:
         lanes = tuple(lane._replace(unstated=lane.unstated + 1) for lane in lanes)
     windows = quota.observe(state.quota, answer, now, unstated)
-    return state._replace(lanes=lanes, quota=windows, allowances=allowances), answer
+    return state._replace(lanes=lanes, quota=windows, allowances=counted), answer
 
 
 def impose_hold(state: KeyState, seconds: float, now: float) -> KeyState:
@@ -212,8 +219,9 @@ def impose_hold(state: KeyState, seconds: float, now: float) -> KeyState:
 
 
 def forget(state: KeyState) -> KeyState:
-    """Drop all that was learned. Requests in flight and the last departure still count."""
-    return KeyState(state.born, state.departed, lanes=state.lanes, turns=state.turns)
+    """Drop all that was learned. Requests in flight and past departures still count."""
+    kept = KeyState(state.born, state.departed, lanes=state.lanes, turns=state.turns)
+    return kept._replace(spent=state.spent)
 
 
 def recover(remembered: KeyState, found: KeyState, now: float) -> KeyState:
@@ -227,6 +235,7 @@ def recover(remembered: KeyState, found: KeyState, now: float) -> KeyState:
         hold=longer(found.hold, remembered.hold),
         quota=found.quota or remembered.quota,
         allowances=found.allowances or remembered.allowances,
+        spent=allowances.fuller(found.spent, remembered.spent, now),
         learning=found.learning if found.learning.interval else remembered.learning,
         exits=found.exits if found.exits.lockouts else remembered.exits,
     )

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from scrapy_polite.policy.allowances import Allowance
 from scrapy_polite.policy.capacity import Capacity
 from scrapy_polite.policy.diagnosis import Evidence
 from scrapy_polite.policy.health import Health
 from scrapy_polite.policy.learning import Learning
 from scrapy_polite.policy.lockout import Exits
-from scrapy_polite.policy.quota import Allowance, Window
+from scrapy_polite.policy.quota import Window
 from scrapy_polite.policy.trial import Trial
 
 KEEP_FOR = 3600.0
@@ -64,7 +65,8 @@ class KeyState(NamedTuple):
     health: Health = Health()
     evidence: Evidence = Evidence()
     quota: tuple[Window, ...] = ()
-    allowances: tuple[Allowance, ...] = ()
+    allowances: tuple[Allowance, ...] = ()  # for the rates that the site states with no count
+    spent: tuple[Allowance, ...] = ()  # for the quota in the key's rule
     learning: Learning = Learning()
     trial: Trial = Trial()
     capacity: Capacity = Capacity()
@@ -86,7 +88,11 @@ class KeyState(NamedTuple):
             *(lane.expires for lane in self.lanes),
             *(turn.expires for turn in self.turns),
             *(window.resets_at for window in self.quota),
-            *(batch.expires for allowance in self.allowances for batch in allowance.spent[-1:]),
+            *(
+                batch.expires
+                for each in (*self.allowances, *self.spent)
+                for batch in each.spent[-1:]
+            ),
             *(lockout.until for lockout in self.exits.lockouts),
         )
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from math import inf
 from typing import NamedTuple
 
-from scrapy_polite.policy import quota
+from scrapy_polite.policy import allowances, quota
 from scrapy_polite.policy.capacity import rule_in_force
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import Hold, KeyState, Lane, Pace, Turn, longer
@@ -58,12 +58,14 @@ class Wait(NamedTuple):
     cause: str
     ask_again_in: float  # infinite if only this worker's own answers can change anything
     step: float  # the forecast from one turn to the next
+    level: int = 0  # which of the request's keys binds, counted from the innermost
 
 
 class GiveUp(NamedTuple):
     reason: str
     retry_in: float
-    is_news: bool = False
+    news: str = ""  # the cause, if it was this very call that gave the key up
+    level: int = 0
 
 
 class Outlook(NamedTuple):
@@ -104,6 +106,8 @@ def outlook(rule: Rule, state: KeyState, now: float, exits: Sequence[str] = ()) 
         limits.append((state.rests[-spare], "load"))
     if state.quota:
         limits.append((quota.spent_until(state.quota, len(in_flight)), "quota"))
+    if rule.quota:
+        limits.append((allowances.free_at(rule.quota, state.spent), "quota"))
     if state.exits.lockouts:
         limits.append((state.exits.first_free_at(exits, now), "lockout"))
     return Outlook(*max(limits), in_flight, spare)
@@ -138,7 +142,12 @@ def depart(
     for floor in ask.floors:
         if floor.cause == "crawl-delay" and rule.is_too_long(floor.seconds):
             hold = longer(state.hold, Hold(now + floor.seconds, floor.cause, 0, floor.seconds))
-            return (state._replace(hold=hold), *others), GiveUp("max_hold", floor.seconds, True)
+            return (state._replace(hold=hold), *others), GiveUp(
+                "max_hold", floor.seconds, floor.cause
+            )
+    if rule.quota and rule.is_too_long((hold := quota_hold(rule, state, now)).stated):
+        state = state._replace(hold=longer(state.hold, hold))
+        return (state, *others), GiveUp("max_hold", hold.stated, "max_hold")
 
     if ask.held is not None:
         state = _with_own_lanes(state, ask, ask.held, now)
@@ -182,6 +191,7 @@ def depart(
         spacing=spacing,
         lanes=(*in_flight, Lane(ask.lane, ask.worker, now, now + ask.lease)),
         turns=tuple(turns),
+        spent=allowances.spend(rule.quota, state.spent, now) if rule.quota else state.spent,
     )
     floored_states = (
         other._replace(departed=now, spacing=floor)
@@ -196,6 +206,18 @@ def depart(
 def note_departure(state: KeyState, at: float) -> KeyState:
     """Count the interval from when a request really left, if that was after its lane was given."""
     return state._replace(departed=at) if at > state.departed else state
+
+
+def count_later(state: KeyState, given_at: float, left_at: float) -> KeyState:
+    """Count the rule's quota, too, from when a request really left."""
+    spent = tuple(each.refund(given_at, left_at).spend(left_at) for each in state.spent)
+    return note_departure(state, left_at)._replace(spent=spent)
+
+
+def quota_hold(rule: Rule, state: KeyState, now: float) -> Hold:
+    """A quota that is spent holds the key, just as one that the site has stated does."""
+    until = allowances.free_at(rule.quota, state.spent)
+    return Hold(until, "quota", 0, until - now) if until > now else Hold()
 
 
 def stalls_after(state: KeyState) -> float:

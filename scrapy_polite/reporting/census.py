@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from math import inf
 from typing import NamedTuple, Protocol
 
-from scrapy_polite.gate.gate import Prospect
+from scrapy_polite.gate.prospects import Prospect
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import KeyState
 from scrapy_polite.reporting.tally import describe_load, describe_pace, found_load
@@ -33,6 +33,7 @@ class KeySnapshot(NamedTuple):
     now: float  # on the store's clock
     prospect: Prospect
     is_stopped: bool
+    binding: str  # the key that the prospect depends on: this one, or one around it
 
 
 class SnapshotSource(Protocol):
@@ -76,8 +77,11 @@ def describe(source: SnapshotSource, census: Census, others: Iterable[str], drai
 
 
 def _standing(source: SnapshotSource, key: str, count: int, scale: float) -> _Standing:
-    rule, state, now, (free_in, cause, is_given_up, _), is_stopped = source.of_key(key)
+    rule, state, now, (free_in, cause, is_given_up, _), is_stopped, binding = source.of_key(key)
     name = f"{printable(key)} ({count})" if count else printable(key)
+    if binding != key:
+        rule, state, *_ = source.of_key(binding)
+        name += f", within {printable(binding)},"
     if is_given_up:
         return _Standing(inf, True, f"{name} is given up for {duration(free_in)} ({cause})")
     needs = (

@@ -12,10 +12,12 @@ from scrapy_polite import signals
 from scrapy_polite._scrapy.components import suppress_download_errors
 from scrapy_polite._util.clock import Clock
 from scrapy_polite.config import meta
+from scrapy_polite.config.keys import Keys
 from scrapy_polite.errors import Throttled
 from scrapy_polite.policy.answers import ERRORS, Answer, Kind
 from scrapy_polite.policy.settling import Notice
 from scrapy_polite.policy.state import Hold, KeyState
+from scrapy_polite.reporting.advice import Advice
 from scrapy_polite.reporting.batched import Batched
 from scrapy_polite.reporting.endings import Endings
 from scrapy_polite.reporting.failures.recorder import Failure, Recorder
@@ -40,7 +42,8 @@ _FINE = Kind.FINE
 class Journal:
     """Is told each event, and turns it into stats, log lines, signals and tallies."""
 
-    def __init__(self, crawler: Crawler, clock: Clock) -> None:
+    def __init__(self, crawler: Crawler, clock: Clock, keys: Keys) -> None:
+        self.advice = Advice(keys, clock)
         self.tallies = Tallies()
         self.volume = Volume(clock)
         self.batched = Batched(clock, self._count)

@@ -11,7 +11,8 @@ from scrapy.downloadermiddlewares.retry import RetryMiddleware
 from scrapy.settings import BaseSettings
 
 from scrapy_polite.config import Config
-from scrapy_polite.config.keys import Terms, is_set_by_user
+from scrapy_polite.config.names import Name
+from scrapy_polite.config.rules import Terms, is_set_by_user
 from scrapy_polite.reporting.text import rate
 
 logger = logging.getLogger("scrapy_polite")
@@ -50,7 +51,15 @@ def check_throttle(settings: BaseSettings, config: Config, later: Sequence[Any])
     if settings.getbool("AUTOTHROTTLE_ENABLED"):
         logger.info("ThrottleMiddleware sets every slot's delay, so AutoThrottle has no effect")
     _say_what_binds(config.keys.default)
-    if terms := next((t for t in config.keys.all_terms() if _load_binds_first(settings, t)), None):
+    rules = config.keys.rules
+    if (catch_all := rules.named(Name("*"))) and not rules.is_per_host(catch_all):
+        logger.warning(
+            'The rule "*" in POLITE_KEYS makes all hosts share one key. To give each host that '
+            'rule and a key of its own, add "per": "host" to it.'
+        )
+    if terms := next(
+        (t for t in config.keys.rules.all_terms() if _load_binds_first(settings, t)), None
+    ):
         rule = terms.rule
         logger.info(
             "max_load %g%% allows %d in flight per key, fewer than the %d of %s. "

@@ -60,7 +60,7 @@ class Reporter:
             is_same = bool(failures and failures.resolve() == replay.resolve())
             self._replay = Replay(replay, spider, is_rewritten=is_same)
         if failures:
-            self._journal.recorder = Recorder(failures, spider)
+            self._journal.recorder = Recorder(failures, spider, config.keys.rules.splits.values())
 
     def _seconds_left(self, key: str, exit: str | None) -> float:
         if self._source is None:

@@ -17,6 +17,7 @@ from scrapy_polite.stores.table import StateTable
 logger = logging.getLogger(__name__)
 
 STATE_FILE = "polite-state.jsonl"
+MIN_LINES_TO_REWRITE = 1000  # the file is written afresh once most of its lines are outdated
 
 
 class MemoryStore(Store):
@@ -28,6 +29,7 @@ class MemoryStore(Store):
     def __init__(self, clock: Clock, jobdir: Path | None = None) -> None:
         self._clock = clock
         self._states = StateTable()
+        self._appended = 0
         self._file = jobdir / STATE_FILE if jobdir else None
         if self._file and self._file.exists():
             self._states.update(_load(self._file))
@@ -40,8 +42,8 @@ class MemoryStore(Store):
         for key, old, new in zip(keys, before, after, strict=True):
             if new is not old:
                 self._states.put(key, new, now)
-                if self._file and new.hold is not old.hold:
-                    _append(self._file, key, new)
+                if self._file and (new.hold is not old.hold or new.spent is not old.spent):
+                    self._append(self._file, key, new)
         then(result)
 
     def peek(self, key: str) -> KeyState | None:
@@ -53,6 +55,19 @@ class MemoryStore(Store):
     async def close(self) -> None:
         if self._file:
             self._save(self._file)
+
+    def _append(self, path: Path, key: str, state: KeyState) -> None:
+        """Written at once, so that a hold or a spent quota outlives even a killed process."""
+        try:
+            self._appended += 1
+            if self._appended > MIN_LINES_TO_REWRITE + len(self._states):
+                self._appended = 0
+                self._save(path)
+            else:
+                with path.open("a", encoding="ascii") as file:
+                    file.write(_line(key, state))
+        except OSError as error:
+            logger.warning("A limit could not be saved, so only this run knows of it: %s", error)
 
     def _save(self, path: Path) -> None:
         now = self._clock.seconds()
@@ -67,15 +82,6 @@ class MemoryStore(Store):
 
 def _line(key: str, state: KeyState) -> str:
     return codec.encode(state._replace(lanes=()), key=key) + "\n"
-
-
-def _append(path: Path, key: str, state: KeyState) -> None:
-    """Written at once, so that a hold outlives even a process that is killed."""
-    try:
-        with path.open("a", encoding="ascii") as file:
-            file.write(_line(key, state))
-    except OSError as error:
-        logger.warning("A hold could not be saved, so only this run knows of it: %s", error)
 
 
 def _is_torn(line: bytes) -> bool:

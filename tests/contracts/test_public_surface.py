@@ -10,7 +10,7 @@ from scrapy.settings import Settings
 import scrapy_polite
 from scrapy_polite import Throttle, Throttled, Verdict, get_retry_request, signals
 from scrapy_polite.config import SETTINGS, Config, meta
-from scrapy_polite.config.keys import RULE_FIELDS
+from scrapy_polite.config.rules import RULE_FIELDS
 
 
 def words(text):
@@ -34,13 +34,13 @@ def test_the_names_in_settings_and_meta():
     """Settings, rule fields and meta keys."""
     assert sorted(name.removeprefix("POLITE_") for name in SETTINGS) == words(
         "BACKOFF_BASE BACKOFF_FACTOR BACKOFF_JITTER BACKOFF_MAX CANARY EXTRA_REST FAILURES_FILE "
-        "GIVE_UP_AFTER KEYS LEASE LOCK_BASE LOCK_MAX MAX_DELAY MAX_HOLD MAX_LOAD MAX_PARKED "
-        "OVERLOAD_HTTP_CODES OVERLOAD_PAUSE PROXIES REPLAY_FILE REPORT_FILE SHUTDOWN_GRACE STORE "
-        "STORE_PREFIX"
+        "GIVE_UP_AFTER GROUP_BY KEYS LEASE LOCK_BASE LOCK_MAX MAX_DELAY MAX_HOLD MAX_LOAD "
+        "MAX_PARKED OVERLOAD_HTTP_CODES OVERLOAD_PAUSE PROXIES REPLAY_FILE REPORT_FILE "
+        "SHUTDOWN_GRACE STORE STORE_PREFIX"
     )
     assert sorted(RULE_FIELDS) == words(
         "canary concurrency extra_rest give_up_after interval lock_base lock_max max_delay "
-        "max_hold max_load max_wait overload_pause proxies rate"
+        "max_hold max_load max_wait overload_pause per proxies quota rate"
     )
     assert (meta.KEY, meta.DELAY, meta.BYPASS) == ("polite_key", "polite_delay", "polite_bypass")
 
@@ -52,6 +52,7 @@ def test_the_defaults():
     assert (backoff.base, backoff.factor, backoff.max, backoff.jitter) == (1, 2, 120, "additive")
     assert asdict(rule) == {
         "interval": 0,
+        "quota": (),
         "jitter": 0,
         "concurrency": 8,
         "max_load": 50,

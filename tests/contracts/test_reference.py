@@ -9,7 +9,7 @@ from scrapy.settings import Settings
 
 from scrapy_polite import config, signals
 from scrapy_polite.config import meta
-from scrapy_polite.config.keys import RULE_FIELDS
+from scrapy_polite.config.rules import RULE_FIELDS
 from scrapy_polite.policy.settling import Notice
 
 ROOT = Path(__file__).parents[2]

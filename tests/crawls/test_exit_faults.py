@@ -73,17 +73,17 @@ async def test_socks_is_refused_by_a_handler_without_it(crawl, handlers):
 
 class UsePlaywright:
     def process_request(self, request):
-        request.meta["playwright"] = True
+        request.meta.update(playwright=True, playwright_context="mine")
 
 
 @pytest.mark.parametrize("position", [100, 990])
 @ensureDeferred
-async def test_a_playwright_request_is_refused_under_a_pool(site, crawl, position):
-    """A browser would ignore the exit, so the request fails, whichever middleware asked for one."""
+async def test_a_browser_context_of_ones_own_is_refused_under_a_pool(site, crawl, position):
+    """It would ignore the exit, so the request fails, whichever middleware asked for it."""
     middlewares = {**crawl.PAIR, UsePlaywright: position}
     spider = await crawl.run(
         [Request(site.url("a", "/"))], POLITE_PROXIES=site.pool, DOWNLOADER_MIDDLEWARES=middlewares
     )
     assert [type(error) for error in spider.errors] == [NotSupported]
-    assert "Playwright" in str(spider.errors[0])
+    assert "names its own browser context" in str(spider.errors[0])
     assert not site.hits

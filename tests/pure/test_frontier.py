@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scrapy_polite.frontier.key_heap import KeyHeap
+from scrapy_polite._util.key_heap import KeyHeap
 
 
 @given(st.lists(st.tuples(st.sampled_from("abcde"), st.none() | st.integers(0, 3)), max_size=300))

@@ -104,7 +104,7 @@ class Member:
         return self._fleet.clock.callLater(delay, lambda: self.is_killed or function(*args))
 
     def send(self, how_many=1, key=KEY, page=None):
-        route, tickets = self._fleet.config.keys.route(key), []
+        route, tickets = self._fleet.config.keys.route_of_key(key), []
         for _ in range(how_many):
             ticket = Ticket(route, route.key, None, exits=route.terms.exits)
             if route.terms.rule.max_wait:

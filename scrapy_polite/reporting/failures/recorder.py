@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterable
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import NamedTuple
 
 from scrapy import Request, Spider
 
+from scrapy_polite.config.values import Per
 from scrapy_polite.errors import Throttled, TransferAbandoned
 from scrapy_polite.reporting import paths
 from scrapy_polite.reporting.failures import file
@@ -39,13 +41,13 @@ class Failure(NamedTuple):
 class Recorder:
     """Appends to the failure file. The journal calls it, if POLITE_FAILURES_FILE is set."""
 
-    def __init__(self, path: Path, spider: Spider) -> None:
+    def __init__(self, path: Path, spider: Spider, credentials: Iterable[Per]) -> None:
         paths.prepare_to_write("POLITE_FAILURES_FILE", path)
         file.mend(path)
         self.has_lost_any = False
         self._path = path
         self._spider = spider
-        self._saver = Saver(spider)
+        self._saver = Saver(spider, credentials)
         self._count = 0
 
     def add(

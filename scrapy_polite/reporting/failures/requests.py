@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from scrapy import Request, Spider
@@ -12,6 +13,7 @@ from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_polite._scrapy.components import PRIVATE_META, has_own_proxy
 from scrapy_polite.config import meta
+from scrapy_polite.config.values import Per
 from scrapy_polite.reporting.failures import values
 from scrapy_polite.reporting.failures.values import Encoder, Unsavable
 
@@ -40,7 +42,9 @@ class Unreplayable(Exception):
 class Saver:
     """Turns requests into lines for the recorder. It knows what Scrapy stamps on each request."""
 
-    def __init__(self, spider: Spider) -> None:
+    def __init__(self, spider: Spider, credentials: Iterable[Per]) -> None:
+        """*credentials* are the headers and meta keys that rules make a key for."""
+        self._credentials = {(per.place, per.name.lower()) for per in credentials}
         settings = spider.crawler.settings
         self._spider = spider
         self._method_names: dict[Any, str | None] = {}
@@ -80,7 +84,7 @@ class Saver:
             encoder.left_out["cookies"] = "secret"
         mappings = {
             "headers": self._headers(request, encoder),
-            "meta": self._meta(request),
+            "meta": self._without_credentials(self._meta(request), encoder),
             "cb_kwargs": request.cb_kwargs,
         }
         saved.update((name, encoder.fields(name, it)) for name, it in mappings.items() if it)
@@ -98,12 +102,17 @@ class Saver:
             self._method_names[function] = names[0] if names else None
         return self._method_names[function]
 
+    def _without_credentials(self, saved: dict[str, Any], encoder: Encoder) -> dict[str, Any]:
+        secrets = [name for name in saved if ("meta", str(name).lower()) in self._credentials]
+        encoder.left_out.update((f"meta.{name}", "secret") for name in secrets)
+        return {name: value for name, value in saved.items() if name not in secrets}
+
     def _headers(self, request: Request, encoder: Encoder) -> dict[str, list[str]]:
         headers = {}
         for raw_name, lines in request.headers.items():
             name = raw_name.decode("latin-1")
             if not lines or lines != self._stamped.getlist(name):
-                if _SECRET_HEADER.search(name):
+                if _SECRET_HEADER.search(name) or ("header", name.lower()) in self._credentials:
                     encoder.left_out[f"headers.{name}"] = "secret"
                 else:
                     headers[name] = [line.decode("latin-1") for line in lines]

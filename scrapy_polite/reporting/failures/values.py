@@ -77,7 +77,8 @@ class Encoder:
             return value
         if kind is str:
             text = without_logins(value)
-            if "proxy" in place.lower():  # it may have no scheme, and any password
+            # A proxy may have no scheme, and any password. A slot may be named after one.
+            if "proxy" in place.lower() or (place.endswith("download_slot") and ":" in text):
                 text = re.sub(r"(?s)^(\w+://)?.*@", r"\1", text)
             if text != value:
                 self.left_out[f"the login in {place}"] = "secret"

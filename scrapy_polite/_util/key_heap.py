@@ -40,6 +40,10 @@ class KeyHeap:
             heappop(self._heap)
         return self._heap[0][0] if self._heap else inf
 
+    def first(self) -> str:
+        self.lowest_score()
+        return self._heap[0][2]
+
     def pop(self) -> str:
         self.lowest_score()
         key = heappop(self._heap)[2]

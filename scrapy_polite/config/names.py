@@ -1,0 +1,93 @@
+"""The names of hosts, rules and keys: their normal form, and how a secret is kept out of one."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from functools import cache
+from hashlib import blake2s
+from ipaddress import ip_address
+from typing import NamedTuple
+from urllib.parse import quote
+
+from tldextract import TLDExtract
+
+_SCHEME = re.compile(r"^[a-z*][a-z0-9+.*-]*://", re.IGNORECASE)
+_BRACKETED_ADDRESS = re.compile(r"\[([0-9a-f.]*:[0-9a-f:.]*)\](?::\d*)?", re.IGNORECASE)
+_WITH_PORT = re.compile(r"([^:]*):(?:\d*|\*)")
+_LOGIN = re.compile(r"(?s)(?:(?<=://)|^(?![^:/@]*://)(?=[^@]*:)).*@")
+# What Scrapy leaves unescaped in a URL's path and query.
+_SAFE_IN_URL = "!$%&'()*+,/:;=?@[]|~"
+
+
+class Name(NamedTuple):
+    """A rule's name, in the form in which Scrapy holds a request's URL."""
+
+    host: str
+    path: str = ""
+
+    @property
+    def text(self) -> str:
+        return self.host + self.path
+
+    @property
+    def is_pattern(self) -> bool:
+        return "*" in self.host
+
+
+def parse(text: str) -> Name:
+    netloc, slash, path = _SCHEME.sub("", text.strip()).partition("/")
+    return Name(host_of(netloc), quote((slash + path).rstrip("/"), _SAFE_IN_URL, errors="replace"))
+
+
+def host_of(netloc: str) -> str:
+    """The host, with no login, port, brackets or final dot, in lower case and in ASCII."""
+    host = netloc.rpartition("@")[2]
+    if ":" in host and (match := _BRACKETED_ADDRESS.fullmatch(host) or _WITH_PORT.fullmatch(host)):
+        host = match[1]
+    host = host.lower().rstrip(".")
+    with suppress(ValueError):
+        if ":" in host:
+            return ip_address(host).compressed
+        if not host.isascii():
+            return ".".join(label.encode("idna").decode() for label in host.split("."))
+    return host
+
+
+def domain_of(host: str) -> str:
+    """The registered domain. Under an unknown suffix it is the last two labels."""
+    parts = _suffix_list()(host)
+    if parts.suffix:
+        return f"{parts.domain}.{parts.suffix}" if parts.domain else host
+    is_address = ":" in host or parts.ipv4
+    return host if is_address else ".".join(host.split(".")[-2:])
+
+
+def mentions(text: str, host: str) -> bool:
+    """Whether the whole of *host* stands in *text*, and not as a part of a longer host."""
+    pattern = rf"(?<![\w.-]){re.escape(host)}\.?(?![\w.-])"
+    return bool(host) and host in text.lower() and re.search(pattern, text.lower()) is not None
+
+
+def digest(secret: bytes) -> str:
+    return blake2s(secret, digest_size=5).hexdigest()
+
+
+def storable(name: str) -> str:
+    """A name that a project chose, fit for a log and a store.
+
+    A login in it becomes a digest. SQLite and Redis cannot store a lone surrogate.
+    """
+    name = name.encode(errors="backslashreplace").decode()
+    if "@" in name and (login := _LOGIN.search(name)):
+        return f"{name[: login.start()]}{digest(login[0].encode())}@{name[login.end() :]}"
+    return name
+
+
+@cache
+def _suffix_list() -> TLDExtract:
+    """The list that tldextract ships, which is never fetched.
+
+    Its private part is left out: the customers of one blog host share that host's servers.
+    """
+    return TLDExtract(suffix_list_urls=(), cache_dir=None)

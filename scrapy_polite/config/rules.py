@@ -1,0 +1,220 @@
+"""The rules that the settings give, and which of them a host or a path matches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from scrapy.settings import SETTINGS_PRIORITIES, BaseSettings
+
+from scrapy_polite.config import names, values
+from scrapy_polite.config.names import Name
+from scrapy_polite.config.patterns import Patterns
+from scrapy_polite.config.proxies import Exit, read_pool
+from scrapy_polite.config.values import Per
+from scrapy_polite.errors import SettingError
+from scrapy_polite.policy.capacity import FLOOR
+from scrapy_polite.policy.lockout import DIRECT
+from scrapy_polite.policy.rule import Rule
+
+LOCK_BASE_WITH_POOL = 120.0
+
+# Each field of a key's rule: the setting that gives it for all keys, and its reader.
+RULE_FIELDS: dict[str, tuple[str | None, Callable[[str, Any], Any]]] = {
+    "interval": ("DOWNLOAD_DELAY", values.seconds),
+    "rate": (None, values.interval_of_rate),
+    "quota": (None, values.quotas),
+    "per": (None, values.per),
+    "max_load": ("POLITE_MAX_LOAD", values.load),
+    "concurrency": (None, partial(values.whole_number, least=1)),
+    "extra_rest": ("POLITE_EXTRA_REST", values.seconds),
+    "max_delay": ("POLITE_MAX_DELAY", values.seconds),
+    "overload_pause": ("POLITE_OVERLOAD_PAUSE", values.seconds),
+    "max_hold": ("POLITE_MAX_HOLD", values.seconds_or_off),
+    "give_up_after": ("POLITE_GIVE_UP_AFTER", values.seconds_or_off),
+    "max_wait": (None, values.seconds_or_off),
+    "proxies": ("POLITE_PROXIES", read_pool),
+    "lock_base": ("POLITE_LOCK_BASE", values.seconds_or_off),
+    "lock_max": ("POLITE_LOCK_MAX", values.seconds),
+    "canary": ("POLITE_CANARY", values.boolean),
+}
+# Under a `per` that names a header or a meta key, each value has these limits to itself.
+_FOR_EACH_VALUE = ("interval", "quota")
+# An inner key does not inherit these, since the key around it already keeps them.
+_NOT_INHERITED = (*_FOR_EACH_VALUE, "jitter", "max_load", "extra_rest", "per")
+
+
+class Given(NamedTuple):
+    """A value, and the place in the settings that it came from."""
+
+    value: Any
+    source: str
+
+
+Layer = dict[str, Given]
+
+
+@dataclass(frozen=True, eq=False)
+class Terms:
+    """All that the settings say of a key. Keys that no setting names share one."""
+
+    rule: Rule
+    pool: Mapping[str, Exit]
+    exits: tuple[str, ...]  # their names, or just "direct" if that can be locked out
+    given: Layer
+
+
+def is_set_by_user(settings: BaseSettings, name: str) -> bool:
+    return (settings.getpriority(name) or 0) > SETTINGS_PRIORITIES["default"]
+
+
+def limits_by_address(settings: BaseSettings) -> bool:
+    name = "CONCURRENT_REQUESTS_PER_IP"
+    return is_set_by_user(settings, name) and bool(settings.getint(name))
+
+
+class Rules:
+    """POLITE_KEYS and DOWNLOAD_SLOTS, checked. A rule is known by its name as it was written."""
+
+    def __init__(self, settings: BaseSettings) -> None:
+        self._shared = _shared_layer(settings)
+        self._layers: dict[str, Layer] = {}
+        self._by_name: dict[Name, str] = {}
+        for written, fields in values.mapping("POLITE_KEYS", settings["POLITE_KEYS"]).items():
+            rule, name = names.storable(written), names.parse(written)
+            self._layers[rule] = _rule_layer(f"POLITE_KEYS[{rule!r}]", fields)
+            # Of two spellings the plain one gets the host. The other may be meant as a polite_key.
+            if name not in self._by_name or rule == name.text:
+                self._by_name[name] = rule
+        self._slots = {
+            slot: _slot_layer(f"DOWNLOAD_SLOTS[{slot!r}]", entry)
+            for written, entry in values.mapping(
+                "DOWNLOAD_SLOTS", settings["DOWNLOAD_SLOTS"]
+            ).items()
+            for slot in [names.storable(written)]
+        }
+        self._host_patterns = Patterns(n for n in self._by_name if n.is_pattern and not n.path)
+        self._paths = Patterns(name for name in self._by_name if name.path)
+        self.splits = {rule: per for rule in self if (per := self._per(rule)) and per.name}
+        self.has_inner_keys = bool(self._paths or self.splits)
+        self._terms = cache(self._make_terms)
+        self.inner_terms = cache(self._inner_terms)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._layers)
+
+    def __contains__(self, rule: str) -> bool:
+        return rule in self._layers
+
+    def named(self, name: Name) -> str | None:
+        return self._by_name.get(name)
+
+    def of_host(self, host: str) -> Name | None:
+        if (name := Name(host)) in self._by_name:
+            return name
+        return next(self._host_patterns.matching(host), None) if self._host_patterns else None
+
+    def of_path(self, host: str, path: str) -> Iterator[Name]:
+        return self._paths.matching(host, path) if self._paths else iter(())
+
+    def is_per_host(self, rule: str) -> bool:
+        return self._per(rule) == Per("host")
+
+    def has_slot(self, slot: str) -> bool:
+        return slot in self._slots
+
+    def slot_delay(self, slot: str) -> float:
+        delay = self._slots.get(slot, {}).get("interval")
+        return delay.value if delay else 0.0
+
+    def terms(self, rule: str | None = None, slot: str | None = None) -> Terms:
+        """The terms of a site's key, or of a key that a request names."""
+        return self._terms(rule, slot if slot in self._slots else None)
+
+    def all_terms(self) -> Iterator[Terms]:
+        yield self.terms()
+        yield from (self.terms(rule, rule) for rule in self)
+        yield from (self.terms(None, slot) for slot in self._slots)
+
+    def _per(self, rule: str) -> Per | None:
+        given = self._layers[rule].get("per")
+        return given.value if given else None
+
+    def _own_layer(self, rule: str | None, is_for_value: bool = False) -> Layer:
+        layer = self._layers[rule] if rule is not None else {}
+        if rule not in self.splits:
+            return layer
+        return {k: v for k, v in layer.items() if (k in _FOR_EACH_VALUE) == is_for_value}
+
+    def _make_terms(self, rule: str | None, slot: str | None) -> Terms:
+        own, from_slot = self._own_layer(rule), dict(self._slots.get(slot or "", {}))
+        # A slot's values replace the crawl's, but of two that name the key the gentler wins.
+        for field, gentler in (("interval", max), ("concurrency", min)):
+            if field in own and field in from_slot:
+                from_slot[field] = gentler(from_slot[field], own[field], key=itemgetter(0))
+        return _terms({**self._shared, **own, **from_slot})
+
+    def _inner_terms(self, outer: Terms, rule: str | None, is_for_value: bool = False) -> Terms:
+        given = {
+            field: value for field, value in outer.given.items() if field not in _NOT_INHERITED
+        }
+        given["max_load"] = Given(None, "left to the key around it")
+        return _terms({**given, **self._own_layer(rule, is_for_value)})
+
+
+def _terms(given: Layer) -> Terms:
+    fields = {name: value for name, (value, _) in given.items() if name != "per"}
+    pool = {exit.name: exit for exit in fields.pop("proxies", ())}
+    if fields.get("max_load") == values.AUTO:
+        fields.update(max_load=FLOOR, finds_load=True)
+    rule = Rule(**fields)
+    if pool and "lock_base" not in fields:
+        rule = replace(rule, lock_base=LOCK_BASE_WITH_POOL)
+    return Terms(rule, pool, tuple(pool) or ((DIRECT,) if rule.lock_base else ()), given)
+
+
+def _shared_layer(settings: BaseSettings) -> Layer:
+    layer = {
+        field: Given(read(name, settings[name]), name)
+        for field, (name, read) in RULE_FIELDS.items()
+        if name and name in settings and (name.startswith("POLITE_") or settings[name])
+    }
+    name = f"CONCURRENT_REQUESTS_PER_{'IP' if limits_by_address(settings) else 'DOMAIN'}"
+    layer["concurrency"] = Given(values.whole_number(name, settings[name], least=1), name)
+    # Scrapy's own default is to jitter, which nobody asked for.
+    if is_set_by_user(settings, name := "DOWNLOAD_DELAY_JITTER"):
+        layer["jitter"] = Given(values.number(name, settings[name], "a number, 0 or more"), name)
+    elif is_set_by_user(settings, name := "RANDOMIZE_DOWNLOAD_DELAY"):
+        layer["jitter"] = Given(0.5 * settings.getbool(name), name)
+    return layer
+
+
+def _rule_layer(where: str, rule: Any) -> Layer:
+    layer = {}
+    for field, value in values.mapping(where, rule).items():
+        values.check_known(f"a field of {where}", field, RULE_FIELDS)
+        source = f"{where}[{field!r}]"
+        layer[field] = Given(RULE_FIELDS[field][1](source, value), source)
+    if "rate" in layer:
+        if "interval" in layer:
+            raise SettingError(f"{where} gives both interval and rate, but only one is allowed")
+        layer["interval"] = layer.pop("rate")
+    return layer
+
+
+def _slot_layer(where: str, entry: Any) -> Layer:
+    readers: dict[str, tuple[str, Callable[[str, Any], Any]]] = {
+        "delay": ("interval", values.seconds),
+        "concurrency": ("concurrency", lambda name, value: values.whole_number(name, value, 1)),
+        "randomize_delay": ("jitter", lambda _, value: 0.5 * bool(value)),
+        "jitter": ("jitter", lambda name, value: values.number(name, value, "0 or more")),
+    }
+    entry = values.mapping(where, entry)
+    return {
+        field: Given(read(f"{where}[{name!r}]", entry[name]), f"{where}[{name!r}]")
+        for name, (field, read) in readers.items()
+        if name in entry
+    }

@@ -1,0 +1,106 @@
+"""A request that draws on several keys: it leaves when all allow it, and each takes its share.
+
+Quotas, refusals and what they teach go to one key, the *owner*, which is usually the innermost.
+Failures and outages go to the outermost, which stands for the site. Every key counts the request
+against its own rule. The store changes all of their states in one step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import inf
+from typing import NamedTuple
+
+from scrapy_polite.hints import Hints
+from scrapy_polite.policy import settling, turns
+from scrapy_polite.policy.answers import FAILURES, Answer, Kind, Reading
+from scrapy_polite.policy.rule import Rule
+from scrapy_polite.policy.settling import Settlement
+from scrapy_polite.policy.state import KeyState, Lane
+from scrapy_polite.policy.turns import Ask, GiveUp, Go, Wait
+
+
+class Nest(NamedTuple):
+    """The keys of one request, from the innermost. Most have a single key."""
+
+    keys: tuple[str, ...]
+    rules: tuple[Rule, ...]
+    owner: int = 0
+
+
+def depart(
+    nest: Nest,
+    states: Sequence[KeyState],
+    ask: Ask,
+    held: Sequence[Sequence[Lane]] | None,
+    now: float,
+) -> tuple[Sequence[KeyState], Go | Wait | GiveUp]:
+    """Take a lane of every key, or of none.
+
+    *states* are those of the nest, and then any that only a floor binds. *held* is the worker's
+    lanes on each key of the nest, if the store is shared.
+    """
+    if len(nest.keys) == 1:
+        return turns.depart(nest.rules[0], states, ask._replace(held=held[0]) if held else ask, now)
+    after: list[KeyState] = []
+    replies: list[Go | Wait | GiveUp] = []
+    for level, rule in enumerate(nest.rules):
+        own = slice(level, None if level == len(nest.keys) - 1 else level + 1)
+        own_ask = ask._replace(
+            floors=ask.floors[own],
+            exits=ask.exits if level == nest.owner else (),
+            held=held[level] if held else None,
+        )
+        changed, reply = turns.depart(rule, states[own], own_ask, now)
+        after += changed
+        replies.append(reply if isinstance(reply, Go) else reply._replace(level=level))
+    if stops := [reply for reply in replies if not isinstance(reply, Go)]:
+        # Only the key that binds notes the wait. A turn on any other would hold up its siblings.
+        stop = max(stops, key=lambda stop: inf if isinstance(stop, GiveUp) else stop.turn_in)
+        return [*states[: stop.level], after[stop.level], *states[stop.level + 1 :]], stop
+    goes = [reply for reply in replies if isinstance(reply, Go)]
+    pace, spacing = max(go.pace for go in goes), max(go.spacing for go in goes)
+    return after, Go(now, pace, goes[nest.owner].exit, spacing)
+
+
+def settle(
+    nest: Nest, states: Sequence[KeyState], answer: Answer, now: float, exits: Sequence[str]
+) -> tuple[Sequence[KeyState], Sequence[Settlement]]:
+    """Returns each key's new state, and what each made of the answer."""
+    if len(nest.keys) == 1:
+        state, settlement = settling.settle(nest.rules[0], states[0], answer, now, exits)
+        return (state,), (settlement,)
+    settled = []
+    for level, (rule, state) in enumerate(zip(nest.rules, states, strict=True)):
+        is_owner, is_site = level == nest.owner, level == len(states) - 1
+        reading = _share(answer.reading, is_owner, is_site)
+        own = answer._replace(reading=reading, exit=answer.exit if is_owner else None)
+        if answer.reading.kind is Kind.TIMED_OUT and not is_site:
+            own = own._replace(took=state.latency)  # a timeout earns no long rest on any key
+        if reading.kind is not Kind.UNSENT:  # an address may be known only from this very answer
+            state = turns.note_departure(state, answer.departed)
+        settled.append(settling.settle(rule, state, own, now, exits))
+    return [state for state, _ in settled], [settlement for _, settlement in settled]
+
+
+def deciding_level(nest: Nest, reading: Reading) -> int:
+    """The key whose settlement says what becomes of the request."""
+    return len(nest.keys) - 1 if _is_the_sites(reading) else nest.owner
+
+
+def _is_the_sites(reading: Reading) -> bool:
+    return reading.kind in FAILURES and not reading.is_rate_limit
+
+
+def _share(reading: Reading, is_owner: bool, is_site: bool) -> Reading:
+    kind, status, hints, _ = reading
+    if is_owner and is_site:
+        return reading
+    if not _is_the_sites(reading):
+        # To any other key, a refusal shows only that the site is up.
+        is_refusal = kind in (Kind.OVERLOADED, Kind.REFUSED)
+        return reading if is_owner else Reading(Kind.RETRYABLE if is_refusal else kind, status)
+    if is_site:
+        return Reading(kind, status, Hints(hints.retry_after))
+    quotas = hints._replace(retry_after=None) if is_owner else Hints()
+    return Reading(Kind.INCONCLUSIVE, 0, quotas)
