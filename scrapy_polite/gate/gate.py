@@ -64,7 +64,7 @@ class Gate:
         self.store = store
         self.lines: dict[str, Line] = {}
         self.exits = ExitHealth(clock, events.exit_set_aside)
-        self.lanes = Lanes(store, clock, events, config.lease, self._tell)
+        self.lanes = Lanes(store, clock, events, config.lease, self._settled)
         self._siblings = Siblings(self._wake_soon)
         self.prospects = Prospects(config.keys, store, self.exits, self._siblings, self._uptime)
         self.prospects.on_stopped_by = self._watch_for
@@ -78,6 +78,7 @@ class Gate:
         self._downloader = downloader
         self._worker = secrets.token_hex(4)
         self._lane_numbers = count()
+        self._lanes_asked_for: set[str] = set()
         self._started = clock.seconds()
         self._ready: deque[Line] = deque()
         self._braked: dict[Line, None] = {}
@@ -118,7 +119,7 @@ class Gate:
         permit.reading, ticket, go = reading, permit.ticket, permit.go
         self._places_taken -= 1
         # Not at once: the cookies in this answer must be in the jar before the next request goes.
-        for key in permit.nest.keys if permit.nest else (ticket.key,):
+        for key in reversed(permit.nest.keys) if permit.nest else (ticket.key,):
             self._wake_soon(key)
         if ticket.route and go and permit.nest:
             exits, terms = ticket.exits, ticket.route.terms
@@ -195,6 +196,12 @@ class Gate:
         if is_draining or not ticket.waits_for_probe:
             return self._uptime()
         return min(now - ticket.arrived + DRAINING_GAP, self._uptime())
+
+    def _settled(self, key: str) -> None:
+        # A line that was asking when the answer came has only since begun to wait for this key.
+        if key in self._siblings.by_key:
+            self._wake_soon(key)
+        self._tell(key)
 
     def _tell(self, key: str) -> None:
         for listener in self.on_change:
@@ -290,7 +297,9 @@ class Gate:
             tuple(floors.values()) if floors else (),
             exits,
             random.random(),
+            asked=tuple(self._lanes_asked_for),
         )
+        self._lanes_asked_for.add(lane)
         held = self.lanes.leased(nest)
         self.store.update(
             tuple(floors) if floors else nest.keys,
@@ -303,6 +312,7 @@ class Gate:
     ) -> None:
         asks_again = line.has_news or not isinstance(reply, Wait)
         line.is_asking = line.has_news = False
+        self._lanes_asked_for.discard(lane)
         if not isinstance(reply, Wait) and self._siblings.awaited:
             self._siblings.leave(line.key)
         if isinstance(reply, Go):

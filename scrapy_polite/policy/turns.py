@@ -8,7 +8,7 @@ come does not wait for one ahead of it that is late or dead.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from math import inf
 from typing import NamedTuple
 
@@ -44,6 +44,7 @@ class Ask(NamedTuple):
     exits: Sequence[str] = ()
     random_draw: float = 0.0  # a random number from 0 to 1
     held: Sequence[Lane] | None = None  # the worker's lanes on this key, if the store is shared
+    asked: Collection[str] = ()  # the lanes that its other lines may just have been given
 
 
 class Go(NamedTuple):
@@ -276,11 +277,11 @@ def _known_floor(state: KeyState, floor: Pace) -> Pace:
 
 def _with_own_lanes(state: KeyState, ask: Ask, held: Sequence[Lane], now: float) -> KeyState:
     """A worker knows its own lanes better than a store that lost a reply, or its data."""
-    stored = {lane.id for lane in state.lanes if lane.worker == ask.worker and lane.expires > now}
+    others = tuple(x for x in state.lanes if x.worker != ask.worker or x.id in ask.asked)
+    stored = {lane.id for lane in state.lanes if lane not in others and lane.expires > now}
     if stored == {lane.id for lane in held}:
         return state
-    theirs = tuple(lane for lane in state.lanes if lane.worker != ask.worker)
-    return renew(state._replace(lanes=theirs), held, now + ask.lease)
+    return renew(state._replace(lanes=others), held, now + ask.lease)
 
 
 def _poll_every(transfer: float) -> float:

@@ -10,6 +10,7 @@ from scrapy.utils.test import get_crawler
 from twisted.internet.task import Clock
 
 from scrapy_polite import Throttle, signals
+from scrapy_polite.config.keys import Keys
 from scrapy_polite.policy.answers import Answer, Kind, Reading
 from scrapy_polite.policy.settling import Notice
 from scrapy_polite.reporting import tally, volume
@@ -133,7 +134,7 @@ def test_many_keys_cost_bounded_lines_stats_and_memory(lines, monkeypatch):
     """However many hosts are held, the totals stay exact and the busiest key stays in the table."""
     monkeypatch.setattr(tally, "MAX_KEYS", 100)
     crawler, clock = get_crawler(Spider, {"TWISTED_REACTOR": None}), Clock()
-    journal = Journal(crawler, clock)
+    journal = Journal(crawler, clock, Keys(crawler.settings))
     answer = Answer(Reading(Kind.OVERLOADED, 429), "", 0, 0.1)
     for key in ["busy", "busy", *map(str, range(2000))]:
         journal.answered(key, answer, None)

@@ -111,6 +111,27 @@ def test_explain_gives_each_values_source(polite):
     assert "s3cret" not in printed
 
 
+@ensureDeferred
+async def test_explain_gives_the_keys_that_a_crawl_uses(site, crawl, polite, store):
+    """It lists them from the innermost, and `hold` takes a rule's name as it was written."""
+    settings = {
+        "POLITE_KEYS": {"https://api.shop.test/search*": {"per": "header:Key", "quota": "9/min"}},
+        "POLITE_GROUP_BY": "domain",
+        "DEFAULT_REQUEST_HEADERS": {"Key": "s3cret"},
+        **store,
+    }
+    await crawl.run([url := site.url("api.shop", "/search?q=1")], **settings)
+    printed = polite("explain", url, **settings)
+    explained = re.findall(r"(?m)^(?:within the )?key +(\S+)", printed)
+    used = [row["key"] for row in json.loads(polite("status", "--json", **settings))["keys"]]
+    assert explained[1:] == ["api.shop.test/search*", "shop.test"]
+    assert sorted(explained) == sorted(used)
+    assert "9 in 60 s" in printed
+    assert "s3cret" not in printed
+    held = polite("hold", "https://api.shop.test/search*", "60", **settings)
+    assert held.startswith("api.shop.test/search* is held")
+
+
 @pytest.mark.parametrize(
     ("arguments", "code", "message"),
     [

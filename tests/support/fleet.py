@@ -7,6 +7,7 @@ from itertools import count, pairwise
 from math import inf
 from types import SimpleNamespace
 
+from scrapy import Request
 from scrapy.settings import Settings
 from twisted.internet.task import Clock
 
@@ -103,8 +104,9 @@ class Member:
     def callLater(self, delay, function, *args):
         return self._fleet.clock.callLater(delay, lambda: self.is_killed or function(*args))
 
-    def send(self, how_many=1, key=KEY, page=None):
-        route, tickets = self._fleet.config.keys.route_of_key(key), []
+    def send(self, how_many=1, key=KEY, page=None, **options):
+        """*key* is a host, with a path if need be. The options are the request's."""
+        route, tickets = self._fleet.config.keys.route(Request(f"http://{key}", **options)), []
         for _ in range(how_many):
             ticket = Ticket(route, route.key, None, exits=route.terms.exits)
             if route.terms.rule.max_wait:

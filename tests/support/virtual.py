@@ -40,6 +40,7 @@ class Outcome:
     retry_after: float | None = None
     quota: tuple[int, float] | None = None  # remaining, and seconds to the reset
     headers: dict[str, str] = field(default_factory=dict)
+    address: str | None = None
 
 
 @dataclass
@@ -122,14 +123,18 @@ class World:
     def refusals(self):
         return [ending for ending in self.endings if isinstance(ending.error, Throttled)]
 
-    def send(self, page, key="a", *, tries=0, priority=0, at=0.0, is_direct=False):
-        meta = {"page": page, "retry_times": tries, "is_direct": is_direct}
+    def starts_of(self, key):
+        return [round(flight.start, 6) for flight in self.flights if flight.key == key]
+
+    def send(self, page, key="a", *, tries=0, priority=0, at=0.0, is_direct=False, **meta):
+        """*key* is a host, with a path if need be."""
+        meta.update(page=page, retry_times=tries, is_direct=is_direct)
         request = Request(f"http://{key}/{page}", priority=priority, meta=meta)
         return self.at(at, self.engine.download if is_direct else self.engine.crawl, request)
 
-    def send_many(self, count, key="a"):
+    def send_many(self, count, key="a", **options):
         for page in range(count):
-            self.send(page, key)
+            self.send(page, key, **options)
         return self
 
     def at(self, moment, function, *args):
@@ -147,7 +152,7 @@ class World:
         return lambda _: outcomes[min(len(self.flights), len(outcomes)) - 1]
 
     async def _transfer(self, request):
-        meta, key = request.meta, request.url.split("/")[2]
+        meta, key = request.meta, request.url.removeprefix("http://").rpartition("/")[0]
         flight = Flight(key, meta["page"], meta.get("retry_times", 0), self.now, meta["is_direct"])
         flight.is_canary = request not in self.engine.downloader.active
         self.flights.append(flight)
@@ -162,7 +167,8 @@ class World:
         if outcome.quota:
             names = "X-RateLimit-Remaining", "X-RateLimit-Reset-After"
             headers.update(zip(names, map(str, outcome.quota), strict=True))
-        return Response(request.url, status=outcome.status, headers=headers | outcome.headers)
+        headers |= outcome.headers
+        return Response(request.url, outcome.status, headers, ip_address=outcome.address)
 
     def _ended(self, request, result):
         error = result if isinstance(result, Exception) else None

@@ -69,6 +69,11 @@ def test_a_limit_with_no_burst_meets_one_control():
     assert [flight.outcome.status for flight in world.flights if flight.is_canary] == [429]
 
 
+def test_a_site_that_bans_gets_no_control():
+    """It would earn one more ban, from which far too slow a pace would be learned."""
+    assert blame.banning("bucket, no burst", 1, 60, 1, seed=0)[0] >= 0.7
+
+
 def test_without_a_canary_a_page_that_fails_again_is_at_fault():
     """No request is made that the project did not ask for, and the crawl still ends soon."""
     world = World(
