@@ -20,7 +20,7 @@ from scrapy.utils.misc import load_object
 from scrapy_polite.config.keys import Keys
 from scrapy_polite.config.proxies import Exit
 from scrapy_polite.errors import SettingError
-from scrapy_polite.exits.browser import BrowserExits, is_for_browser
+from scrapy_polite.exits.browser import BrowserExits, is_for_browser, is_proxy_fault
 
 _HEADER = b"Proxy-Authorization"
 # By name, since they differ between Scrapy's versions and download handlers.
@@ -28,7 +28,6 @@ _CANNOT_CONNECT = frozenset(
     {"CannotResolveHostError", "ConnectError", "DNSLookupError", "DownloadConnectionRefusedError"}
 )
 _WITHOUT_SOCKS = re.compile("HTTP1[01]?DownloadHandler|H2DownloadHandler|Aiohttp|ScrapyPlaywright")
-_BROWSER_PROXY_FAULT = re.compile(r"net::ERR_PROXY_|net::ERR_INVALID_AUTH_CRED|NS_ERROR_PROXY_CONN")
 _SOCKS_LOGIN = re.compile("auth|password", re.IGNORECASE)
 _TUNNEL_STATUS = re.compile(r"(?:^|'status': )([1-5][0-9][0-9])\b")
 
@@ -38,11 +37,15 @@ class ExitSender:
 
     def __init__(self, settings: BaseSettings, keys: Keys) -> None:
         self._encoding: str = settings["HTTPPROXY_AUTH_ENCODING"] or "latin-1"
-        handlers = settings.getwithbase("DOWNLOAD_HANDLERS")
+        by_scheme = settings.getwithbase("DOWNLOAD_HANDLERS")
+        handlers = [by_scheme.get(scheme) for scheme in ("http", "https")]
         exits = {exit for terms in keys.rules.all_terms() for exit in terms.pool.values()}
         self._browser = BrowserExits(settings, len(exits))
+        self._sends_all_to_zyte = settings.getbool("ZYTE_API_TRANSPARENT_MODE")
+        may_have_zyte = bool(exits) and settings.getbool("ZYTE_API_ENABLED", True)
+        self._has_zyte = may_have_zyte and any(map(_is_zytes, handlers))
         for exit in exits:
-            self._check_usable(exit, [handlers.get(scheme) for scheme in ("http", "https")])
+            self._check_usable(exit, handlers)
 
     def _check_usable(self, exit: Exit, handlers: list[Any]) -> None:
         if (exit.url or "").startswith("socks"):
@@ -67,12 +70,20 @@ class ExitSender:
             what, why = f"A {scheme}: URL", ""
         elif is_for_browser(request) and (obstacle := self._browser.obstacle(request)):
             what, why = "This Playwright request", f", since {obstacle}"
+        elif self._has_zyte and self._is_for_zyte(request):
+            what, why = "A Zyte API request", ", since Zyte fetches the page"
         else:
             return
         raise NotSupported(
             f"{what} cannot use an exit from the pool{why}. It is not sent around the pool. "
             'Give it a key whose rule has "proxies": None.'
         )
+
+    def _is_for_zyte(self, request: Request) -> bool:
+        """scrapy-zyte-api would ignore the proxy, and pass its login on to the site."""
+        raw = request.meta.get("zyte_api")
+        automap = request.meta.get("zyte_api_automap", self._sends_all_to_zyte)
+        return bool(raw) or raw == {} or automap is not False
 
     def through(self, exit: Exit, request: Request) -> AbstractContextManager[None]:
         self.check_request(request)  # a later middleware may have changed it
@@ -103,6 +114,11 @@ class ExitSender:
                 del meta["proxy"]
 
 
+def _is_zytes(handler: Any) -> bool:
+    kinds = getattr(handler and load_object(handler), "__mro__", ())
+    return any(kind.__module__.startswith("scrapy_zyte_api") for kind in kinds)
+
+
 def is_exit_fault(error: BaseException) -> bool:
     """Whether the proxy itself failed: through one, we connect to nothing else."""
     for cause in _chain(error):
@@ -114,7 +130,7 @@ def is_exit_fault(error: BaseException) -> bool:
                 return status[1] in ("401", "407")
             return bool(_SOCKS_LOGIN.search(str(cause)))
     if type(error).__module__.startswith("playwright"):
-        return bool(_BROWSER_PROXY_FAULT.search(str(error)))
+        return is_proxy_fault(error)
     return any(kind.__name__ in _CANNOT_CONNECT for kind in type(error).__mro__)
 
 
