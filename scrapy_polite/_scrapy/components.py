@@ -24,6 +24,12 @@ def has_own_proxy(request: Request) -> bool:
     return "proxy" in request.meta and "_scheme_proxy" not in request.meta
 
 
+def is_run_by_a_tool(crawler: Crawler) -> bool:
+    """`scrapy check`, `parse`, `fetch` and `view` each put a start() of their own on the spider."""
+    start = getattr(crawler.spidercls, "start", None)
+    return getattr(start, "__module__", "").startswith("scrapy.commands.")
+
+
 class RobotsParsers:
     """Scrapy's table of robots.txt files, and the place where pages wait for one."""
 

@@ -9,11 +9,10 @@ from __future__ import annotations
 import logging
 import time
 from collections import deque
-from contextlib import suppress
 from math import inf
 from typing import Any
 
-from redis import RedisError
+from redis import RedisError, ResponseError
 
 logger = logging.getLogger("scrapy_polite")
 
@@ -28,6 +27,7 @@ class StartUrls:
         self._fetch_data = spider.fetch_data
         self._fetched: deque[bytes] = deque()
         self._fetched_at = 0.0
+        self._is_failing = False
         if is_only_reader:
             spider.fetch_data = self._take
             spider.count_size = lambda _key: len(self._fetched)
@@ -39,9 +39,18 @@ class StartUrls:
         """Blocks."""
         if not self._fetched and (is_urgent or time.monotonic() - self._fetched_at > FETCH_EVERY):
             self._fetched_at = time.monotonic()
-            with suppress(RedisError):  # whoever else uses that Redis reports it
-                spider = self._spider
+            spider = self._spider
+            try:
                 self._fetched.extend(self._fetch_data(spider.redis_key, spider.redis_batch_size))
+            except RedisError as error:
+                # After a failover, a new connection may lead to the new primary.
+                spider.server.connection_pool.disconnect(inuse_connections=False)
+                if not self._is_failing:
+                    why = error if isinstance(error, ResponseError) else type(error).__name__
+                    logger.warning("No start URLs can be read from %s: %s", spider.redis_key, why)
+                self._is_failing = True
+            else:
+                self._is_failing = False
 
     def put_back(self) -> None:
         """For those that were read as the crawl closed. Blocks."""

@@ -26,6 +26,8 @@ logger = logging.getLogger("scrapy_polite")
 
 GAVE_UP = "polite_gave_up"
 STORE_LOST = "polite_store_unreachable"
+QUEUE_LOST = "polite_queue_lost"
+QUEUE_FULL = "polite_queue_full"
 INTERNAL_ERROR = "polite_internal_error"
 _UNTHROTTLED_SCHEMES = ("file", "data")
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+
 from scrapy import signals
 
 from scrapy_polite._scrapy.engine import Engine
@@ -10,6 +12,8 @@ from scrapy_polite.crawl.context import Context
 from scrapy_polite.crawl.trips import Trips
 from scrapy_polite.gate.gate import Gate
 from scrapy_polite.stores.link import Link
+
+logger = logging.getLogger("scrapy_polite")
 
 # While there are no new start URLs, Redis is asked this often.
 LOOK_EVERY = 0.5
@@ -35,7 +39,7 @@ class StartUrlFeed:
 
         self._urls = urls = StartUrls(spider, is_only_reader=False)
         self._link = Link(
-            "The start URLs", self._fetch, urls.put_back, context.clock, None, lambda _: None
+            "The start URLs", self._fetch, urls.put_back, context.clock, None, logger.error
         )
         context.crawler.signals.connect(self._look_soon, signals.scheduler_empty)
 

@@ -12,6 +12,7 @@ import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from math import inf
 from pathlib import Path
 from typing import Any
@@ -21,12 +22,15 @@ from scrapy.utils.request import request_from_dict
 
 from scrapy_polite.config import meta
 from scrapy_polite.errors import FormatError
+from scrapy_polite.frontier.disk_writes import Writes
 from scrapy_polite.policy.probes import PROBE_DEPTH, pick_probe
 from scrapy_polite.reporting.text import printable
 
 logger = logging.getLogger("scrapy_polite")
 
 FORMAT = 1
+# As in Scrapy, start requests go after the others of their priority.
+AFTER_THE_REST = 2**60
 _MAX_RANK = 2**62
 # due is NULL in a key's queue, a time while the request is delayed, and 0 once it is handed out.
 _SCHEMA = f"""
@@ -57,17 +61,19 @@ class DiskQueues:
     def __init__(self, path: Path, spider: Spider) -> None:
         self._path = path
         self._spider = spider
-        self._db = _open(path)
+        self.writes = Writes()
+        self.unreadable = self.last_number = self._size = 0
+        self._next_due = inf
         self._handed_out: dict[Request, int] = {}
         self._best_ranks: dict[str, int] = {}
         self._lengths: Counter[str] = Counter()
-        self._db.execute("UPDATE requests SET due = NULL WHERE due = 0")
-        query = "SELECT key, min(rank), count(*) FROM requests WHERE due IS NULL GROUP BY key"
-        for key, rank, length in self._db.execute(query):
-            self._best_ranks[key], self._lengths[key] = rank, length
-        self._size: int = self._one("SELECT count(*) FROM requests")
-        self.last_number: int = self._one("SELECT coalesce(max(id), 0) FROM requests")
-        self._next_due = self._find_next_due()
+        self._db = sqlite3.connect(path, isolation_level=None, timeout=0)
+        try:
+            _prepare(self._db, path)
+            self._load()
+        except (FormatError, sqlite3.Error) as error:
+            self._db.close()
+            raise _refusal(path, error) from None
 
     def __len__(self) -> int:
         return self._size
@@ -79,7 +85,8 @@ class DiskQueues:
             raise Unserializable(str(error)) from error
         rank = max(-_MAX_RANK, min(-request.priority, _MAX_RANK))
         row = (number, key, rank, order, due, meta.tries(request), data)
-        self._db.execute("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+        self._write("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?)", *row)
+        self.last_number = max(self.last_number, number)
         self._size += 1
         if due is None:
             self._note_queued(key, rank)
@@ -92,64 +99,94 @@ class DiskQueues:
     def pop(self, key: str, probe_position: float | None) -> Request | None:
         """None if the request cannot be read. It then stays in the file, for the next run."""
         depth = 2 if probe_position is None else PROBE_DEPTH
-        rows = self._db.execute(_FIRST_IN_QUEUE, (key, depth)).fetchall()
-        row = rows[0] if probe_position is None else pick_probe(rows, _tries, probe_position)
+        try:
+            rows = self._db.execute(_FIRST_IN_QUEUE, (key, depth)).fetchall()
+            if not rows:
+                raise sqlite3.DatabaseError(f"the requests for {printable(key)} are gone")
+            row = rows[0] if probe_position is None else pick_probe(rows, _tries, probe_position)
+            data = self._one("SELECT request FROM requests WHERE id = ?", row[0])
+        except sqlite3.Error as error:
+            self.writes.fail(error)
+            return None
         rows.remove(row)
-        self._db.execute("UPDATE requests SET due = 0 WHERE id = ?", row[:1])
+        self._write("UPDATE requests SET due = 0 WHERE id = ?", row[0])
         self._size -= 1
         self._lengths[key] -= 1
         if rows:
             self._best_ranks[key] = rows[0][1]
         else:
             del self._best_ranks[key], self._lengths[key]
-        data = self._one("SELECT request FROM requests WHERE id = ?", row[0])
         try:
             request = request_from_dict(pickle.loads(data), spider=self._spider)
         except Exception as error:
             message = "A saved request for %s cannot be read, and stays in %s: %s"
             logger.error(message, printable(key), self._path, printable(error))
+            self.unreadable += 1
             return None
         self._handed_out[request] = row[0]
         return request
 
     def done(self, request: Request) -> None:
         if (row_id := self._handed_out.pop(request, None)) is not None:
-            self._db.execute("DELETE FROM requests WHERE id = ?", (row_id,))
+            self._write("DELETE FROM requests WHERE id = ?", row_id)
 
     def next_due(self) -> float:
         return self._next_due
 
     def release(self, now: float) -> Iterator[str]:
-        if self._next_due <= now:
-            where = "WHERE due > 0 AND due <= ?"
+        if self._next_due > now:
+            return
+        where = "WHERE due > 0 AND due <= ?"
+        try:
             rows = self._db.execute(f"SELECT key, rank FROM requests {where}", (now,)).fetchall()
-            self._db.execute(f"UPDATE requests SET due = NULL {where}", (now,))
-            self._next_due = self._find_next_due()
-            for key, rank in rows:
-                self._note_queued(key, rank)
-                yield key
+            self._next_due = self._find_next_due(after=now)
+        except sqlite3.Error as error:
+            self.writes.fail(error)
+            return
+        self._write(f"UPDATE requests SET due = NULL {where}", now)
+        for key, rank in rows:
+            self._note_queued(key, rank)
+            yield key
 
     def lengths(self) -> Iterable[tuple[str, int]]:
         return self._lengths.items()
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
-        with self._db:
-            self._db.execute("BEGIN")
-            yield
+        """Raises FormatError if the disk refuses any of it."""
+        try:
+            with self._db:
+                self._db.execute("BEGIN")
+                yield
+                if self.writes.error:
+                    raise self.writes.error
+        except (sqlite3.Error, OSError) as error:
+            raise FormatError(f"{self._path} cannot be written: {error}") from None
 
     def close(self) -> None:
-        is_empty = not self._one("SELECT EXISTS (SELECT 1 FROM requests)")
+        is_empty = not (self.writes.error or self._size or self._handed_out or self.unreadable)
         self._db.close()
         if is_empty:
-            self._path.unlink()
+            self._path.unlink(missing_ok=True)
+
+    def _load(self) -> None:
+        self._db.execute("UPDATE requests SET due = NULL WHERE due = 0")
+        query = "SELECT key, min(rank), count(*) FROM requests WHERE due IS NULL GROUP BY key"
+        for key, rank, length in self._db.execute(query):
+            self._best_ranks[key], self._lengths[key] = rank, length
+        self._size = self._one("SELECT count(*) FROM requests")
+        self.last_number = self._one("SELECT coalesce(max(id), 0) FROM requests")
+        self._next_due = self._find_next_due(after=0)
+
+    def _write(self, query: str, *values: object) -> None:
+        self.writes.make(partial(self._db.execute, query, values))
 
     def _note_queued(self, key: str, rank: int) -> None:
         self._best_ranks[key] = min(rank, self._best_ranks.get(key, rank))
         self._lengths[key] += 1
 
-    def _find_next_due(self) -> float:
-        return self._one("SELECT min(due) FROM requests WHERE due > 0") or inf
+    def _find_next_due(self, after: float) -> float:
+        return self._one("SELECT min(due) FROM requests WHERE due > ?", after) or inf
 
     def _one(self, query: str, *values: object) -> Any:
         return self._db.execute(query, values).fetchone()[0]
@@ -159,23 +196,32 @@ def _tries(row: tuple[int, int, int]) -> int:
     return row[2]
 
 
-def _open(path: Path) -> sqlite3.Connection:
-    db = sqlite3.connect(path, isolation_level=None, timeout=0)
-    try:
-        db.execute("PRAGMA locking_mode = EXCLUSIVE")
-        (version,) = db.execute("PRAGMA user_version").fetchone()
-        if version not in (0, FORMAT):
-            raise FormatError.newer(str(path), version, FORMAT)
-        # Each change reaches the operating system at once, and so outlives a killed process.
-        db.execute("PRAGMA journal_mode = WAL")
-        db.execute("PRAGMA synchronous = NORMAL")
-        db.execute("PRAGMA wal_autocheckpoint = 10000")
-        if not version:
-            db.executescript(_SCHEMA)
-    except (FormatError, sqlite3.Error) as error:
-        db.close()
-        if isinstance(error, FormatError):
-            raise
-        hint = " Is another crawl using this JOBDIR?" if "locked" in str(error) else ""
-        raise FormatError(f"{path} cannot be opened: {error}.{hint}") from None
-    return db
+def damaged(path: Path, why: object) -> FormatError:
+    return FormatError(
+        f"{path} is damaged ({why}), so a resumed crawl would miss pages. Put back a copy of the "
+        "whole JOBDIR, or start over with a new one."
+    )
+
+
+def _refusal(path: Path, error: Exception) -> Exception:
+    if isinstance(error, FormatError):
+        return error
+    if not isinstance(error, sqlite3.OperationalError) or "no such" in str(error):
+        return damaged(path, error)
+    hint = " Is another crawl using this JOBDIR?" if "locked" in str(error) else ""
+    return FormatError(f"{path} cannot be opened: {error}.{hint}")
+
+
+def _prepare(db: sqlite3.Connection, path: Path) -> None:
+    db.execute("PRAGMA locking_mode = EXCLUSIVE")
+    (version,) = db.execute("PRAGMA user_version").fetchone()
+    if version not in (0, FORMAT):
+        raise FormatError.newer(str(path), version, FORMAT)
+    if (finding := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+        raise damaged(path, " ".join(finding.split()))
+    # Each change reaches the operating system at once, and so outlives a killed process.
+    db.execute("PRAGMA journal_mode = WAL")
+    db.execute("PRAGMA synchronous = NORMAL")
+    db.execute("PRAGMA wal_autocheckpoint = 10000")
+    if not version:
+        db.executescript(_SCHEMA)

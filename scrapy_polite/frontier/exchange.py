@@ -12,9 +12,8 @@ import random
 import secrets
 import time
 from collections import deque
-from dataclasses import dataclass, field
 from importlib.resources import files
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from redis import RedisError
 from scrapy import Request
@@ -22,15 +21,16 @@ from scrapy.settings import BaseSettings
 from scrapy_redis import defaults
 
 from scrapy_polite.errors import FormatError
+from scrapy_polite.frontier.messages import Done, Item, Leased, Push, Reply, Report
+from scrapy_polite.frontier.spares import History, Overflow
 from scrapy_polite.stores.redis import Connection
 
 logger = logging.getLogger("scrapy_polite")
 
-FORMAT = 1
+FORMAT = 2
 MAX_PUSHES = 500
 MAX_INHERITED = 200
 SURVEY_EVERY = 1.0
-MAX_RANK = 2**53  # Redis's scores are doubles
 
 
 class Names(NamedTuple):
@@ -49,71 +49,14 @@ class Names(NamedTuple):
         return cls(f"{store_prefix}frontier:{queue}:", queue, seen)
 
 
-@dataclass(slots=True)
-class Push:
-    request: Request | None  # None for one of scrapy-redis's that cannot be read
-    data: bytes  # empty for one that cannot be serialized, which is only checked for a duplicate
-    key: str = ""
-    delay: float = 0.0
-    fingerprint: str | bytes = ""
-    inherited: str | None = None
-    needs_check: bool = False  # by a dupefilter that the script cannot stand in for
-    is_duplicate: bool = False
-
-    def fields(self) -> dict[str, Any]:
-        rank = max(-MAX_RANK, min(-self.request.priority, MAX_RANK)) if self.request else 0
-        optional = {
-            "delay": self.delay,
-            "inherited": self.inherited,
-            "unreadable": self.request is None,
-        }
-        # The rank goes as text, since Lua would write a number back with only 14 digits.
-        return {"key": self.key, "rank": str(rank), **{k: v for k, v in optional.items() if v}}
-
-
-class Done(NamedTuple):
-    id: str
-    how: Literal["done", "unreadable", "returned"] = "done"
-
-
-class Report(NamedTuple):
-    key: str
-    free_at: float  # on time.monotonic()
-    is_given_up: bool
-    probe: float | None
-
-
-class Leased(NamedTuple):
-    id: str
-    key: str
-    data: bytes
-
-
-@dataclass
-class Reply:
-    pushes: list[Push] = field(default_factory=list)
-    leased: list[Leased] = field(default_factory=list)
-    set_aside: list[bytes] = field(default_factory=list)
-    inherited: list[tuple[str, bytes]] = field(default_factory=list)
-    held_keys: list[str] = field(default_factory=list)
-    total: int = 0
-    pending: int = 0  # the total, less the requests of given-up keys
-    free_keys: int = 0
-    peers: int = 0
-    reclaimed: int = 0
-    next_in: float | None = None
-    had_news: bool = False  # whether the message said anything
-    found_due: bool = False  # whether this call was the first since a wait ended
-    was_emptied: bool = False
-
-
 class Exchange:
     """The Redis scheduler fills `outbox` and sets `want`, and the poller calls `sync`."""
 
     def __init__(
         self, connection: Connection, names: Names, dupefilter: Any, options: dict[str, Any]
     ) -> None:
-        self.outbox: deque[Push | Done | Report] = deque()
+        self.outbox: deque[Item] = deque()
+        self.overflow = Overflow()
         self.want = 0
         self.wants_inherited = True
         self.is_leaving = False
@@ -124,89 +67,157 @@ class Exchange:
         self._dupefilter = dupefilter
         self._options = {**options, "worker": secrets.token_hex(6)}
         source = files(__package__).joinpath("sync.lua").read_text(encoding="utf-8")
-        self._script = connection.client.register_script(source)
+        self._script = connection.script(source)
         self._number = 0
         self._born: str | None = None
         self._held: dict[str, bool] = {}  # whether each is a suspect
-        self._taken: list[Push | Done | Report] = []
+        self._taken: list[Item] = []
+        self._is_overflow_taken = False
+        self._history = History()
+        self._is_lost = False
         self._message: dict[str, Any] | None = None
         self._surveyed_at = 0.0
 
     def sync(self) -> Reply:
         """Blocks, and raises Unreachable with nothing lost."""
-        with self._connection.reaching() as client:
-            if self._message is None:
-                self._message = self._compose()
-            pushes = [item for item in self._taken if isinstance(item, Push)]
-            sent = [push for push in pushes if not push.is_duplicate]
-            parts = [part for push in sent for part in (push.data, push.fingerprint)]
-            text, *requests = self._script(self.names, [json.dumps(self._message), *parts])
-            told = json.loads(text)
+        prefix, *other_names = self.names
+        repeated = 0
+        with self._connection.reaching(f"{prefix}*", *other_names) as client:
+            while "rolled_back_to" in (told := (answer := self._send())[0]):
+                repeated += self._repeat_after(told["rolled_back_to"])
             if "format" in told:
-                raise FormatError.newer(f"The queue {self.names.prefix}", told["format"], FORMAT)
+                raise FormatError.newer(f"The queue {prefix}", told["format"], FORMAT)
             if told.get("cleared") and hasattr(self._dupefilter, "clear"):
                 self._dupefilter.clear()
             inherited = self._read_inherited(client, told.get("inherited"))
+        reply = self._take_in(*answer)
+        reply.inherited, reply.repeated = inherited, repeated
+        return reply
+
+    def _send(self) -> tuple[dict[str, Any], list[bytes]]:
+        if self._message is None:
+            self._message = self._compose()
+        parts = [part for push in self._sent_pushes() for part in (push.data, push.fingerprint)]
+        text, *requests = self._script(self.names, [json.dumps(self._message), *parts])
+        return json.loads(text), requests
+
+    def _sent_pushes(self) -> list[Push]:
+        return [item for item in self._taken if isinstance(item, Push) and not item.is_duplicate]
+
+    def _repeat_after(self, number: int) -> int:
+        """Redis has lost our messages after that one, and has not acted on the latest."""
+        pushes, is_whole = self._history.take_after(number)
+        self._is_lost |= not is_whole
+        if self._is_overflow_taken:
+            self.overflow.put_back([item for item in self._taken if not isinstance(item, Report)])
+            self._taken = []
+        self.outbox.extendleft(reversed([*pushes, *self._taken]))
+        self._message, self._taken = None, []
+        return len(pushes)
+
+    def _take_in(self, told: dict[str, Any], requests: list[bytes]) -> Reply:
+        assert self._message
+        sent = self._sent_pushes()
         for index in told["dropped"]:
             sent[index].is_duplicate = True
+        refused = [sent[index] for index in told.get("no_room", ())]
+        decided = self._keep_for_later(refused) if refused else self._taken
+        pushes = [item for item in decided if isinstance(item, Push)]
+        self._history.add(self._number, pushes)
+        for item in decided:
+            if isinstance(item, Done):
+                self._held.pop(item.id, None)
         leased = [
             Leased(lease[0], lease[1], data)
             for lease, data in zip(told["leased"], requests, strict=False)
         ]
         self._held.update((lease[0], lease[2]) for lease in told["leased"])
         reply = Reply(
-            pushes=pushes,
+            pushes=[push for push in pushes if not push.is_repeat],
             leased=leased,
             set_aside=requests[len(leased) :],
-            inherited=inherited,
             held_keys=told.get("held_keys", []),
             total=told.get("total", 0),
-            pending=told.get("pending", 0) + ("inherited" in told),
+            pending=told.get("pending", 0) + ("inherited" in told) + self._has_repeats(),
             free_keys=told.get("free", 0),
             peers=told.get("peers", 0),
             reclaimed=told.get("reclaimed", 0),
             next_in=told.get("next_in"),
             had_news=bool(self._taken),
             found_due="found_due" in told,
-            was_emptied=self._born not in (None, told["born"]),
+            is_lost="is_lost" in told,
+            is_mending="is_mending" in told,
+            full_for=self.overflow.stuck_for(told.get("total", 0)),
         )
         if leased:
             self.want = 0  # until the engine asks again
+        has_room_again = self._is_overflow_taken and not refused and bool(self.overflow)
+        self.is_behind |= reply.is_mending or has_room_again or bool(refused and self.outbox)
         self.has_left = self._message["leaves"]
-        self._born, self._message, self._taken = told["born"], None, []
+        self._born, self._message, self._taken, self._is_lost = told["born"], None, [], False
         return reply
 
+    def _has_repeats(self) -> bool:
+        """The scheduler does not know of these, and must not take the queue for empty."""
+        first = self.outbox[0] if self.outbox else None
+        return bool(self.overflow) or (isinstance(first, Push) and first.is_repeat)
+
+    def _keep_for_later(self, refused: list[Push]) -> list[Item]:
+        """Redis had no room for these, and so has ended no lease as done. Returns the rest."""
+        ids = set(map(id, refused))
+        undecided = [
+            item
+            for item in self._taken
+            if isinstance(item, Push | Done)
+            and (id(item) in ids or (isinstance(item, Done) and item.how == "done"))
+        ]
+        if self._is_overflow_taken:
+            self.overflow.put_back(undecided)
+        else:
+            self.overflow.add(refused)
+            self.outbox.extendleft(item for item in undecided if isinstance(item, Done))
+        ids.update(map(id, undecided))
+        return [item for item in self._taken if id(item) not in ids]
+
+    def _take(self) -> None:
+        """In order, so that a request's lease never ends before what it yielded is queued."""
+        if not self._taken:
+            self._taken = self.overflow.take_if_due(MAX_PUSHES)
+            self._is_overflow_taken = bool(self._taken)
+        while self.outbox and len(self._taken) < MAX_PUSHES and not self._is_overflow_taken:
+            if not self.overflow.holds_back(item := self.outbox.popleft()):
+                self._taken.append(item)
+
     def _compose(self) -> dict[str, Any]:
-        # In order, so that a request's lease never ends before what it yielded is queued. The
-        # first message takes nothing, since it may clear the dupefilter.
-        while self.outbox and len(self._taken) < MAX_PUSHES and self._number:
-            self._taken.append(self.outbox.popleft())
+        if self._number:  # the first message takes nothing, since it may clear the dupefilter
+            self._take()
         self.is_behind = bool(self.outbox)
-        pushes = [item for item in self._taken if isinstance(item, Push)]
-        for push in pushes:
+        for push in self._sent_pushes():
             if push.needs_check:
                 # If this times out the mark may still be made, so it is never asked twice.
                 push.needs_check = False
                 push.is_duplicate = self._is_seen(push.request)
-        held = list(self._held)
         ended = [item for item in self._taken if isinstance(item, Done)]
-        for done in ended:
-            self._held.pop(done.id, None)
+        still_held = self._held.keys() - {done.id for done in ended}
         self._number += 1
         now = time.monotonic()
         message = {
             **self._options,
             "number": self._number,
-            "pushes": [push.fields() for push in pushes if not push.is_duplicate],
+            "pushed": self._history.last,
+            "is_lost": self._is_lost,
+            "pushes": [push.fields() for push in self._sent_pushes()],
             "done": [done.id for done in ended if done.how == "done"],
             "unreadable": [done.id for done in ended if done.how == "unreadable"],
             "returned": [done.id for done in ended if done.how == "returned"],
-            "reports": {r.key: _report(r, now) for r in self._taken if isinstance(r, Report)},
-            "held": held,
-            "want": 0 if self.is_leaving else self.want,
-            "takes_suspect": not any(self._held.values()),
+            "reports": {r.key: r.fields(now) for r in self._taken if isinstance(r, Report)},
+            "held": list(self._held),
+            "want": 0 if self.is_leaving or self.overflow.is_too_long else self.want,
+            "takes_suspect": not any(self._held[lease] for lease in still_held),
             "leaves": self.is_leaving and not self.outbox,
         }
+        if self._born:
+            message["born"] = self._born
         if now - self._surveyed_at > SURVEY_EVERY:
             self._surveyed_at, message["survey"] = now, random.random()
         return message
@@ -214,7 +225,9 @@ class Exchange:
     def _is_seen(self, request: Request | None) -> bool:
         try:
             return bool(self._dupefilter.request_seen(request))
-        except RedisError:
+        except RedisError as error:
+            if "maxmemory" in str(error):
+                return False  # it cannot be marked, and a second fetch is better than none
             raise
         except Exception:
             logger.exception("The dupefilter failed on a request, which is taken to be new")
@@ -230,11 +243,6 @@ class Exchange:
             found = client.lrange(self.names.inherited, -MAX_INHERITED, -1)[::-1]
         self.wants_inherited = not found
         return [(kind, data) for data in found]
-
-
-def _report(report: Report, now: float) -> dict[str, Any]:
-    fields = {"free_in": max(report.free_at - now, 0), "given_up": report.is_given_up}
-    return fields if report.probe is None else {**fields, "probe": report.probe}
 
 
 def read_queue_lengths(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import shutil
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from itertools import count
@@ -13,25 +12,21 @@ from pathlib import Path
 from scrapy import Request, Spider
 from scrapy.crawler import Crawler
 from scrapy.dupefilters import BaseDupeFilter
-from scrapy.utils.httpobj import urlparse_cached
+from scrapy.exceptions import DontCloseSpider
 from scrapy.utils.job import job_dir
 from scrapy.utils.misc import build_from_crawler, load_object
 from twisted.internet.defer import Deferred
 
-from scrapy_polite._scrapy.queues import stock_disk_requests
 from scrapy_polite._util.clock import Alarm
 from scrapy_polite._util.key_heap import KeyHeap
-from scrapy_polite.crawl.runtime import QUEUE_FILE
+from scrapy_polite.crawl.context import QUEUE_LOST
 from scrapy_polite.frontier.base import Frontier
-from scrapy_polite.frontier.disk_queues import DiskQueues, Unserializable
+from scrapy_polite.frontier.disk_queues import AFTER_THE_REST, DiskQueues, Unserializable
+from scrapy_polite.frontier.jobdir import JobDir
 from scrapy_polite.frontier.memory_queues import MemoryQueues
-from scrapy_polite.gate.line import UNTHROTTLED
 from scrapy_polite.gate.watch import LOOK_EVERY
 
 logger = logging.getLogger("scrapy_polite")
-
-# As in Scrapy, start requests go after the others of their priority.
-_AFTER_THE_REST = 2**60
 
 
 class Scheduler(Frontier):
@@ -43,7 +38,8 @@ class Scheduler(Frontier):
         self.df: BaseDupeFilter = build_from_crawler(
             load_object(settings["DUPEFILTER_CLASS"]), crawler
         )
-        self._jobdir = job_dir(settings)
+        self._folder = job_dir(settings)
+        self._jobdir: JobDir | None = None
         self._directions = {
             (place, is_start): _direction(settings[f"SCHEDULER_{start}{place.upper()}_QUEUE"])
             for place in ("memory", "disk")
@@ -60,15 +56,16 @@ class Scheduler(Frontier):
         self._waiting = KeyHeap()
         self._keys: set[str] = set()
         self._given_up: set[str] = set()
-        self._alarm = Alarm(self._clock, lambda: self._crawl.engine.wake())
+        self._alarm = Alarm(self._clock, self._wake_engine)
 
     def open(self, spider: Spider) -> Deferred[None] | None:
         self.spider = spider
-        if self._jobdir:
-            self._disk = disk = DiskQueues(Path(self._jobdir, QUEUE_FILE), spider)
+        if self._folder:
+            folder = Path(self._folder)
+            self._jobdir = JobDir(self._runtime, folder, spider, self.df, self._wake_engine)
+            self._disk = disk = self._jobdir.queues
             self._queues.append(disk)
             self._numbers = count(disk.last_number + 1)
-            self._take_over(Path(self._jobdir, "requests.queue"), disk)
             self._unplaced.update((key, None) for key, _ in disk.lengths())
             self._keys.update(self._unplaced)
             if len(disk):
@@ -77,8 +74,8 @@ class Scheduler(Frontier):
 
     def close(self, reason: str) -> Deferred[None] | None:
         self._alarm.cancel()
-        if self._disk is not None:
-            self._disk.close()
+        if self._jobdir:
+            self._jobdir.close()
         return self.df.close(reason)
 
     def __len__(self) -> int:
@@ -86,6 +83,8 @@ class Scheduler(Frontier):
 
     def has_pending_requests(self) -> bool:
         """Not counting the requests of given-up keys, which stay for another run."""
+        if self._is_stuck():
+            return True
         if self._given_up:
             self._place_the_unplaced()
         return len(self._keys) > len(self._given_up) or self._next_due() != inf
@@ -99,6 +98,8 @@ class Scheduler(Frontier):
         if delay := self._take_delay(request, key):
             due = self._clock.seconds() + delay
         self._count("enqueued", self._push(key, request, due))
+        if self._jobdir:
+            self._jobdir.queued()
         if due is None:
             self._queue_grew(key)
         return True
@@ -118,10 +119,24 @@ class Scheduler(Frontier):
             self._crawl.engine.wake()
 
     def done(self, request: Request) -> None:
-        if self._disk is not None:
-            self._disk.done(request)
+        if self._jobdir:
+            self._jobdir.done(request)
+
+    def _is_stuck(self) -> bool:
+        return self._jobdir is not None and self._jobdir.is_stuck
+
+    def _wake_engine(self) -> None:
+        self._crawl.engine.wake()
+
+    def _spider_idle(self) -> None:
+        super()._spider_idle()
+        if self._jobdir and (explanation := self._jobdir.why_incomplete()):
+            self._runtime.stop(QUEUE_LOST, explanation)
+            raise DontCloseSpider
 
     def _has_ready(self) -> bool:
+        if self._is_stuck():
+            return False
         now = self._clock.seconds()
         for queues in self._queues:
             for key in queues.release(now):
@@ -129,7 +144,7 @@ class Scheduler(Frontier):
         self._place_the_unplaced()
         for key in list(self._waiting.pop_up_to(now)):
             self._place(key)
-        if self._free and self._crawl.gate.spare_places() > 0:
+        if self._free and not self._is_stuck() and self._crawl.gate.spare_places() > 0:
             return True
         if (next_free := min(self._waiting.lowest_score(), self._next_due())) != inf:
             self._alarm.ring_within(next_free - now)
@@ -157,7 +172,7 @@ class Scheduler(Frontier):
 
     def _order(self, place: str, request: Request, number: int) -> int:
         if request.meta.get("is_start_request") and (direction := self._directions[place, True]):
-            return _AFTER_THE_REST + direction * number
+            return AFTER_THE_REST + direction * number
         return self._directions[place, False] * number
 
     def _pop(self, key: str) -> Request | None:
@@ -216,21 +231,6 @@ class Scheduler(Frontier):
 
     def _next_due(self) -> float:
         return min(queues.next_due() for queues in self._queues)
-
-    def _take_over(self, folder: Path, disk: DiskQueues) -> None:
-        """Move in the requests that Scrapy's own scheduler left."""
-        if not (folder / "active.json").exists():
-            return
-        with disk.all_or_nothing():
-            for request in stock_disk_requests(self.crawler, folder):
-                if request.meta.get("download_slot") == urlparse_cached(request).hostname:
-                    del request.meta["download_slot"]  # Scrapy wrote that, not the user
-                route, number = self._runtime.route(request), next(self._numbers)
-                key = route.key if route else UNTHROTTLED
-                order = number + _AFTER_THE_REST * bool(request.meta.get("is_start_request"))
-                disk.push(key, request, order, None, number)  # any delay is waited out in the gate
-        (folder / "active.json").unlink()
-        shutil.rmtree(folder)
 
 
 def _direction(queue_class: str | type | None) -> int:

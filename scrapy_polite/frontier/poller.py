@@ -11,7 +11,8 @@ import random
 from collections.abc import Callable
 
 from scrapy_polite._scrapy.start_urls import StartUrls
-from scrapy_polite.frontier.exchange import Exchange, Reply
+from scrapy_polite.frontier.exchange import Exchange
+from scrapy_polite.frontier.messages import Reply
 
 # How often a worker with room to spare looks for work that others have queued.
 POLL_EVERY = 0.4
@@ -42,7 +43,7 @@ class Poller:
         exchange, start_urls = self._exchange, self._start_urls
         while not exchange.has_left:
             reply = exchange.sync()
-            is_hungry = exchange.want > 0 or not reply.pending
+            is_hungry = (exchange.want > 0 or not reply.pending) and reply.full_for is None
             if start_urls is not None and is_hungry and not exchange.is_leaving:
                 start_urls.fetch(is_urgent=not reply.pending)
             self._tell(reply)
@@ -59,6 +60,8 @@ class Poller:
         slowest = min(POLL_EVERY * max(reply.peers + 1, 2) / 2, SLOWEST_POLL)
         self._poll_every = min(2 * self._poll_every, slowest) if was_in_vain else POLL_EVERY
         rest = min(self._poll_every * random.uniform(0.5, 1.5), self._lease / 4)
+        if self._exchange.overflow.is_too_long:
+            return rest
         if self._exchange.want and reply.free_keys:
             return 0.0
         if self._exchange.want and reply.next_in is not None and not has_lost:

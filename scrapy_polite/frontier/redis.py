@@ -6,6 +6,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from math import inf
@@ -14,7 +15,7 @@ from typing import Any
 from scrapy import Request, Spider, signals
 from scrapy.crawler import Crawler
 from scrapy.dupefilters import RFPDupeFilter as LocalDupeFilter
-from scrapy.exceptions import CloseSpider
+from scrapy.exceptions import DontCloseSpider
 from scrapy.utils.defer import deferred_from_coro, ensure_awaitable
 from scrapy.utils.misc import build_from_crawler, load_object
 from scrapy.utils.request import RequestFingerprinter, request_from_dict
@@ -24,21 +25,27 @@ from scrapy_redis.queue import LifoQueue
 from scrapy_redis.spiders import RedisMixin
 from twisted.internet.defer import Deferred
 
+from scrapy_polite._scrapy.components import is_run_by_a_tool
+from scrapy_polite._scrapy.jobdir import feed_flusher
 from scrapy_polite._scrapy.start_urls import StartUrls
 from scrapy_polite._util.clock import Alarm
-from scrapy_polite.config import meta
+from scrapy_polite.config import meta, values
 from scrapy_polite.crawl.context import STORE_LOST
+from scrapy_polite.crawl.trips import Phase, Trip, Trips
 from scrapy_polite.frontier.base import Frontier
-from scrapy_polite.frontier.exchange import Done, Exchange, Leased, Names, Push, Reply, Report
+from scrapy_polite.frontier.exchange import Exchange, Names
 from scrapy_polite.frontier.local import Scheduler
+from scrapy_polite.frontier.messages import Done, Leased, Push, Reply, Report
 from scrapy_polite.frontier.poller import POLL_EVERY, Poller
+from scrapy_polite.frontier.redis_trouble import Trouble
+from scrapy_polite.gate.gate import Gate
 from scrapy_polite.gate.line import RECALLED, UNTHROTTLED
+from scrapy_polite.policy.turns import lead_for
 from scrapy_polite.stores.link import Link
 from scrapy_polite.stores.redis import Connection
 
 logger = logging.getLogger("scrapy_polite")
 
-QUEUE_LOST = "polite_queue_lost"
 MAX_WANTED = 32
 # News that can wait this long shares a call with whatever comes next.
 GATHER_FOR = 0.02
@@ -48,6 +55,8 @@ MAX_AT_HAND = 0.5
 MAX_GATE_WAIT = 2.0
 # How long a key stays with this worker while it awaits an answer, unless it says more.
 AWAITING_ANSWER = 1.0
+# An idle worker believes for this long that a request which was a duplicate still is one.
+REMEMBER_DUPLICATES_FOR = 5.0
 
 
 class RedisScheduler(Frontier):
@@ -61,9 +70,15 @@ class RedisScheduler(Frontier):
         self._logs_unserializable = True  # other workers cannot take it, and nothing saves it
         self._at_hand: deque[Request] = deque()
         self._leases: dict[Request, str] = {}
-        self._unconfirmed = 0
+        # For each leased request, the serial of the first push that it could have yielded.
+        self._first_pushes: dict[Request, int] = {}
+        self._pushes = self._unconfirmed = 0
         self._latest: Reply | None = None
-        self._has_lost_queue = False
+        name = "SCHEDULER_IDLE_BEFORE_CLOSE"
+        self._idle_before_close = values.seconds(name, crawler.settings[name] or 0)
+        self._busy_at = self._clock.seconds()
+        self._idle_duplicates: set[bytes] = set()
+        self._duplicates_expire = 0.0
         self._start_urls: StartUrls | None = None
         self._is_open = False
         self._untaken = Alarm(self._clock, self._return_untaken)
@@ -71,9 +86,14 @@ class RedisScheduler(Frontier):
 
     @classmethod
     def from_crawler(cls, crawler: Crawler) -> Any:
-        # `scrapy shell` runs an engine with no crawl. It is no worker, and hangs unless the very
-        # object that it queued comes back.
-        return cls(crawler) if crawler.crawling else Scheduler(crawler)
+        # `scrapy shell`, `check`, `parse` and `fetch` are no workers. They fetch their own
+        # requests, and leave the fleet's queue and its start URLs alone.
+        if crawler.crawling and not is_run_by_a_tool(crawler):
+            return cls(crawler)
+        if isinstance(spider := crawler.spider, RedisMixin):
+            spider.fetch_data, spider.count_size = lambda *_: [], lambda _: 0
+            crawler.signals.disconnect(spider.spider_idle, signals.spider_idle)
+        return Scheduler(crawler)
 
     def open(self, spider: Spider) -> Deferred[None] | None:
         settings, config = self.crawler.settings, self._runtime.config
@@ -94,6 +114,8 @@ class RedisScheduler(Frontier):
                 "lifo": issubclass(queue_class, LifoQueue),
             },
         )
+        self._trouble = Trouble(self._runtime, names.prefix)
+        self._flush_feeds = feed_flusher(self.crawler)
         if isinstance(spider, RedisMixin) and spider.server is not None:
             self._start_urls = StartUrls(spider, is_only_reader=True)
         self._link = Link(
@@ -118,13 +140,18 @@ class RedisScheduler(Frontier):
         """True also while a peer holds a lease, and while Redis cannot be asked."""
         if self._latest is None or self._link.is_away:
             return True
-        return bool(self._latest.pending or self._unconfirmed or self._at_hand or self._start_urls)
+        if self._latest.pending or self._unconfirmed or self._at_hand or self._start_urls:
+            return True
+        # Each poll of Redis wakes the engine, which then asks again.
+        return self._clock.seconds() < self._busy_at + self._idle_before_close
 
     def enqueue_request(self, request: Request) -> bool:
         """Whether it is a duplicate is known only later, and request_dropped is sent then."""
         self._runtime.attach()
+        if self._idle_duplicates and self._is_known_duplicate(request):
+            return False
         key = self._key_of(request)
-        push = Push(request, b"", key, self._take_delay(request, key))
+        push = Push(request, b"", key, request.priority, self._take_delay(request, key))
         try:
             data = self._serializer.dumps(request.to_dict(spider=self.spider))
             push.data = data.encode() if isinstance(data, str) else data
@@ -136,6 +163,26 @@ class RedisScheduler(Frontier):
         push.needs_check = not request.dont_filter and not self._is_df_in_script
         self._push(push)
         return True
+
+    def follow(self, trips: Trips, gate: Gate) -> None:
+        super().follow(trips, gate)
+        trips.listen(self._note_answer, Phase.RETURNING)
+
+    def _note_answer(self, trip: Trip) -> None:
+        if trip.request in self._leases:
+            self._first_pushes.setdefault(trip.request, self._pushes + 1)
+
+    def _is_known_duplicate(self, request: Request) -> bool:
+        """A spider that schedules a duplicate whenever it is idle must be able to become idle."""
+        if self._clock.seconds() > self._duplicates_expire:
+            self._idle_duplicates.clear()
+        return not request.dont_filter and self._fingerprint(request) in self._idle_duplicates
+
+    def _fingerprint(self, request: Request) -> Any:
+        if hasattr(self.df, "request_fingerprint"):
+            return self.df.request_fingerprint(request)
+        assert self.crawler.request_fingerprinter
+        return self.crawler.request_fingerprinter.fingerprint(request)
 
     def _has_ready(self) -> bool:
         if self._at_hand:
@@ -177,8 +224,8 @@ class RedisScheduler(Frontier):
         await self._link.close()
         if self._unconfirmed:
             logger.warning(
-                "Redis is away, and %d requests did not reach it. Those that came from a callback "
-                "will come again, since the request before them is still leased.",
+                "Redis is away or full, and %d requests did not reach it. Those that came from a "
+                "callback will come again, since the request before them is not done.",
                 self._unconfirmed,
             )
         if not _is_for_scrapy_redis(self.df):
@@ -186,6 +233,7 @@ class RedisScheduler(Frontier):
 
     def _push(self, push: Push) -> None:
         self._unconfirmed += 1
+        push.serial = self._pushes = self._pushes + 1
         self._exchange.outbox.append(push)
         self._tell_within(0)
 
@@ -205,6 +253,10 @@ class RedisScheduler(Frontier):
             return
         if free_in and not is_given_up:
             self._note_wait(key, cause)
+        if 0 < free_in < inf and not is_given_up:
+            # The next request is to be at the gate in time to book its departure.
+            round_trip = self._crawl.gate.store.round_trip()
+            free_in = max(free_in - lead_for(round_trip) - 2 * round_trip, 0)
         free_at = time.monotonic() + (AWAITING_ANSWER if free_in == inf else free_in)
         self._exchange.outbox.append(Report(key, free_at, is_given_up, self._probe_position(key)))
         if free_in != inf:
@@ -217,7 +269,9 @@ class RedisScheduler(Frontier):
 
     def done(self, request: Request) -> None:
         if (lease := self._leases.pop(request, None)) is not None:
-            self._exchange.outbox.append(Done(lease))
+            with suppress(OSError):  # Scrapy reports a feed that cannot be written
+                self._flush_feeds()  # or a kill would lose the items of a finished page
+            self._exchange.outbox.append(Done(lease, "done", self._first_pushes.pop(request, 0)))
             self._tell_within(GATHER_FOR)
 
     def _return_untaken(self) -> None:
@@ -238,24 +292,38 @@ class RedisScheduler(Frontier):
         self._unconfirmed -= len(reply.pushes)
         for push in reply.pushes:
             self._confirm(push)
+        self._note_idleness(reply)
         if not self._is_open:
             return
-        if self._latest is None and reply.total:
-            logger.info("Resuming crawl (%d requests scheduled)", reply.total)
+        if self._latest is None:
+            self._trouble.warn_of_eviction(self._connection.eviction_policy or "")
+            if reply.total:
+                logger.info("Resuming crawl (%d requests scheduled)", reply.total)
         self._latest = reply
-        self._report_trouble(reply)
+        self._trouble.note(reply)
+        for data in reply.set_aside:
+            if request := self._decode(data):
+                self._note_set_aside(request, "three workers died while they held it")
         for leased in reply.leased:
             self._accept(leased)
         for kind, data in reply.inherited:
             request = self._decode(data)
             key = self._key_of(request) if request else UNTHROTTLED
-            self._push(Push(request, data, key, inherited=kind))
+            self._push(Push(request, data, key, request.priority if request else 0, inherited=kind))
         for key in reply.held_keys:
             self._crawl.gate.watch.add(key)
         if not self._runtime.is_closing:
             self._crawl.engine.wake()
         if self._start_urls is not None:
             self._start_urls.schedule()
+
+    def _note_idleness(self, reply: Reply) -> None:
+        if reply.pending:
+            self._busy_at = self._clock.seconds()
+            self._idle_duplicates.clear()
+        elif duplicates := [p.request for p in reply.pushes if p.is_duplicate and p.request]:
+            self._idle_duplicates.update(map(self._fingerprint, duplicates))
+            self._duplicates_expire = self._clock.seconds() + REMEMBER_DUPLICATES_FOR
 
     def _confirm(self, push: Push) -> None:
         request = push.request
@@ -293,22 +361,12 @@ class RedisScheduler(Frontier):
             self._note_set_aside(None, f"it cannot be read: {error}")
             return None
 
-    def _report_trouble(self, reply: Reply) -> None:
-        if reply.reclaimed:
-            logger.warning("Took back %d requests from a worker that fell silent", reply.reclaimed)
-        for data in reply.set_aside:
-            if request := self._decode(data):
-                self._note_set_aside(request, "three workers died while they held it")
-        if reply.was_emptied:
-            self._has_lost_queue = True
-            logger.error("Redis has lost the queue. Turn on its persistence: appendonly yes")
-
     def _note_set_aside(self, request: Request | None, why: str) -> None:
         self._runtime.journal.set_aside(request, why, f"{self._exchange.names.prefix}set_aside")
 
     def _spider_idle(self) -> None:
-        if self._has_lost_queue:
-            raise CloseSpider(QUEUE_LOST)
+        if self._trouble.close_if_lost():
+            raise DontCloseSpider
         super()._spider_idle()
 
 

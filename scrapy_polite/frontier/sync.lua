@@ -1,9 +1,11 @@
 -- One worker's whole exchange with the shared frontier, as one atomic step.
 -- ARGV[1] is the message in JSON, and the rest are each pushed request and its fingerprint.
--- The reply is JSON too, followed by the requests that it names.
+-- The reply is JSON too, followed by the requests that it names. `call` and `had_room_for` come
+-- from the prelude in stores/redis.py.
 --
 -- Keys, after the prefix:
---   meta            hash   format, born, last id, last sync
+--   meta            hash   format, born, last id, last sync, the count of requests, whether any
+--                          were lost, and for each worker its last message that queued one
 --   requests        hash   id -> serialized request, until it is done
 --   places          hash   id -> "rank key"
 --   queue:KEY       zset   id by rank; ids sort in crawl order
@@ -19,7 +21,7 @@
 --   suspects        list   ids that each worker takes only one of at a time
 --   set_aside       hash   id -> serialized request
 
-local FORMAT = 1
+local FORMAT = 2 -- format 1 kept no count, and is taken over as it is
 local SUSPECT_AT, SET_ASIDE_AT = 2, 3 -- deaths
 local MOST_AT_ONCE = 500
 -- Among the free keys, a rank and a turn share one 53-bit score.
@@ -27,17 +29,42 @@ local TURNS, MOST_RANK = 2 ^ 31, 2 ^ 21 - 1
 
 local message = cjson.decode(ARGV[1])
 local P, me = KEYS[1], message.worker
-local call = redis.call
+
+-- A script that is refused halfway leaves its work half done, so all rights are checked first.
+local COMMANDS = [[DEL EXISTS HDEL HEXISTS HGET HINCRBY HLEN HMGET HSCAN HSET LLEN LPOP LRANGE LREM
+  RPUSH SADD SCARD SISMEMBER SMEMBERS SREM TYPE UNLINK ZADD ZCARD ZCOUNT ZPOPMIN ZRANGE
+  ZRANGEBYSCORE ZREM ZREVRANGE ZSCORE]]
+if message.number == 1 and redis.acl_check_cmd then
+  local key, missing = P .. 'meta', {}
+  for command in string.gmatch(COMMANDS, '%S+') do
+    if not redis.acl_check_cmd(command, key, key, key, key) then
+      missing[#missing + 1] = '+' .. string.lower(command)
+    end
+  end
+  if missing[1] then
+    return redis.error_reply('ERR its ACL must allow ' .. table.concat(missing, ' ') .. ' on ' .. P .. '*')
+  end
+end
+
 local clock = call('TIME')
 local now = clock[1] + clock[2] / 1e6
 
-local meta = call('HMGET', P .. 'meta', 'format', 'born', 'id', 'synced')
-if meta[1] and tonumber(meta[1]) ~= FORMAT then
+local meta = call('HMGET', P .. 'meta', 'format', 'born', 'id', 'synced', 'count', 'lost', 'mending',
+  'pushed:' .. me)
+if meta[1] and tonumber(meta[1]) ~= FORMAT and tonumber(meta[1]) ~= 1 then
   return {cjson.encode({format = meta[1]})}
+end
+-- Redis has fallen back to older data. The worker sends again what it had queued since.
+if message.born and meta[2] == message.born and (tonumber(meta[8]) or 0) < message.pushed then
+  return {cjson.encode({rolled_back_to = tonumber(meta[8]) or 0})}
 end
 -- Ids follow the clock, so that none comes twice even if Redis restarts from older data.
 local last_id = math.max(tonumber(meta[3]) or 0, clock[1] * 1e6 + clock[2])
 local reply = {born = meta[2] or clock[1] .. '.' .. clock[2], leased = {}, dropped = {}, set_aside = {}}
+
+-- Every other key can be built again from the requests, so only their loss is final.
+local is_lost = meta[6] or message.is_lost or (message.born and message.born ~= reply.born)
+  or call('HLEN', P .. 'requests') < (tonumber(meta[5]) or call('HLEN', P .. 'places'))
 
 local function respond(json)
   local told, result = cjson.decode(json), {json}
@@ -73,7 +100,10 @@ local function offer(key)
 end
 
 local function place_of(id)
-  return string.match(call('HGET', P .. 'places', id) or '', '^(%S+) (.*)$')
+  local place = call('HGET', P .. 'places', id)
+  -- Without its place, a request joins those that wait for no key. The gate still paces it.
+  if not place and call('HEXISTS', P .. 'requests', id) == 1 then return '0', '' end
+  return string.match(place or '', '^(%S+) (.*)$')
 end
 
 local function enqueue(id)
@@ -122,7 +152,8 @@ local function clear()
     call('UNLINK', P .. name)
   end
   call('UNLINK', KEYS[2], KEYS[3])
-  reply.cleared = true
+  reply.cleared, is_lost = true, false
+  call('HDEL', P .. 'meta', 'lost', 'mending')
 end
 
 local function live_peers()
@@ -155,15 +186,23 @@ local function is_new(push, request, fingerprint)
   return fingerprint == '' or call('SADD', KEYS[3], fingerprint) == 1
 end
 
-local function take_pushes()
+local function is_seen(fingerprint)
+  return fingerprint ~= '' and call('SISMEMBER', KEYS[3], fingerprint) == 1
+end
+
+local function take_pushes(has_room)
   for n, push in ipairs(message.pushes) do
     local request = ARGV[2 * n]
-    if not is_new(push, request, ARGV[2 * n + 1]) then
+    if not (has_room or push.inherited or request == '' or is_seen(ARGV[2 * n + 1])) then
+      reply.no_room = reply.no_room or {}
+      reply.no_room[#reply.no_room + 1] = n - 1
+    elseif not is_new(push, request, ARGV[2 * n + 1]) then
       reply.dropped[#reply.dropped + 1] = n - 1
     elseif request ~= '' then
       local id = string.format('%016.0f', message.lifo and 2 ^ 53 - next_number() or next_number())
       call('HSET', P .. 'requests', id, request)
       call('HSET', P .. 'places', id, push.rank .. ' ' .. push.key)
+      call('HSET', P .. 'meta', 'pushed:' .. me, message.number)
       if push.unreadable then
         set_aside(id)
       elseif push.delay then
@@ -176,7 +215,8 @@ local function take_pushes()
 end
 
 local function end_leases()
-  for _, id in ipairs(message.done) do
+  -- A request whose links found no room is not done. The worker knows which those can be.
+  for _, id in ipairs(reply.no_room and {} or message.done) do
     if call('SREM', P .. 'leased:' .. me, id) == 1 then remove(id) end
   end
   for _, id in ipairs(message.unreadable) do
@@ -237,7 +277,43 @@ local function release_what_is_due()
   end
 end
 
+-- Whether some requests are in no queue, as happens when Redis evicts one of our keys.
+local function has_strays()
+  local waiting = call('ZCARD', P .. 'waiting')
+  local is_cheap = waiting <= MOST_AT_ONCE or waiting <= call('SCARD', P .. 'given_up')
+  if not is_cheap or call('EXISTS', P .. 'free') == 1 then return false end
+  local placed = call('ZCARD', P .. 'delayed') + call('LLEN', P .. 'suspects')
+  for _, key in ipairs(call('ZRANGE', P .. 'waiting', 0, -1)) do
+    placed = placed + call('ZCARD', P .. 'queue:' .. key)
+  end
+  for _, worker in ipairs(call('ZRANGE', P .. 'workers', 0, -1)) do
+    placed = placed + call('SCARD', P .. 'leased:' .. worker)
+  end
+  return placed < call('HLEN', P .. 'requests')
+end
+
+-- Goes through the requests a few at a time. Queueing one that is in its queue changes nothing.
+local function mend(cursor)
+  local is_out = {}
+  for _, id in ipairs(call('LRANGE', P .. 'suspects', 0, -1)) do is_out[id] = true end
+  for _, worker in ipairs(call('ZRANGE', P .. 'workers', 0, -1)) do
+    for _, id in ipairs(call('SMEMBERS', P .. 'leased:' .. worker)) do is_out[id] = true end
+  end
+  local found = call('HSCAN', P .. 'requests', cursor, 'COUNT', MOST_AT_ONCE)
+  for n = 1, #found[2], 2 do
+    local id = found[2][n]
+    if not (is_out[id] or call('ZSCORE', P .. 'delayed', id)) then enqueue(id) end
+  end
+  if found[1] == '0' then
+    call('HDEL', P .. 'meta', 'mending')
+  else
+    call('HSET', P .. 'meta', 'mending', found[1])
+  end
+  reply.is_mending = true
+end
+
 local function lease(id, key, is_suspect)
+  if call('HEXISTS', P .. 'requests', id) == 0 then return remove(id) end
   call('SADD', P .. 'leased:' .. me, id)
   reply.leased[#reply.leased + 1] = {id, key, is_suspect}
 end
@@ -259,11 +335,12 @@ end
 local function hand_out()
   local suspect = message.takes_suspect and message.want > 0 and call('LPOP', P .. 'suspects')
   if suspect then lease(suspect, select(2, place_of(suspect)) or '', true) end
-  while #reply.leased < message.want do
-    local key = call('ZPOPMIN', P .. 'free')[1]
+  for _ = 1, MOST_AT_ONCE do
+    local key = #reply.leased < message.want and call('ZPOPMIN', P .. 'free')[1]
     if not key then break end
+    local leases = #reply.leased
     if call('EXISTS', P .. 'queue:' .. key) == 1 then lease(take_from(key), key, false) end
-    if key == '' then
+    if key == '' or #reply.leased == leases then
       offer(key)
     else
       -- The key is ours until we report when it is next free, or fall silent.
@@ -280,6 +357,7 @@ local function leave()
     call('DEL', P .. 'meta', P .. 'workers')
   end
   dismiss(me)
+  call('HDEL', P .. 'meta', 'pushed:' .. me)
 end
 
 local function describe()
@@ -306,22 +384,28 @@ local function describe()
   end
 end
 
+local has_room = had_room_for('ZADD', P .. 'workers', now + message.lease, me)
 if message.number == 1 then
   join()
 elseif previous_number ~= message.number - 1 then
   return_forgotten_leases()
 end
-call('ZADD', P .. 'workers', now + message.lease, me)
-take_pushes()
+take_pushes(has_room)
 end_leases()
 take_reports()
 bury_dead_workers()
-call('HSET', P .. 'meta', 'format', FORMAT, 'born', reply.born, 'id', last_id, 'synced', now)
+call('HSET', P .. 'meta', 'format', FORMAT, 'born', reply.born, 'id', last_id, 'synced', now,
+  'count', call('HLEN', P .. 'requests'))
+if is_lost then
+  reply.is_lost = true
+  call('HSET', P .. 'meta', 'lost', 1)
+end
 if message.leaves then
   leave()
   return respond(cjson.encode(reply))
 end
 release_what_is_due()
+if meta[7] or (message.survey and has_strays()) then mend(meta[7] or '0') end
 hand_out()
 describe()
 local json = cjson.encode(reply)

@@ -22,7 +22,7 @@ from scrapy_polite._util.recent import Recent
 from scrapy_polite.config import Config
 from scrapy_polite.errors import Throttled
 from scrapy_polite.exits import ExitHealth
-from scrapy_polite.gate.lanes import Events, Lanes
+from scrapy_polite.gate.lanes import NOTABLE_LATENESS, Events, Lanes
 from scrapy_polite.gate.line import Line, Permit, Ticket
 from scrapy_polite.gate.prospects import Prospects
 from scrapy_polite.gate.siblings import Siblings
@@ -35,8 +35,9 @@ from scrapy_polite.policy.state import Pace
 from scrapy_polite.policy.turns import Ask, GiveUp, Go, Wait
 from scrapy_polite.stores.base import Store
 
-# A lane whose news took longer than this to arrive may predate a hold, so it is asked for again.
+# A lane whose news took this much longer than usual may predate a hold, so it is asked for again.
 STALE_AFTER = 0.5
+CLOCK_ROUNDING = 1e-5
 # Scrapy does not say when it releases its brakes, so the gate looks this often.
 BRAKE_CHECK_EVERY = 0.05
 # Forecasting turns walks a whole line, so a long line rests this long per request in between.
@@ -172,6 +173,9 @@ class Gate:
         self._brake_check.cancel()
         self.watch.close()
         self.lanes.close()
+        for line in self.lines.values():
+            if line.booking:
+                line.booking.cancel()
         # The store may yet grant a lane that a line has asked for, with no one left to return it.
         keys = self._config.keys
         for key in {key for line in self.lines for key in keys.nest(keys.route_of_key(line)).keys}:
@@ -298,20 +302,34 @@ class Gate:
             exits,
             random.random(),
             asked=tuple(self._lanes_asked_for),
+            round_trip=self.store.round_trip(),
         )
         self._lanes_asked_for.add(lane)
         held = self.lanes.leased(nest)
         self.store.update(
             tuple(floors) if floors else nest.keys,
             lambda states, now: nesting.depart(nest, states, ask, held, now),
-            partial(self._on_reply, line, ticket, nest, lane),
+            partial(self._on_time if ask.round_trip else self._on_reply, line, ticket, nest, lane),
         )
+
+    def _on_time(
+        self, line: Line, asker: Ticket, nest: Nest, lane: str, reply: Go | Wait | GiveUp
+    ) -> None:
+        """Pass a distant store's reply on, but a lane that was booked ahead only once it is due."""
+        pass_on = partial(self._on_reply, line, asker, nest, lane, reply)
+        early_by = reply.departed - self.store.now() if isinstance(reply, Go) else 0
+        if early_by <= 0 or self.store.is_closed:
+            pass_on()
+            return
+        asker.has_waited |= early_by > NOTABLE_LATENESS
+        line.booking = Alarm(self._clock, pass_on)
+        line.booking.ring_within(early_by)
 
     def _on_reply(
         self, line: Line, asker: Ticket, nest: Nest, lane: str, reply: Go | Wait | GiveUp
     ) -> None:
         asks_again = line.has_news or not isinstance(reply, Wait)
-        line.is_asking = line.has_news = False
+        line.is_asking, line.has_news, line.booking = False, False, None
         self._lanes_asked_for.discard(lane)
         if not isinstance(reply, Wait) and self._siblings.awaited:
             self._siblings.leave(line.key)
@@ -334,8 +352,7 @@ class Gate:
 
     def _on_go(self, line: Line, permit: Permit, go: Go) -> None:
         ticket = permit.ticket
-        is_stale = self.store.is_shared and self.store.now() - go.departed > STALE_AFTER
-        if is_stale or not ticket.is_in_line:
+        if not ticket.is_in_line or (self.store.is_shared and self._is_outdated(permit, go)):
             self.release(permit)
             return
         if ticket.has_waited:
@@ -344,6 +361,16 @@ class Gate:
         if self.store.is_shared:
             self.lanes.lease(permit, self._worker, go.departed)
         self._decide(line, ticket, permit)
+
+    def _is_outdated(self, permit: Permit, go: Go) -> bool:
+        """Whether a hold or a brake may have come since a shared store gave the lane."""
+        assert permit.nest
+        states = filter(None, map(self.store.peek, permit.nest.keys))
+        return (
+            self.store.now() - go.departed > STALE_AFTER + 2 * self.store.delay()
+            or any(state.hold.until > go.departed + CLOCK_ROUNDING for state in states)
+            or (self._downloader.is_braking() and not permit.ticket.is_direct)
+        )
 
     def _on_wait(self, line: Line, asker: Ticket, key: str, wait: Wait) -> None:
         """*key* is the one that binds: the line's own, or one around it."""

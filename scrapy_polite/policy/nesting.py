@@ -42,6 +42,25 @@ def depart(
     """
     if len(nest.keys) == 1:
         return turns.depart(nest.rules[0], states, ask._replace(held=held[0]) if held else ask, now)
+    after, replies = _ask_each(nest, states, ask, held, now)
+    if stops := [reply for reply in replies if not isinstance(reply, Go)]:
+        # Only the key that binds notes the wait. A turn on any other would hold up its siblings.
+        stop = max(stops, key=lambda stop: inf if isinstance(stop, GiveUp) else stop.turn_in)
+        return [*states[: stop.level], after[stop.level], *states[stop.level + 1 :]], stop
+    goes = [reply for reply in replies if isinstance(reply, Go)]
+    if (departed := max(go.departed for go in goes)) > min(go.departed for go in goes):
+        after, _ = _ask_each(nest, states, ask._replace(not_before=departed), held, now)
+    pace, spacing = max(go.pace for go in goes), max(go.spacing for go in goes)
+    return after, Go(departed, pace, goes[nest.owner].exit, spacing)
+
+
+def _ask_each(
+    nest: Nest,
+    states: Sequence[KeyState],
+    ask: Ask,
+    held: Sequence[Sequence[Lane]] | None,
+    now: float,
+) -> tuple[list[KeyState], list[Go | Wait | GiveUp]]:
     after: list[KeyState] = []
     replies: list[Go | Wait | GiveUp] = []
     for level, rule in enumerate(nest.rules):
@@ -54,13 +73,7 @@ def depart(
         changed, reply = turns.depart(rule, states[own], own_ask, now)
         after += changed
         replies.append(reply if isinstance(reply, Go) else reply._replace(level=level))
-    if stops := [reply for reply in replies if not isinstance(reply, Go)]:
-        # Only the key that binds notes the wait. A turn on any other would hold up its siblings.
-        stop = max(stops, key=lambda stop: inf if isinstance(stop, GiveUp) else stop.turn_in)
-        return [*states[: stop.level], after[stop.level], *states[stop.level + 1 :]], stop
-    goes = [reply for reply in replies if isinstance(reply, Go)]
-    pace, spacing = max(go.pace for go in goes), max(go.spacing for go in goes)
-    return after, Go(now, pace, goes[nest.owner].exit, spacing)
+    return after, replies
 
 
 def settle(

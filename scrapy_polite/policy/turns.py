@@ -25,6 +25,7 @@ POLLS_PER_TRANSFER = 16
 MIN_POLL, MAX_POLL = 0.003, 0.5
 # Those ahead may be quicker than forecast, so a worker sleeps through only this part of them.
 TRUST_IN_FORECAST = 0.3
+LEAD_ROUND_TRIPS, MAX_LEAD = 2.5, 0.25
 # A transfer has stalled after this many seconds, and this many times the key's usual time.
 MIN_STALL, STALL_FACTOR = 10.0, 20
 FIRST_STALL = 30.0  # while no usual time is known
@@ -45,6 +46,8 @@ class Ask(NamedTuple):
     random_draw: float = 0.0  # a random number from 0 to 1
     held: Sequence[Lane] | None = None  # the worker's lanes on this key, if the store is shared
     asked: Collection[str] = ()  # the lanes that its other lines may just have been given
+    round_trip: float = 0.0  # to the store and back
+    not_before: float = 0.0  # when another of the request's keys lets it leave
 
 
 class Go(NamedTuple):
@@ -74,6 +77,14 @@ class Outlook(NamedTuple):
     cause: str
     in_flight: Sequence[Lane]
     spare_lanes: int  # at 0, free_at is only a forecast
+
+
+def lead_for(round_trip: float) -> float:
+    """How long before its time a departure may be booked, so that a distant store costs no pace.
+
+    There must be time for one more round trip, in case the worker's knowledge was stale.
+    """
+    return min(LEAD_ROUND_TRIPS * round_trip, MAX_LEAD)
 
 
 def steady_pace(rule: Rule, spacing: Pace, latency: float) -> Pace:
@@ -165,14 +176,15 @@ def depart(
     if spare <= ahead:
         step = max(pace.seconds, MIN_STEP, 2 * _poll_every(state.latency))
     turn_in = free_at + ahead * step - now
+    lead = lead_for(ask.round_trip) if ask.round_trip else 0.0
 
-    if turn_in > 0 or not spare:
+    if turn_in > lead or not spare:
         forecast = max(step, state.latency / rule.lanes)
         behind = ahead * max(spacing.seconds, TRUST_IN_FORECAST * forecast)
         if spare:
-            again = min(turn_in, max(free_at - now, 0) + behind)
+            again = min(turn_in - lead, max(free_at - now - lead, 0) + behind)
         else:
-            least = 0.0 if cause == "load" else free_at - now
+            least = 0.0 if cause == "load" else free_at - now - lead
             again = max(_poll_in(rule, state, in_flight, ask.worker, now), least) + behind
         if ask.lease != inf:
             needed = now + (ask.lease if again == inf else again) + TURN_SLACK
@@ -183,6 +195,8 @@ def depart(
         return (state, *others), Wait(max(turn_in, 0), cause or "load", again, pace.seconds)
 
     del turns[ahead : ahead + 1]
+    # From here on, now is the moment at which the request is to leave.
+    now = max(now + max(turn_in, min(ask.round_trip, lead)), ask.not_before)
     if rule.jitter:
         spacing = max(
             spacing, Pace(rule.interval * (1 + rule.jitter * ask.random_draw), "interval")

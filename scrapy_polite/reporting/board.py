@@ -6,8 +6,10 @@ Each has one record, which expires by itself. Nothing but that command depends o
 from __future__ import annotations
 
 import json
+import logging
 import secrets
 import threading
+import time
 from contextlib import closing, suppress
 from dataclasses import replace
 from queue import SimpleQueue
@@ -18,6 +20,8 @@ from scrapy.settings import BaseSettings
 from scrapy_polite.config import Config
 from scrapy_polite.stores import open_backend
 from scrapy_polite.stores.swapping import Backend, Swap
+
+logger = logging.getLogger("scrapy_polite")
 
 FORMAT = 1
 _ANY_TIME = 0.0, 1e18
@@ -33,8 +37,12 @@ class Poster:
 
     def __init__(self, settings: BaseSettings, config: Config) -> None:
         self._posts: SimpleQueue[tuple[Post | None, float]] = SimpleQueue()
+        # Opened here, where an error is seen. It connects only on first use.
         threading.Thread(
-            target=self._run, args=(settings, config), name="scrapy-polite-board", daemon=True
+            target=self._run,
+            args=(_open(settings, config),),
+            name="scrapy-polite-board",
+            daemon=True,
         ).start()
 
     def post(self, post: Post, keep_for: float) -> None:
@@ -44,20 +52,29 @@ class Poster:
     def close(self) -> None:
         self._posts.put((None, 0.001))
 
-    def _run(self, settings: BaseSettings, config: Config) -> None:
-        worker, posted = secrets.token_hex(6), ""
-        # The store's own link reports whatever is wrong with it.
-        with suppress(Exception), closing(_open(settings, config)) as backend:
+    def _run(self, backend: Backend) -> None:
+        worker, posted, renew_at, has_failed = secrets.token_hex(6), "", 0.0, False
+        with closing(backend):
             while True:
                 post, keep_for = self._posts.get()
                 text = json.dumps({"format": FORMAT, **post._asdict()} if post else {})
-                with suppress(ConnectionError):
-                    reply = backend.swap([Swap(worker, posted, text, keep_for)], *_ANY_TIME)
-                    if reply.found is not None:  # the last one has expired
-                        backend.swap([Swap(worker, reply.found[0], text, keep_for)], *_ANY_TIME)
-                    posted = text
+                try:
+                    if text != posted or time.monotonic() > renew_at:
+                        _replace(backend, Swap(worker, posted, text, keep_for))
+                        posted, renew_at = text, time.monotonic() + keep_for / 2
+                except ConnectionError:
+                    pass  # the store's own link reports that
+                except Exception as error:
+                    if not has_failed:
+                        logger.warning("`scrapy polite status` may miss this worker: %s", error)
+                    has_failed = True
                 if post is None:
                     return
+
+
+def _replace(backend: Backend, swap: Swap) -> None:
+    if (found := backend.swap([swap], *_ANY_TIME).found) is not None:  # the last one has expired
+        backend.swap([swap._replace(expected=found[0])], *_ANY_TIME)
 
 
 def read_posts(settings: BaseSettings, config: Config) -> list[Post]:

@@ -7,6 +7,7 @@ import logging
 from scrapy.crawler import Crawler
 
 from scrapy_polite._util.clock import Alarm, Clock
+from scrapy_polite._util.guard import Guard
 from scrapy_polite.config import Config
 from scrapy_polite.reporting import census
 from scrapy_polite.reporting.board import Post, Poster
@@ -41,8 +42,11 @@ class Monitor:
         self._interval = crawler.settings.getfloat("LOGSTATS_INTERVAL")
         self._poster: Poster | None = None
         self._last_line = self._clock.seconds(), 0, 0  # its time, total and answers
-        self._next_look = Alarm(self._clock, self._look)
-        self._next_line = Alarm(self._clock, self._say_what_waits)
+        # No promise rests on these two, so an error in one neither ends it nor closes the crawl.
+        guard, self._has_failed = Guard(self._log_error), False
+        self._look_safely = guard.wrap(self._look)
+        self._next_look = Alarm(self._clock, self._look_and_rest)
+        self._next_line = Alarm(self._clock, guard.wrap(self._say_what_waits))
         if source.has_throttle:
             self._next_look.ring_within(LOOK_EVERY)
         if self._interval > 0:
@@ -54,7 +58,15 @@ class Monitor:
         if self._poster:
             self._poster.close()
 
-    def _look(self) -> None:
+    def _log_error(self, error: Exception) -> None:
+        level, self._has_failed = logging.DEBUG if self._has_failed else logging.ERROR, True
+        logger.log(level, "An error in scrapy-polite's reporting, which goes on", exc_info=error)
+
+    def _look_and_rest(self) -> None:
+        self._next_look.ring_within(self._look_safely() or LOOK_EVERY)
+
+    def _look(self) -> float:
+        """Returns how long to rest."""
         began, waiting = self._clock.seconds(), self._source.census()
         self._journal.endings.review()
         self._journal.volume.tick()
@@ -66,7 +78,7 @@ class Monitor:
         if self._source.is_store_shared:
             self._poster = self._poster or Poster(self._crawler.settings, self._config)
             self._poster.post(Post(waiting.by_key, waiting.is_whole), max(3 * rest, MIN_POST_LIFE))
-        self._next_look.ring_within(rest)
+        return rest
 
     def _say_what_waits(self) -> None:
         self._next_line.ring_within(self._interval)

@@ -39,6 +39,14 @@ class Store(ABC):
     def now(self) -> float:
         """The store's time, as near as this worker knows it."""
 
+    def round_trip(self) -> float:
+        """How long an update takes for the store's distance alone."""
+        return 0.0
+
+    def delay(self) -> float:
+        """How long updates have taken lately, for whatever reason."""
+        return 0.0
+
     @abstractmethod
     async def close(self) -> None: ...
 

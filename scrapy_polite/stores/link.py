@@ -13,6 +13,7 @@ from scrapy.utils.defer import maybe_deferred_to_future
 from twisted.internet.defer import Deferred
 
 from scrapy_polite._util.clock import Clock, guarded, loop_caller
+from scrapy_polite.errors import FormatError, SettingError
 from scrapy_polite.stores.swapping import Unreachable
 
 logger = logging.getLogger(__name__)
@@ -94,6 +95,8 @@ class Link:
                 pause = self._work_until_reached()
         except Exception as error:
             self.is_away = True
+            if not isinstance(error, SettingError | FormatError):
+                logger.error("An error in scrapy-polite itself", exc_info=error)
             self.tell_loop(self._on_lost, f"{self._name} cannot be used: {error}".rstrip("."))
         finally:
             self._finish()

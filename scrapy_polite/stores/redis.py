@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 import redis
 from redis.backoff import NoBackoff
+from redis.exceptions import AskError, ClusterCrossSlotError, ClusterDownError, NoPermissionError
 from redis.retry import Retry
 from scrapy.settings import BaseSettings
 
@@ -19,21 +20,59 @@ from scrapy_polite.stores.swapping import Swap, Swapped, Unreachable
 
 TIMEOUT = 2.0
 _URL_FORM = "a Redis URL such as redis://user:password@host:6379/0. Percent-encode the password."
+_CLUSTER_ERRORS = (AskError, ClusterCrossSlotError, ClusterDownError)
 _BAD_OPTIONS = (ValueError, TypeError, AttributeError, redis.RedisError)
+
+# Redis answers with these while it, or the way to it, is changing.
+_PASSING = re.compile(r"^BUSY |read only replica|maxmemory|MASTERDOWN|NOREPLICAS|MISCONF|UNBLOCKED")
+_ON_A_REPLICA = re.compile("read only replica|MASTERDOWN")
+_CLUSTER = (
+    "it is a node of a Redis Cluster, which scrapy-polite cannot use. Give it one Redis server, "
+    "which may have replicas."
+)
+
+# Begins each of our scripts. Redis's own message for a call that fails names no command or key.
+_PRELUDE = """
+local function checked(result, command, key)
+  if type(result) == 'table' and result.err then
+    error({err = result.err .. ' (at ' .. command .. ' ' .. (key or '') .. ')'})
+  end
+  return result
+end
+
+local function call(command, ...)
+  return checked(redis.pcall(command, ...), command, (...))
+end
+
+-- At maxmemory, Redis refuses a script only if its first write adds memory. So this must be the
+-- first write. If there is no room, a harmless deletion lets the script go on, to free some.
+local function had_room_for(command, key, ...)
+  local result = redis.pcall(command, key, ...)
+  if type(result) == 'table' and result.err and string.find(result.err, 'OOM') then
+    call('DEL', key .. ':nothing')
+    call(command, key, ...)
+    return false
+  end
+  checked(result, command, key)
+  return true
+end
+"""
 
 # ARGV: the earliest and latest time, then for each key its expected text, new text and life in ms.
 _SWAP = """
-local clock = redis.call('TIME')
+local clock = call('TIME')
 local now = clock[1] + clock[2] / 1e6
 local holds = now >= tonumber(ARGV[1]) and now <= tonumber(ARGV[2])
 local found = {}
 for n, key in ipairs(KEYS) do
-  found[n] = redis.call('GET', key) or ''
+  found[n] = call('GET', key) or ''
   holds = holds and found[n] == ARGV[3 * n]
 end
 if not holds then return {clock[1], clock[2], found} end
 for n, key in ipairs(KEYS) do
-  if ARGV[3 * n + 1] ~= '' then redis.call('SET', key, ARGV[3 * n + 1], 'PX', ARGV[3 * n + 2]) end
+  if ARGV[3 * n + 1] ~= '' then
+    had_room_for('SET', key, ARGV[3 * n + 1], 'PX', ARGV[3 * n + 2])
+  end
 end
 return {clock[1], clock[2]}
 """
@@ -51,6 +90,7 @@ class Connection:
         host, port = options.get("host", "localhost"), options.get("port", 6379)
         self.name = f"redis://{options.get('path') or f'{host}:{port}'}/{options.get('db', 0)}"
         self.client = client
+        self.eviction_policy: str | None = None  # known after the first call
         self._has_answered = False
 
     # No message quotes the URL, or the library's words on it: in a malformed one, any part may
@@ -76,22 +116,51 @@ class Connection:
             f"any REDIS_URL is {_URL_FORM}"
         )
 
+    def script(self, source: str) -> Any:
+        return self.client.register_script(_PRELUDE + source)
+
     @contextmanager
-    def reaching(self) -> Iterator[Any]:
-        """Raises Unreachable, or SettingError if the server refuses us from the very start."""
+    def reaching(self, *keys: str) -> Iterator[Any]:
+        """Raises Unreachable, or SettingError if the server refuses us from the very start.
+
+        *keys* are the patterns of the keys that the caller needs, for that error's message.
+        """
         try:
+            if self.eviction_policy is None:
+                self._inspect()
             yield self.client
         except (redis.RedisError, OSError) as error:
-            message = str(error) or type(error).__name__
-            if password := self._options.get("password"):
-                text = password.decode("latin-1") if isinstance(password, bytes) else str(password)
-                message = message.replace(text, "***")
-            is_denied = isinstance(error, redis.AuthenticationError | redis.ResponseError)
-            if is_denied and not self._has_answered and not message.startswith("BUSY "):
-                advice = "check its login, its database number and its own settings"
-                raise SettingError(f"Redis refuses this client, so {advice}: {message}") from None
-            raise Unreachable(message) from None
+            raise self._explained(error, keys) from None
         self._has_answered = True
+
+    def _inspect(self) -> None:
+        try:
+            facts = self.client.info()
+        except redis.ResponseError as error:
+            if _PASSING.search(str(error)):
+                raise
+            facts = {}  # an ACL or a proxy may not allow INFO, and we can do without it
+        if facts.get("cluster_enabled"):
+            raise SettingError(f"{self.name} is refused: {_CLUSTER}")
+        self.eviction_policy = str(facts.get("maxmemory_policy", ""))
+
+    def _explained(self, error: Exception, keys: Sequence[str]) -> Exception:
+        message = str(error) or type(error).__name__
+        if password := self._options.get("password"):
+            text = password.decode("latin-1") if isinstance(password, bytes) else str(password)
+            message = message.replace(text, "***")
+        if isinstance(error, _CLUSTER_ERRORS):
+            return SettingError(f"{self.name} is refused: {_CLUSTER}")
+        if isinstance(error, redis.ReadOnlyError) or _ON_A_REPLICA.search(message):
+            self.close()  # after a failover, a new connection may lead to the new primary
+            return Unreachable("it is now a replica, and its address must lead to the new primary")
+        if keys and isinstance(error, NoPermissionError) and "key" in message:
+            message += f". Its ACL must allow {' '.join(f'~{key}' for key in keys)}"
+        is_denied = isinstance(error, redis.AuthenticationError | redis.ResponseError)
+        if is_denied and not self._has_answered and not _PASSING.search(message):
+            advice = "check its login, its rights, its database number and its own settings"
+            return SettingError(f"Redis refuses this client, so {advice}: {message}")
+        return Unreachable(message)
 
     def close(self) -> None:
         self.client.connection_pool.disconnect()
@@ -112,13 +181,13 @@ class RedisBackend:
         self.name = connection.name
         self._connection = connection
         self._prefix = f"{prefix}key:"
-        self._script = connection.client.register_script(_SWAP)
+        self._script = connection.script(_SWAP)
 
     def swap(self, swaps: Sequence[Swap], earliest: float, latest: float) -> Swapped:
         arguments: list[str | float] = [earliest, latest]
         for swap in swaps:
             arguments += swap.expected, swap.new, max(ceil(swap.keep_for * 1000), 1)
-        with self._connection.reaching():
+        with self._connection.reaching(f"{self._prefix}*"):
             whole, micro, *found = self._script([self._prefix + s.key for s in swaps], arguments)
         now = int(whole) + int(micro) / 1e6
         return Swapped(now, [text.decode(errors="replace") for text in found[0]] if found else None)

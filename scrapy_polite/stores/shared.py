@@ -48,6 +48,12 @@ class SharedStore(Store):
     def now(self) -> float:
         return self._swapper.now()
 
+    def round_trip(self) -> float:
+        return min(self._swapper.round_trip, 2 * self._swapper.quickest_trip)
+
+    def delay(self) -> float:
+        return self._swapper.round_trip
+
     async def close(self) -> None:
         self.is_closed = True
         self._send.cancel()

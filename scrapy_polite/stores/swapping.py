@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from math import inf
 from typing import Any, NamedTuple, Protocol
 
 from scrapy_polite.policy.settling import recover
@@ -64,10 +65,14 @@ class Swapper:
         self.seen = StateTable()
         self._texts: dict[str, tuple[str, KeyState | None]] = {}
         self._offset: float | None = None
-        self._round_trip = 0.0
+        self.round_trip = 0.0  # smoothed
+        self.quickest_trip = inf
 
     def now(self) -> float:
-        return time.time() if self._offset is None else time.monotonic() + self._offset
+        if self._offset is None:
+            return time.time()
+        # The offset lags by a reply's way back. Left so, near and far workers would disagree.
+        return time.monotonic() + self._offset + self.quickest_trip / 2
 
     def apply(self, updates: Sequence[Update]) -> list[Any]:
         """Apply the updates in order, as one atomic step, and return their results."""
@@ -132,12 +137,13 @@ class Swapper:
 
     def _swap(self, swaps: Sequence[Swap], now: float) -> bool:
         began = time.monotonic()
-        latest = now + MAX_LAG + 2 * self._round_trip
+        latest = now + MAX_LAG + 2 * self.round_trip
         reply = self.backend.swap(swaps, now - MAX_LEAD, latest)
         ended = time.monotonic()
-        self._round_trip += 0.2 * (min(ended - began, 1.0) - self._round_trip)
+        self.round_trip += 0.2 * (min(ended - began, 1.0) - self.round_trip)
         # The store read its clock between those two moments. Of the offsets that all replies
-        # allow, the lowest is kept: a limit is never over sooner by our estimate than in truth.
+        # allow, the lowest is kept, since a slow reply must not put our estimate ahead.
+        self.quickest_trip = min(self.quickest_trip, ended - began, MAX_LAG)
         lowest, highest = reply.now - ended, reply.now - began
         if self._offset is None or not lowest <= self._offset <= highest + MAX_LEAD / 2:
             self._offset = lowest

@@ -19,8 +19,9 @@ from scrapy_redis.dupefilter import RFPDupeFilter
 from scrapy_redis.spiders import RedisSpider
 
 from scrapy_polite import Throttle
-from scrapy_polite.frontier.exchange import Reply as SyncReply
+from scrapy_polite.frontier.messages import Reply as SyncReply
 from scrapy_polite.frontier.poller import Poller
+from scrapy_polite.frontier.spares import Overflow
 from tests.support.crawls import QUIET, AllAtOnce, Recorder
 from tests.support.site import Reply
 from tests.support.workers import wait_until
@@ -319,9 +320,9 @@ async def test_an_emptied_redis_is_not_reported_as_finished(site, crawl, fleet, 
 @ensureDeferred
 async def test_a_newer_queue_is_refused_by_name(site, crawl, fleet, redis_server, caplog):
     """Nothing is sent, and nothing in Redis is changed."""
-    redis_server.client.hset("polite:frontier:recorder:requests:meta", "format", 2)
+    redis_server.client.hset("polite:frontier:recorder:requests:meta", "format", 3)
     spider = await crawl.run(site.pages("a", 1), **fleet)
-    assert "is in format 2" in caplog.text
+    assert "is in format 3" in caplog.text
     assert (spider.pages, len(frontier_keys(redis_server))) == ([], 1)
 
 
@@ -387,6 +388,7 @@ def test_idle_workers_leave_the_watch_to_one_and_poll_less(monkeypatch):
     """The winner of a race wakes at the next free time; a loser skips it, and backs off."""
     monkeypatch.setattr("scrapy_polite.frontier.poller.random.uniform", lambda *_: 1)
     exchange = SimpleNamespace(want=1, has_left=False, is_leaving=False, is_behind=False)
+    exchange.overflow = Overflow()
     poller = Poller(exchange, None, 30, lambda _: None)
 
     def rest(**told):

@@ -36,11 +36,11 @@ def is_listening(port):
 class RedisServer:
     """Keeps an append-only file, so that it can be restarted with its data."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, *options):
         require("redis-server", "redis-server")
         import redis
 
-        self._folder = folder
+        self._folder, self._options = folder, options
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}/0"
         self.client = redis.Redis(host="127.0.0.1", port=self.port)
@@ -49,7 +49,7 @@ class RedisServer:
     def start(self):
         options = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
         self._process = subprocess.Popen(
-            ["redis-server", *options, "--appendonly", "yes"],
+            ["redis-server", *options, "--appendonly", "yes", *self._options],
             cwd=self._folder,
             stdout=subprocess.DEVNULL,
         )

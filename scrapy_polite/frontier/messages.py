@@ -1,0 +1,82 @@
+"""What a worker of a fleet tells Redis, and what it is told."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from scrapy import Request
+
+MAX_RANK = 2**53  # Redis's scores are doubles
+
+
+@dataclass(slots=True)
+class Push:
+    request: Request | None  # None for one of scrapy-redis's that cannot be read, or a repeat
+    data: bytes  # empty for one that cannot be serialized, which is only checked for a duplicate
+    key: str = ""
+    priority: int = 0
+    delay: float = 0.0
+    fingerprint: str | bytes = ""
+    inherited: str | None = None
+    serial: int = 0  # counts this worker's pushes
+    needs_check: bool = False  # by a dupefilter that the script cannot stand in for
+    is_duplicate: bool = False
+    is_repeat: bool = False  # Redis took it once, and then fell back to older data
+
+    def fields(self) -> dict[str, Any]:
+        rank = max(-MAX_RANK, min(-self.priority, MAX_RANK))
+        optional = {
+            "delay": self.delay,
+            "inherited": self.inherited,
+            "unreadable": self.request is None and not self.is_repeat,
+        }
+        # The rank goes as text, since Lua would write a number back with only 14 digits.
+        return {"key": self.key, "rank": str(rank), **{k: v for k, v in optional.items() if v}}
+
+
+class Done(NamedTuple):
+    id: str
+    how: Literal["done", "unreadable", "returned"] = "done"
+    first_push: int = 0  # no push with a lower serial can have come from this request
+
+
+class Report(NamedTuple):
+    key: str
+    free_at: float  # on time.monotonic()
+    is_given_up: bool
+    probe: float | None
+
+    def fields(self, now: float) -> dict[str, Any]:
+        fields = {"free_in": max(self.free_at - now, 0), "given_up": self.is_given_up}
+        return fields if self.probe is None else {**fields, "probe": self.probe}
+
+
+Item = Push | Done | Report
+
+
+class Leased(NamedTuple):
+    id: str
+    key: str
+    data: bytes
+
+
+@dataclass
+class Reply:
+    pushes: list[Push] = field(default_factory=list)  # those that Redis has decided on
+    leased: list[Leased] = field(default_factory=list)
+    set_aside: list[bytes] = field(default_factory=list)
+    inherited: list[tuple[str, bytes]] = field(default_factory=list)
+    held_keys: list[str] = field(default_factory=list)
+    total: int = 0
+    pending: int = 0  # the total, less the requests of given-up keys
+    free_keys: int = 0
+    peers: int = 0
+    reclaimed: int = 0
+    next_in: float | None = None
+    had_news: bool = False  # whether the message said anything
+    found_due: bool = False  # whether this call was the first since a wait ended
+    is_lost: bool = False  # Redis has lost requests that no worker can queue again
+    is_mending: bool = False  # it has lost track of some, which are being put back in their queues
+    repeated: int = 0  # how many pushes it had lost, and is being sent again
+    full_for: float | None = None  # while it has no room: how long the queue has not shrunk

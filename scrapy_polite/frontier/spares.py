@@ -1,0 +1,97 @@
+"""The requests that a worker keeps at hand, in case Redis has no room for them or loses them."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from scrapy_polite.frontier.messages import Done, Item, Push
+
+OFFER_EVERY = 0.5
+# With this many waiting for room, the worker takes no more requests that could add to them.
+MAX_OVERFLOW = 50_000
+MAX_HISTORY_BYTES = 3_000_000
+BYTES_PER_PUSH = 300  # beside its data
+
+
+class Overflow:
+    """The pushes that a full Redis has refused, and the leases that must not end before them."""
+
+    def __init__(self) -> None:
+        self._items: deque[Push | Done] = deque()
+        self._last_serial = 0
+        self._offered_at = 0.0
+        self._progress_at: float | None = None
+        self._total = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._items)
+
+    @property
+    def is_too_long(self) -> bool:
+        return len(self._items) >= MAX_OVERFLOW
+
+    def add(self, pushes: Iterable[Push]) -> None:
+        for push in pushes:
+            self._items.append(push)
+            self._last_serial = max(self._last_serial, push.serial)
+
+    def holds_back(self, item: Item) -> bool:
+        """Keeps the end of a lease if its request may have yielded one of these pushes."""
+        if not (self._items and isinstance(item, Done) and item.how == "done"):
+            return False
+        if may_be_parent := item.first_push <= self._last_serial:
+            self._items.append(item)
+        return may_be_parent
+
+    def take_if_due(self, most: int) -> list[Item]:
+        if not self._items or time.monotonic() - self._offered_at < OFFER_EVERY:
+            return []
+        return [self._items.popleft() for _ in range(min(most, len(self._items)))]
+
+    def put_back(self, items: Sequence[Push | Done]) -> None:
+        self._items.extendleft(reversed(items))
+        self._offered_at = time.monotonic()
+
+    def stuck_for(self, total: int) -> float | None:
+        """How long the queue's *total* has stood still while something waits here."""
+        if self._progress_at is None or total != self._total:
+            self._progress_at = time.monotonic()
+        self._total = total
+        if self._items:
+            return time.monotonic() - self._progress_at
+        self._progress_at = None
+        return None
+
+
+class History:
+    """The latest pushes that Redis took, to send again if it restarts from an older snapshot."""
+
+    def __init__(self) -> None:
+        self.last = 0  # the number of the latest message that queued anything
+        self._pushes: deque[tuple[int, Push]] = deque()
+        self._bytes = 0
+        self._forgotten_up_to = 0
+
+    def add(self, number: int, pushes: Iterable[Push]) -> None:
+        for push in pushes:
+            # One that was taken over is back in scrapy-redis's queue after such a restart.
+            if push.data and not (push.is_duplicate or push.inherited):
+                self.last = number
+                self._pushes.append((number, replace(push, request=None, is_repeat=True)))
+                self._bytes += len(push.data) + BYTES_PER_PUSH
+        while self._bytes > MAX_HISTORY_BYTES:
+            self._forgotten_up_to, push = self._pushes.popleft()
+            self._bytes -= len(push.data) + BYTES_PER_PUSH
+
+    def take_after(self, number: int) -> tuple[list[Push], bool]:
+        """The pushes of the messages after that one, and whether those are all that there were."""
+        pushes = []
+        while self._pushes and self._pushes[-1][0] > number:
+            pushes.append(push := self._pushes.pop()[1])
+            self._bytes -= len(push.data) + BYTES_PER_PUSH
+        is_whole = self._forgotten_up_to <= number
+        self.last, self._forgotten_up_to = number, min(self._forgotten_up_to, number)
+        return pushes[::-1], is_whole

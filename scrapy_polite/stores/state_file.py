@@ -1,0 +1,106 @@
+"""The memory store's file under JOBDIR. A later line of a key replaces an earlier one."""
+
+from __future__ import annotations
+
+import json
+import logging
+from codecs import BOM_UTF8
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from scrapy_polite.policy.state import KeyState
+from scrapy_polite.stores import codec
+from scrapy_polite.stores.table import StateTable
+
+logger = logging.getLogger("scrapy_polite.stores.memory")
+
+# A killed crawl cannot be started again sooner than this, so a shorter wait need not be saved.
+MIN_WAIT_TO_SAVE = 0.5
+MIN_LINES_TO_REWRITE = 1000
+RETRY_EVERY = 1.0
+
+
+class StateFile:
+    """Loads the states into *states*. What a next run must obey is then appended at once."""
+
+    def __init__(self, path: Path, states: StateTable) -> None:
+        self._path = path
+        self._states = states
+        if path.exists():
+            states.update(_load(path))
+        self._lines = {key: _line(key, state) for key, state in states.items()}
+        # The file may end in a torn line, to which nothing must be appended.
+        self._is_sound = False
+        self._failed_at: float | None = None
+        self._appended = 0
+
+    def note(self, key: str, old: KeyState, new: KeyState, now: float) -> None:
+        if not _must_outlive_a_kill(old, new, now):
+            return
+        line = self._lines[key] = _line(key, new)
+        self._appended += 1
+        if self._failed_at is not None and now - self._failed_at < RETRY_EVERY:
+            return
+        try:
+            if self._is_sound and self._appended < MIN_LINES_TO_REWRITE + len(self._lines):
+                with self._path.open("a", encoding="ascii") as file:
+                    file.write(line)
+            else:
+                self._rewrite()
+        except OSError as error:
+            self._failed(error, now)
+
+    def close(self, now: float) -> None:
+        states = self._states.items()
+        self._lines = {key: _line(key, state) for key, state in states if state.expires_at > now}
+        try:
+            self._rewrite()
+        except OSError as error:
+            self._failed_at = None
+            self._failed(error, now)
+
+    def _rewrite(self) -> None:
+        self._lines = {key: line for key, line in self._lines.items() if key in self._states}
+        draft = self._path.with_suffix(".tmp")
+        draft.write_text("".join(self._lines.values()), encoding="ascii")
+        draft.replace(self._path)
+        self._is_sound, self._failed_at, self._appended = True, None, 0
+
+    def _failed(self, error: OSError, now: float) -> None:
+        if self._failed_at is None:
+            logger.warning("A limit could not be saved, so only this run knows of it: %s", error)
+        self._is_sound, self._failed_at = False, now
+        with suppress(OSError):
+            self._path.with_suffix(".tmp").unlink()
+
+
+def _must_outlive_a_kill(old: KeyState, new: KeyState, now: float) -> bool:
+    if new.hold is not old.hold or new.spent is not old.spent:
+        return True
+    if new.departed != old.departed and new.departed + new.spacing.seconds > now + MIN_WAIT_TO_SAVE:
+        return True
+    return new.rests is not old.rests and max(new.rests, default=0) > now + MIN_WAIT_TO_SAVE
+
+
+def _line(key: str, state: KeyState) -> str:
+    return codec.encode(state._replace(lanes=()), key=key) + "\n"
+
+
+def _is_torn(line: bytes) -> bool:
+    if line.endswith(b"\n"):
+        return False
+    try:
+        json.loads(line)
+    except ValueError:
+        return True
+    return False
+
+
+def _load(path: Path) -> Iterator[tuple[str, KeyState]]:
+    """A last line that a crash tore is passed over."""
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if line.removeprefix(BOM_UTF8).strip() and not _is_torn(line):
+                state, record = codec.decode_labelled(line, f"Line {number} of {path}")
+                yield str(record.get("key")), state

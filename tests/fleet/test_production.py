@@ -1,0 +1,334 @@
+"""Redis as it is run in production. A fault is ridden out, or the crawl does not say "finished"."""
+
+import json
+import pickle
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+import scrapy
+from pytest_twisted import ensureDeferred
+from scrapy import Request
+from scrapy.exceptions import DontCloseSpider
+
+from benchmarks.harness.relay import Relay
+from scrapy_polite.frontier import spares
+from tests.fleet.test_fleet import FromRedis
+from tests.support.crawls import QUIET
+from tests.support.servers import RedisServer, free_port
+from tests.support.site import Reply, keeps_interval
+from tests.support.workers import ROOT, wait_until
+
+# Scrapy 2.14 warns of scrapy-redis's own spider.
+pytestmark = pytest.mark.filterwarnings("ignore:scrapy_redis.spiders.RedisMixin .*start_requests")
+PREFIX = "polite:frontier:recorder:requests:"
+
+
+def fleet_at(url, **settings):
+    return {"SCHEDULER": "scrapy_polite.RedisScheduler", "REDIS_URL": url, **settings}
+
+
+@pytest.fixture
+def fleet(redis_server):
+    return fleet_at(redis_server.url, SCHEDULER_PERSIST=True)
+
+
+@pytest.fixture
+def start_redis(tmp_path_factory):
+    with ExitStack() as stack:
+
+        def start(*options):
+            server = RedisServer(tmp_path_factory.mktemp("redis"), *options)
+            stack.callback(server.kill)
+            return server
+
+        yield start
+
+
+def at_hit(site, number, action):
+    """Does something while the site is answering that request."""
+
+    def behave(_):
+        if len(site.hits) == number:
+            action()
+        return Reply()
+
+    site.behave = behave
+
+
+def two_hosts(site):
+    return site.pages("a", 10) + site.pages("b", 10)
+
+
+async def save_queue(crawl, site, fleet):
+    """Leaves 20 requests in Redis, less those that the run fetched, which it returns."""
+    crawler, done = crawl.start(two_hosts(site), **fleet, DOWNLOAD_DELAY=0.5)
+    await crawl.until(lambda: crawl.stat(crawler, "scheduler/enqueued") == 20)
+    crawl.close(crawler)
+    return (await done).pages
+
+
+def run_scrapy(folder, *arguments):
+    command = [sys.executable, "-m", "scrapy", *arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, timeout=60)
+
+
+TOOL_SPIDER = '''
+from scrapy_redis.spiders import RedisSpider
+
+class Job(RedisSpider):
+    name = "recorder"
+
+    def parse(self, response):
+        """
+        @url {url}
+        @returns items 1 1
+        """
+        yield {{"url": response.url}}
+'''
+
+
+@pytest.mark.parametrize("command", ["check", "parse --spider=recorder", "fetch --spider=recorder"])
+@ensureDeferred
+async def test_a_tool_is_no_worker(site, crawl, fleet, redis_server, tmp_path, command):
+    """It fetches its own URL, and leaves the saved queue and the start URLs alone."""
+    await save_queue(crawl, site, fleet)
+    url, client = site.url("a", "/tool").replace("a.test", "127.0.0.1"), redis_server.client
+    client.rpush("recorder:start_urls", json.dumps({"url": url + "/start"}))
+    before, site.hits[:] = client.hgetall(f"{PREFIX}requests"), []
+    (tmp_path / "job.py").write_text(TOOL_SPIDER.format(url=url))
+    settings = {**fleet, **QUIET, "ADDONS": {"scrapy_polite.Addon": 100}, "SPIDER_MODULES": ["job"]}
+    (tmp_path / "own.py").write_text("\n".join(f"{k} = {v!r}" for k, v in settings.items()))
+    (tmp_path / "scrapy.cfg").write_text("[settings]\ndefault = own\n")
+    run = run_scrapy(tmp_path, *command.split(), "recorder" if command == "check" else url)
+    assert (run.returncode, site.paths()) == (0, ["/tool"]), run.stderr
+    assert client.hgetall(f"{PREFIX}requests") == before != {}
+    assert client.llen("recorder:start_urls") == 1
+
+
+@ensureDeferred
+async def test_workers_follow_a_failover(site, crawl, start_redis):
+    """The old primary stays up as a replica, and the address now leads to the new one."""
+    old = start_redis("--repl-diskless-sync-delay", "0")
+    new = start_redis("--replicaof", "127.0.0.1", str(old.port))
+    wait_until(lambda: old.client.info().get("slave0", {}).get("state") == "online")
+
+    def fail_over():
+        old.client.execute_command("FAILOVER")
+        wait_until(lambda: new.client.info()["role"] == "master")
+        address.target = new.port
+
+    at_hit(site, 5, fail_over)
+    with Relay(old.port) as address:
+        spider = await crawl.run(two_hosts(site), **fleet_at(f"redis://127.0.0.1:{address.port}"))
+    assert set(spider.pages) == set(two_hosts(site))
+    assert (spider.stats["finish_reason"], old.client.info()["role"]) == ("finished", "slave")
+
+
+@pytest.mark.parametrize(
+    "evicted", ["queue:*", "free waiting", "places", "leased:* workers", "reply:*", "[flpqw]*"]
+)
+@ensureDeferred
+async def test_an_evicted_index_is_built_again(site, crawl, fleet, redis_server, evicted):
+    """Only the requests themselves cannot be, so every page is fetched."""
+    fetched, client = await save_queue(crawl, site, fleet), redis_server.client
+
+    def evict():
+        for pattern in evicted.split():
+            client.unlink("nothing", *client.keys(PREFIX + pattern))
+
+    at_hit(site, len(site.hits) + 3, evict)
+    spider = await crawl.run(**fleet, POLITE_LEASE=2)
+    assert {*fetched, *spider.pages} == set(two_hosts(site))
+    assert spider.stats["finish_reason"] == "finished"
+
+
+@pytest.mark.parametrize("evicted", ["requests", "requests meta", "requests places"])
+@ensureDeferred
+async def test_evicted_requests_are_never_finished(
+    site, crawl, fleet, redis_server, evicted, caplog
+):
+    """Every run says so, until the user starts over or accepts the loss as the log explains."""
+    await save_queue(crawl, site, fleet)
+    redis_server.client.unlink(*(PREFIX + name for name in evicted.split()))
+    for _ in range(2):
+        assert (await crawl.run(**fleet)).stats["finish_reason"] == "polite_queue_lost"
+    assert f"HDEL {PREFIX}meta lost" in caplog.text
+    if evicted == "requests":
+        redis_server.client.hdel(f"{PREFIX}meta", "lost")
+        assert (await crawl.run(**fleet)).stats["finish_reason"] == "finished"
+    again = await crawl.run(two_hosts(site), **fleet, SCHEDULER_FLUSH_ON_START=True)
+    assert (len(again.pages), again.stats["finish_reason"]) == (20, "finished")
+
+
+@pytest.mark.parametrize(("policy", "warns"), [("allkeys-lru", True), ("noeviction", False)])
+@ensureDeferred
+async def test_a_policy_that_can_evict_the_queue_gets_a_warning(
+    crawl, fleet, redis_server, caplog, policy, warns
+):
+    """It comes at the start, and names the policy to use."""
+    redis_server.client.config_set("maxmemory-policy", policy)
+    await crawl.run(**fleet)
+    assert ("Set it to noeviction" in caplog.text) == warns
+
+
+@pytest.mark.parametrize("remembers", [True, False])
+@ensureDeferred
+async def test_a_restart_from_an_older_snapshot(site, crawl, start_redis, monkeypatch, remembers):
+    """The worker queues again what the snapshot lacks, or else does not report "finished"."""
+    if not remembers:
+        monkeypatch.setattr(spares, "MAX_HISTORY_BYTES", 2000)
+    server = start_redis("--appendonly", "no")
+
+    def restart():
+        server.kill()
+        server.start()
+
+    at_hit(site, 6, restart)
+    settings = fleet_at(server.url, POLITE_LEASE=2, SCHEDULER_IDLE_BEFORE_CLOSE=3000)
+    crawler, done = crawl.start([site.url("index", "/")], **settings)
+    await crawl.until(lambda: site.hits)
+    server.client.save()
+    for url in two_hosts(site):
+        crawler.engine.crawl(Request(url))
+    await crawl.until(lambda: len(site.hits) >= 6)
+    crawl.scheduler(crawler)._idle_before_close = 0
+    spider = await done
+    assert spider.stats["finish_reason"] == ("finished" if remembers else "polite_queue_lost")
+    assert (set(spider.pages) >= set(two_hosts(site))) == remembers
+
+
+@ensureDeferred
+async def test_a_full_redis_is_drained(site, crawl, fleet, redis_server, caplog):
+    """It is over its maxmemory for the whole run, and is not called unreachable."""
+    fetched = await save_queue(crawl, site, fleet)
+    redis_server.client.config_set("maxmemory", 1)
+    spider = await crawl.run(two_hosts(site), **fleet)
+    assert sorted(fetched + spider.pages) == sorted(two_hosts(site))
+    assert spider.stats["finish_reason"] == "finished"
+    assert "unreachable" not in caplog.text
+
+
+@pytest.mark.parametrize("gets_room", [True, False])
+@ensureDeferred
+async def test_links_that_find_no_room_are_not_lost(
+    site, crawl, fleet, redis_server, caplog, gets_room
+):
+    """They wait in the worker while other pages go on. Their page stays queued until they are."""
+    links, client = site.pages("late", 520 if gets_room else 3), redis_server.client
+    fetched = await save_queue(crawl, site, fleet)
+    index = next(url for url in site.pages("a", 10) if url not in fetched)
+    site.behave = lambda hit: Reply(body="\n".join(links) * (site.url(hit.host, hit.path) == index))
+    client.config_set("maxmemory", 1)
+    options = {"POLITE_GIVE_UP_AFTER": 0 if gets_room else 2, "POLITE_MAX_LOAD": 0}
+    crawler, done = crawl.start(**fleet, **options)
+    await crawl.until(lambda: "reached its maxmemory" in caplog.text)
+    await crawl.until(lambda: len(fetched + crawler.spider.pages) == 20)
+    await crawl.until(lambda: client.hlen(f"{PREFIX}requests") < 5)
+    if not gets_room:
+        assert (await done).stats["finish_reason"] == "polite_queue_full"
+    client.config_set("maxmemory", 0)
+    spider = await (done if gets_room else crawl.run(**fleet))
+    assert set(spider.pages) >= set(links)
+    assert spider.stats["finish_reason"] == "finished"
+
+
+@pytest.mark.parametrize("stays_open", [False, True])
+@ensureDeferred
+async def test_a_duplicate_from_spider_idle_is_no_livelock(
+    site, crawl, fleet, redis_server, stays_open
+):
+    """The crawl ends, as in Scrapy. One that is kept open does not ask Redis each time."""
+    idles = []
+
+    def schedule_again():
+        idles.append(crawler.engine.crawl(Request(site.url("a", "/"))))
+        if stays_open and len(idles) < 200:
+            raise DontCloseSpider
+
+    crawler, done = crawl.start([site.url("a", "/")], **fleet)
+    crawler.signals.connect(schedule_again, scrapy.signals.spider_idle)
+    assert (await done).stats["finish_reason"] == "finished"
+    assert redis_server.client.info("commandstats")["cmdstat_evalsha"]["calls"] < 150
+
+
+@ensureDeferred
+async def test_a_redis_spider_closes_when_its_queue_is_lost(site, crawl, fleet, redis_server):
+    """It would otherwise wait for start URLs for ever."""
+    client = redis_server.client
+    client.rpush("recorder:start_urls", *(json.dumps({"url": url}) for url in two_hosts(site)))
+    at_hit(site, 3, client.flushall)
+    assert (await crawl.run(spider=FromRedis, **fleet)).stats[
+        "finish_reason"
+    ] == "polite_queue_lost"
+
+
+@pytest.mark.parametrize("role", ["POLITE_STORE", "REDIS_URL"])
+@ensureDeferred
+async def test_a_cluster_is_refused_by_name(site, crawl, start_redis, caplog, role):
+    """Nothing is sent, even to the one host that it could have served."""
+    node = start_redis("--cluster-enabled", "yes", "--cluster-port", str(free_port()))
+    node.client.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+    settings = fleet_at(node.url) if role == "REDIS_URL" else {role: node.url}
+    spider = await crawl.run(site.pages("a", 1), **settings)
+    assert (spider.stats["finish_reason"], site.hits) == ("polite_store_unreachable", [])
+    assert "Redis Cluster" in caplog.text
+
+
+def documented_acl():
+    text = (ROOT / "docs" / "set-ups.md").read_text("utf-8")
+    rights = text.split("ACL SETUSER crawler")[1].split("```")[0].replace("SPIDER", "recorder")
+    return rights.replace("PASSWORD", "s3cret").split()
+
+
+@pytest.mark.parametrize(
+    ("lacking", "named"),
+    [
+        (None, None),
+        ("+zpopmin", "+zpopmin"),
+        ("+set", "(at SET polite:key:"),
+        ("+evalsha", "evalsha"),
+        ("~recorder:*", "~recorder:dupefilter"),
+        ("~polite:*", "~polite:"),
+    ],
+)
+@ensureDeferred
+async def test_an_acl_that_lacks_a_right_is_told_which(
+    site, crawl, redis_server, caplog, lacking, named
+):
+    """The rights that the docs list are enough, and a missing one is named without the password."""
+    rights = [right for right in documented_acl() if right != lacking]
+    redis_server.client.execute_command("ACL", "SETUSER", "crawler", *rights)
+    url = redis_server.url.replace("//", "//crawler:s3cret@")
+    spider = await crawl.run(site.pages("a", 2), **fleet_at(url, POLITE_GIVE_UP_AFTER=1))
+    assert spider.stats["finish_reason"] == ("polite_store_unreachable" if named else "finished")
+    messages = "".join(record.message for record in caplog.records if "polite" in record.name)
+    assert (named or "") in messages
+    assert "s3cret" not in messages
+
+
+@ensureDeferred
+async def test_an_idle_worker_waits_for_as_long_as_it_is_told(site, crawl, fleet, redis_server):
+    """Under SCHEDULER_IDLE_BEFORE_CLOSE it stays for what another process queues meanwhile."""
+    crawler, done = crawl.start(**fleet, SCHEDULER_IDLE_BEFORE_CLOSE=600)
+    await crawl.until(lambda: redis_server.client.hget(f"{PREFIX}meta", "synced"))
+    request = pickle.dumps(Request(site.url("a", "/")).to_dict())
+    redis_server.client.zadd("recorder:requests", {request: 0})
+    await crawl.until(lambda: crawler.spider.pages)
+    crawl.close(crawler)
+    assert (await done).stats["finish_reason"] == "cancelled"
+    spider = await crawl.run(**fleet, SCHEDULER_IDLE_BEFORE_CLOSE=1)
+    assert spider.stats["elapsed_time_seconds"] >= 0.9
+    assert spider.stats["finish_reason"] == "finished"
+
+
+@ensureDeferred
+async def test_a_distant_redis_makes_no_request_early(site, crawl, redis_server):
+    """A near worker and two far ones keep one interval between them."""
+    with Relay(redis_server.port, round_trip=0.02) as far:
+        urls = [redis_server.url, *[f"redis://127.0.0.1:{far.port}"] * 2]
+        runs = [crawl.run(site.pages("a", 15), **fleet_at(url, DOWNLOAD_DELAY=0.1)) for url in urls]
+        spiders = [await run for run in runs]
+    assert {page for spider in spiders for page in spider.pages} == set(site.pages("a", 15))
+    assert keeps_interval(site.hits, 0.1)
