@@ -6,7 +6,7 @@ from typing import Any
 
 _EXPLANATIONS = {
     "max_wait": "its turn is further away than max_wait",
-    "max_hold": "the site asked for a longer wait than max_hold",
+    "max_hold": "the site, or its rule's quota, asks for a longer wait than max_hold",
     "give_up_after": "the site has been down for too long",
     "no_exit": "every proxy in the pool has been unreachable for too long",
     "closing": "the crawl is closing",

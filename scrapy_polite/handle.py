@@ -13,8 +13,8 @@ from twisted.internet.defer import Deferred
 
 from scrapy_polite._util.clock import Alarm
 from scrapy_polite.config import Config, values
+from scrapy_polite.config.keys import Keys
 from scrapy_polite.config.proxies import name_in_pool
-from scrapy_polite.config.rules import Terms
 from scrapy_polite.crawl.runtime import Runtime
 from scrapy_polite.errors import SettingError
 from scrapy_polite.policy import settling, turns
@@ -36,10 +36,10 @@ class Throttle:
     A call raises ``ConnectionError`` if the store is unreachable.
     """
 
-    def __init__(self, swapper: Swapper, key: str, terms: Terms) -> None:
+    def __init__(self, swapper: Swapper, key: str, keys: Keys) -> None:
         self.key = key
         self._swapper = swapper
-        self._changes = _Changes(terms)
+        self._changes = _Changes(keys, key)
 
     @classmethod
     def from_settings(cls, settings: BaseSettings | Mapping[str, Any], key: str) -> Throttle:
@@ -54,7 +54,7 @@ class Throttle:
                 "sqlite:///PATH or redis://HOST:PORT/DB, both for the crawl and here."
             )
         key = config.keys.key_of(key)
-        return cls(Swapper(backend), key, config.keys.terms(key))
+        return cls(Swapper(backend), key, config.keys)
 
     @staticmethod
     def from_crawler(crawler: Crawler, key: str) -> CrawlerThrottle:
@@ -95,7 +95,7 @@ class Throttle:
         self.close()
 
     def _apply(self, change: Change[T]) -> T:
-        result: T = self._swapper.apply([((self.key,), change)])[0]
+        result: T = self._swapper.apply([(self._changes.nest.keys, change)])[0]
         return result
 
 
@@ -112,9 +112,9 @@ class CrawlerThrottle:
     def key(self) -> str:
         return Runtime.of(self._crawler).config.keys.key_of(self._given_key)
 
-    @cached_property
+    @property
     def _changes(self) -> _Changes:
-        return _Changes(Runtime.of(self._crawler).config.keys.terms(self.key))
+        return _Changes(Runtime.of(self._crawler).config.keys, self.key)
 
     def locked_out(self) -> Awaitable[dict[str, float]]:
         return self._apply(self._changes.locked_out())
@@ -141,55 +141,69 @@ class CrawlerThrottle:
         if store.is_closed:
             raise ConnectionError("The crawl has closed its store. Use Throttle.from_settings.")
         result: Deferred[T] = Deferred()
+        keys = self._changes.nest.keys
         late = f"The store {store.name} has not answered in {STORE_TIMEOUT:g} s"
         alarm = Alarm(runtime.clock, lambda: result.errback(ConnectionError(late)))
 
         def applied(value: T) -> None:
             alarm.cancel()
-            if runtime.crawl:
-                runtime.crawl.gate.changed(self.key)
+            for key in keys if runtime.crawl else ():
+                runtime.attach().gate.changed(key)
             if not result.called:
                 result.callback(value)
 
         alarm.ring_within(STORE_TIMEOUT)
-        store.update((self.key,), change, applied)
+        store.update(keys, change, applied)
         return maybe_deferred_to_future(result)
 
 
 class _Changes:
-    """What each method of a handle does to the key's state."""
+    """What each method of a handle does to the states of the key and of those around it."""
 
-    def __init__(self, terms: Terms) -> None:
-        self._terms = terms
+    def __init__(self, keys: Keys, key: str) -> None:
+        route = keys.route_of_key(key)
+        self.nest = keys.nest(route)
+        self._terms = route.terms
 
     def locked_out(self) -> Change[dict[str, float]]:
         return _reading(
-            lambda state, now: {name: end - now for name, end in state.exits.locked(now).items()}
+            lambda states, now: {name: end - now for name, end in self._locked(states, now).items()}
         )
 
     def available(self, exit: str | Mapping[str, str]) -> Change[bool]:
         name = name_in_pool(exit, self._terms.pool)
-        return _reading(lambda state, now: name not in state.exits.locked(now))
+        return _reading(lambda states, now: name not in self._locked(states, now))
 
     def next_free_in(self) -> Change[float]:
-        rule, exits = self._terms.rule, self._terms.exits
-        return _reading(
-            lambda state, now: max(turns.outlook(rule, state, now, exits).free_at - now, 0.0)
-        )
+        def read(states: Sequence[KeyState], now: float) -> float:
+            each = zip(self.nest.rules, states, strict=True)
+            outlooks = (turns.outlook(rule, state, now, self._terms.exits) for rule, state in each)
+            return max(now, *(outlook.free_at for outlook in outlooks)) - now
+
+        return _reading(read)
 
     def will_pause_till(self) -> Change[float | None]:
-        return _reading(lambda state, now: state.hold.until if state.hold.until > now else None)
+        return _reading(
+            lambda states, now: max(
+                (s.hold.until for s in states if s.hold.until > now), default=None
+            )
+        )
 
     def hold(self, seconds: float) -> Change[None]:
         seconds = values.seconds("The length of a hold", seconds)
-        return lambda states, now: ((settling.impose_hold(states[0], seconds, now),), None)
+        return lambda states, now: (
+            (settling.impose_hold(states[0], seconds, now), *states[1:]),
+            None,
+        )
 
     def forget(self) -> Change[None]:
-        return lambda states, _: ((settling.forget(states[0]),), None)
+        """A host without a rule leaves its refusals to its group, which therefore forgets too."""
+        own = self.nest.owner + 1
+        return lambda states, _: ((*map(settling.forget, states[:own]), *states[own:]), None)
+
+    def _locked(self, states: Sequence[KeyState], now: float) -> dict[str, float]:
+        return states[self.nest.owner].exits.locked(now)
 
 
-def _reading(read: Callable[[KeyState, float], T]) -> Change[T]:
-    def change(states: Sequence[KeyState], now: float) -> tuple[Sequence[KeyState], T]:
-        return states, read(states[0], now)
-
-    return change
+def _reading(read: Callable[[Sequence[KeyState], float], T]) -> Change[T]:
+    return lambda states, now: (states, read(states, now))

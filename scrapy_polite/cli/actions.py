@@ -21,7 +21,7 @@ from scrapy_polite.errors import SettingError
 from scrapy_polite.handle import Throttle
 from scrapy_polite.reporting.text import duration, printable, time_in
 from scrapy_polite.stores import open_backend
-from scrapy_polite.stores.swapping import Backend
+from scrapy_polite.stores.swapping import Backend, Swapper
 
 WATCH_EVERY = 2.0
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
@@ -63,7 +63,7 @@ class Actions:
         length = values.seconds("SECONDS", seconds)
         key = self._key_of(key)
         is_known = self._is_known(key)
-        with Throttle.from_settings(self._settings, key) as throttle:
+        with self._handle(key) as throttle:
             throttle.hold(length)
             left = max((throttle.will_pause_till() or 0) - time(), length)
         _say(f"{printable(key)} is held for {duration(left)}, until {time_in(left)}.")
@@ -74,7 +74,7 @@ class Actions:
         key = self._key_of(key)
         if not self._is_known(key):
             raise SettingError(f"The store has no key {printable(key)}, so nothing was forgotten.")
-        with Throttle.from_settings(self._settings, key) as throttle:
+        with self._handle(key) as throttle:
             throttle.forget()
         _say(f"Forgot the hold, quota, lockouts, outage and learned rate of {printable(key)}.")
 
@@ -94,8 +94,13 @@ class Actions:
     def _key_of(self, text: str) -> str:
         """A URL stands for its host's key, unless it is the very name of a rule."""
         keys = self._config.keys
+        if text in keys.rules and self._is_known(text):
+            return text  # requests have named it as their key
         is_url = "://" in text and not keys.rules.named(names.parse(text))
         return keys.key_of(_host_of(text) if is_url else text)
+
+    def _handle(self, key: str) -> Throttle:
+        return Throttle(Swapper(self._open_store()), key, self._config.keys)
 
     def _is_known(self, key: str) -> bool:
         with closing(self._open_store()) as backend:

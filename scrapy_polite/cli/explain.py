@@ -17,6 +17,7 @@ _KINDS = {
     "host": "the URL's host",
     "pattern": "a pattern in POLITE_KEYS",
     "path": "a name with a path in POLITE_KEYS",
+    "subdomain": "the URL's host, for any delay of its own",
     "domain": "POLITE_GROUP_BY",
 }
 MAX_EXITS = 5

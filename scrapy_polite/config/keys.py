@@ -42,7 +42,7 @@ class Source(NamedTuple):
 
     key: str
     rule: str | None
-    kind: str  # "polite_key", "download_slot", "path", "host", "pattern" or "domain"
+    kind: str  # "polite_key", "download_slot", "path", "host", "pattern", "subdomain" or "domain"
 
 
 class Route(NamedTuple):
@@ -65,6 +65,7 @@ class Keys:
         implied = "ip" if limits_by_address(settings) else "host"
         grouping = settings.get("POLITE_GROUP_BY", implied)
         self.group_by: str = values.one_of("POLITE_GROUP_BY", grouping, GROUPINGS)
+        self._obeys_robots = settings.getbool("ROBOTSTXT_OBEY")
         self._addresses = Recent[str, Source](MAX_ADDRESSES)  # by host
         self._used: set[str | None] = set()
         # The keys that requests have named, and that could be mistaken for a path's or a host's.
@@ -92,14 +93,17 @@ class Keys:
 
     def key_of(self, text: str) -> str:
         """The key that a person means by a key's name, a rule's name or a host."""
-        name = names.parse(text)
+        literal, name = names.storable(text), names.parse(text)
+        is_a_key = literal in self._independent or _VALUE_KEY.fullmatch(text) or _JOIN in text
+        has_login = "@" in text.partition("/")[0] or ("@" in text and literal not in self.rules)
+        if is_a_key or has_login or not names.looks_like_a_host(name.host):
+            return literal
         rule = self.rules.named(name)
         if name.path:
-            return self._source(name, name.host).key if rule else text
-        is_a_host = rule or self.rules.of_host(name.host) or self.group_by == "domain"
-        if _VALUE_KEY.fullmatch(text) or _JOIN in text or not is_a_host:
-            return text
-        return self._host_sources(name.host)[0].key
+            return self._source(name, name.host).key if rule else literal
+        if not (rule or self.rules.of_host(name.host) or self.group_by == "domain"):
+            return literal
+        return next(s.key for s in self._host_sources(name.host) if s.kind != "subdomain")
 
     def nest(self, route: Route) -> Nest:
         if not self._addresses or route.sources[-1].kind != "host":
@@ -152,7 +156,10 @@ class Keys:
             return slot != host
         if "@" in slot or "://" in slot:
             return False
-        return not (names.mentions(slot, host) or names.mentions(slot, names.parse(proxy).host))
+        is_decoration = slot == host or (
+            names.mentions(slot, host) and not self.rules.has_slot(slot)
+        )
+        return not (is_decoration or names.mentions(slot, names.parse(proxy).host))
 
     def _named_source(self, key: str, kind: str) -> Source:
         return Source(key, key if key in self.rules else None, kind)
@@ -178,10 +185,16 @@ class Keys:
         if (domain := names.domain_of(host)) == host:
             return [own]
         group = self._host_source(domain)._replace(kind="domain")
-        return [group] if own.rule is None else [own, group]
+        if own.rule is not None:
+            return [own, group]
+        # A host's own delay must not hold up the rest of its domain, so it needs a line of its own.
+        may_have_delay = self._obeys_robots or self.rules.has_slot(host)
+        return [own._replace(kind="subdomain"), group] if may_have_delay else [group]
 
     def _with_inner_keys(self, outer: Route, request: Request) -> Route:
         url, host, sources = urlparse_cached(request), outer.host, outer.sources
+        if url.path == "/robots.txt" and request.meta.get("dont_obey_robotstxt"):
+            return outer  # every page waits for it, so no inner key's limit may keep it back
         if sources[0].kind != "polite_key":
             path = f"{url.path or '/'}{';' * bool(url.params)}{url.params}"
             name = next(
@@ -209,15 +222,17 @@ class Keys:
         self, sources: tuple[Source, ...], digests: tuple[str, ...], host: str, slot: str
     ) -> Route:
         rules, levels, firsts = self.rules, dict[str, Terms](), list[str]()
-        terms = self.default
+        terms, group = self.default, sources[-1].rule if sources[-1].kind == "domain" else None
         for source, digest in zip(reversed(sources), reversed(digests), strict=True):
             key = source.key
             if source.kind == "path":
                 terms = rules.inner_terms(terms, source.rule)
-            elif source.kind == "domain" and len(sources) > 1 and sources[-2].kind == "host":
-                terms = rules.terms(source.rule, key)  # the slot is that of the host within it
+            elif source.kind == "subdomain":
+                terms = rules.inner_terms(terms, None, False, slot if rules.has_slot(slot) else "")
+            elif source.kind == "domain":
+                terms = rules.terms(source.rule, key)
             else:
-                terms = rules.terms(source.rule, key if rules.has_slot(key) else slot)
+                terms = rules.terms(source.rule, key if rules.has_slot(key) else slot, group)
             levels[key] = terms
             if digest:
                 key, terms = f"{key}#{digest}", rules.inner_terms(terms, source.rule, True)
@@ -227,31 +242,27 @@ class Keys:
         if spans_hosts or any(digests[1:]):
             terms = levels[_JOIN.join(reversed(firsts))] = rules.inner_terms(terms, None)
         keys, all_terms = tuple(reversed(levels)), tuple(reversed(levels.values()))
-        nest = Nest(keys, tuple([each.rule for each in all_terms]))
+        owner = keys.index(firsts[0]) if sources[0].kind == "subdomain" else 0
+        nest = Nest(keys, tuple([each.rule for each in all_terms]), owner)
         return Route(keys[0], terms, nest, all_terms, sources, host, slot, rules.slot_delay(slot))
 
     def _read_name(self, key: str) -> Route:
         """Undo `_build`. A name that it could not have made is a key that requests have named."""
         parts = [_VALUE_KEY.fullmatch(part) or (part, part, "") for part in key.split(_JOIN)]
-        sources, digests = [self._source_of_key(part[1]) for part in parts], [p[2] for p in parts]
-        host = parts[-1][1].partition("/")[0].lower()
-        if len(parts) > 1:
-            host = parts[1][1].lower()
-        elif sources[0].kind != "polite_key":
-            around = self._host_sources(host)
-            sources += around if sources[0].kind == "path" else around[1:]
-            digests += [""] * (len(sources) - 1)
-        route = self._build(tuple(sources), tuple(digests), host, host)
-        if route.key == key:
-            return route
+        bases, digests = [part[1] for part in parts], [part[2] for part in parts]
+        path = self._path_source(bases[0])
+        host = bases[1 if path and len(bases) > 1 else 0].partition("/")[0].lower()
+        as_a_host = (*([path] if path else []), *self._host_sources(host))
+        for sources in as_a_host, (self._named_source(bases[0], "polite_key"),):
+            padded = tuple([*digests, *[""] * len(sources)][: len(sources)])
+            if (route := self._build(sources, padded, host, host)).key == key:
+                return route
         return self._build((self._named_source(key, "polite_key"),), ("",), "", key)
 
-    def _source_of_key(self, key: str) -> Source:
+    def _path_source(self, key: str) -> Source | None:
         host, slash, path = key.partition("/")
         if not slash:
-            source = self._host_source(key.lower())
-            return source if source.key == key else self._named_source(key, "polite_key")
+            return None
         own = Name(host, slash + path)
         candidates = [own] if self.rules.named(own) else self.rules.of_path(*own)
-        sources = (self._source(name, host) for name in candidates)
-        return next((s for s in sources if s.key == key), self._named_source(key, "polite_key"))
+        return next((s for name in candidates if (s := self._source(name, host)).key == key), None)

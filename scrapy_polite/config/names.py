@@ -54,6 +54,11 @@ def host_of(netloc: str) -> str:
     return host
 
 
+def looks_like_a_host(host: str) -> bool:
+    """As opposed to a name such as "tenant:1" or "Shop/eu", which a project gave to a key."""
+    return "." in host or ":" in host or "*" in host or host == "localhost"
+
+
 def domain_of(host: str) -> str:
     """The registered domain. Under an unknown suffix it is the last two labels."""
     parts = _suffix_list()(host)

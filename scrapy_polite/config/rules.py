@@ -100,6 +100,10 @@ class Rules:
         self._paths = Patterns(name for name in self._by_name if name.path)
         self.splits = {rule: per for rule in self if (per := self._per(rule)) and per.name}
         self.has_inner_keys = bool(self._paths or self.splits)
+        layers = self._shared, *self._layers.values()
+        self.may_find_load = any(
+            x["max_load"].value == values.AUTO for x in layers if "max_load" in x
+        )
         self._terms = cache(self._make_terms)
         self.inner_terms = cache(self._inner_terms)
 
@@ -130,9 +134,11 @@ class Rules:
         delay = self._slots.get(slot, {}).get("interval")
         return delay.value if delay else 0.0
 
-    def terms(self, rule: str | None = None, slot: str | None = None) -> Terms:
-        """The terms of a site's key, or of a key that a request names."""
-        return self._terms(rule, slot if slot in self._slots else None)
+    def terms(
+        self, rule: str | None = None, slot: str | None = None, group: str | None = None
+    ) -> Terms:
+        """The terms of a site's key, or of a key that a request names. *group* is a rule too."""
+        return self._terms(rule, slot if slot in self._slots else None, group)
 
     def all_terms(self) -> Iterator[Terms]:
         yield self.terms()
@@ -149,20 +155,24 @@ class Rules:
             return layer
         return {k: v for k, v in layer.items() if (k in _FOR_EACH_VALUE) == is_for_value}
 
-    def _make_terms(self, rule: str | None, slot: str | None) -> Terms:
+    def _make_terms(self, rule: str | None, slot: str | None, group: str | None) -> Terms:
         own, from_slot = self._own_layer(rule), dict(self._slots.get(slot or "", {}))
         # A slot's values replace the crawl's, but of two that name the key the gentler wins.
         for field, gentler in (("interval", max), ("concurrency", min)):
             if field in own and field in from_slot:
                 from_slot[field] = gentler(from_slot[field], own[field], key=itemgetter(0))
-        return _terms({**self._shared, **own, **from_slot})
+        return _terms({**self._shared, **_inherited(self._own_layer(group)), **own, **from_slot})
 
-    def _inner_terms(self, outer: Terms, rule: str | None, is_for_value: bool = False) -> Terms:
-        given = {
-            field: value for field, value in outer.given.items() if field not in _NOT_INHERITED
-        }
+    def _inner_terms(
+        self, outer: Terms, rule: str | None, is_for_value: bool = False, slot: str = ""
+    ) -> Terms:
+        given = _inherited(outer.given)
         given["max_load"] = Given(None, "left to the key around it")
-        return _terms({**given, **self._own_layer(rule, is_for_value)})
+        return _terms({**given, **self._own_layer(rule, is_for_value), **self._slots.get(slot, {})})
+
+
+def _inherited(layer: Layer) -> Layer:
+    return {field: value for field, value in layer.items() if field not in _NOT_INHERITED}
 
 
 def _terms(given: Layer) -> Terms:

@@ -154,7 +154,10 @@ class Scheduler(Frontier):
         while self._has_ready():
             if self._crawl.gate.prospects.is_crowded(key := self._free.pop()):
                 self._place(key)
-            elif (request := self._pop(key)) is not None:
+                if key not in self._free:
+                    continue
+                self._free.discard(key)  # its requests are to wait or fail at the gate
+            if (request := self._pop(key)) is not None:
                 return request
         return None
 

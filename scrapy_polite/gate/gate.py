@@ -139,6 +139,7 @@ class Gate:
                 self.prospects.has_canary(ticket.key),
                 self._uptime(),
                 permit.timing,
+                was_sent=permit.sent_at is not None,
             )
             nest = self._config.keys.nest(ticket.route)  # this answer may have told its address
             if nest is not permit.nest and nest.keys[: len(permit.nest.keys)] != permit.nest.keys:

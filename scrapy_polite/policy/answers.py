@@ -87,6 +87,8 @@ class Answer(NamedTuple):
     uptime: float = inf  # how long this run has lasted
     timing: Timing = Timing()
     was_outlived: bool = False  # it hung while other requests of its key succeeded
+    was_sent: bool = True  # even one whose reading is UNSENT may have been, if its exit is blamed
+    has_other_quota: bool = False  # it states a quota, which is that of an inner key
 
 
 def read(

@@ -12,7 +12,7 @@ from math import inf
 from typing import NamedTuple
 
 from scrapy_polite.hints import Hints
-from scrapy_polite.policy import settling, turns
+from scrapy_polite.policy import allowances, settling, turns
 from scrapy_polite.policy.answers import FAILURES, Answer, Kind, Reading
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.settling import Settlement
@@ -83,15 +83,19 @@ def settle(
     if len(nest.keys) == 1:
         state, settlement = settling.settle(nest.rules[0], states[0], answer, now, exits)
         return (state,), (settlement,)
-    settled = []
+    settled, hints = [], answer.reading.hints
     for level, (rule, state) in enumerate(zip(nest.rules, states, strict=True)):
         is_owner, is_site = level == nest.owner, level == len(states) - 1
         reading = _share(answer.reading, is_owner, is_site)
         own = answer._replace(reading=reading, exit=answer.exit if is_owner else None)
+        if not is_owner and (hints.quotas or hints.rates):
+            own = own._replace(has_other_quota=True)
         if answer.reading.kind is Kind.TIMED_OUT and not is_site:
             own = own._replace(took=state.latency)  # a timeout earns no long rest on any key
-        if reading.kind is not Kind.UNSENT:  # an address may be known only from this very answer
-            state = turns.note_departure(state, answer.departed)
+        if answer.was_sent and all(lane.id != answer.lane for lane in state.lanes):
+            # The key is an address that only this answer has told, so it counts the request now.
+            spent = allowances.spend(rule.quota, state.spent, now)
+            state = turns.note_departure(state, answer.departed)._replace(spent=spent)
         settled.append(settling.settle(rule, state, own, now, exits))
     return [state for state, _ in settled], [settlement for _, settlement in settled]
 

@@ -58,7 +58,8 @@ def settle(
     lanes = tuple([lane for lane in before.lanes if lane.id != answer.lane])
     if kind is Kind.UNSENT:
         spent = before.spent
-        if rule.quota and len(lanes) < len(before.lanes):  # or else it has been given back before
+        # A lane that is no longer there has been given back before.
+        if rule.quota and not answer.was_sent and len(lanes) < len(before.lanes):
             spent = tuple(each.refund(answer.departed, now) for each in spent)
         return before._replace(lanes=lanes, spent=spent), _UNEVENTFUL
     own_rule, rule = rule, capacity.rule_in_force(rule, before.capacity)
@@ -198,7 +199,8 @@ def _counted(
 ) -> tuple[KeyState, Answer]:
     """Spend the quotas. Those that we count ourselves are added to what the answer states."""
     hints = answer.reading.hints
-    if not (state.quota or state.allowances or hints.quotas or hints.rates):
+    has_any = state.quota or state.allowances or hints.quotas or hints.rates
+    if not has_any or answer.has_other_quota:
         return state, answer
     # Newly stated rates replace those that were stated before.
     counted = allowances.under(hints.rates, state.allowances) if hints.rates else state.allowances

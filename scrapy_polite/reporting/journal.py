@@ -30,7 +30,7 @@ from scrapy_polite.reporting.volume import MAX_THROTTLED_LINES, Volume
 logger = logging.getLogger("scrapy_polite")
 
 _GIVE_UP_REASONS = {
-    "max_hold": "it asks for a wait of %(seconds).0f s, which is past max_hold",
+    "max_hold": "it needs a wait of %(seconds).0f s, which is past max_hold",
     "crawl-delay": "its robots.txt asks for a delay of %(seconds).0f s, which is past max_hold",
     "give_up_after": "it has been down for too long; the next probe is in %(seconds).0f s",
 }

@@ -132,6 +132,16 @@ async def test_a_crowd_of_siblings_waits_in_the_frontier(site, crawl, monkeypatc
     await done
 
 
+@ensureDeferred
+async def test_a_crowd_with_a_max_wait_comes_to_an_end(site, crawl, monkeypatch):
+    """Such requests wait at the gate however many they are."""
+    monkeypatch.setattr(prospects, "CROWD", 4)
+    rules = {"api.test": {"per": "header:X-Tenant", "max_wait": 60}}
+    requests = searches(site, 40, *map(str, range(40)))
+    spider = await crawl.run(requests, AllAtOnce, **ADDON, POLITE_KEYS=rules, DOWNLOAD_DELAY=0.01)
+    assert len(spider.pages) == 40
+
+
 @pytest.mark.parametrize("lasting", ["JOBDIR", "POLITE_STORE"])
 def test_a_quota_outlasts_a_killed_run(site, worker, tmp_path, lasting):
     """The next run sends only what is left of it."""

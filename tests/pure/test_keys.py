@@ -176,15 +176,50 @@ RULE_NAMES = ["*", "*.b.test", "a.b.test", "b.test", "a.b.test/s*", "*.test/s*",
         st.sampled_from([None, "host", "header:K", "meta:k"]).map(lambda per: {"per": per, **RATE}),
     ),
     st.sampled_from(["host", "domain"]),
+    st.booleans(),
     st.sampled_from(["a.b.test", "c.b.test", "b.test", "api"]),
     st.sampled_from(["/", "/s", "/s/1/t"]),
     st.sampled_from([{}, {"k": 1}, {"k": 1, "polite_key": "Api"}]),
 )
-def test_a_queues_name_tells_all_of_its_keys(rules, grouping, host, path, meta):
+def test_a_queues_name_tells_all_of_its_keys(rules, grouping, obeys, host, path, meta):
     """So another worker, or a later run, knows what a saved queue waits for."""
     request = Request(f"http://{host}{path}", headers={"K": "v"}, meta=meta)
-    route = keys_with(rules, POLITE_GROUP_BY=grouping).route(request)
-    assert keys_with(rules, POLITE_GROUP_BY=grouping).route_of_key(route.key).nest == route.nest
+    settings = {"POLITE_GROUP_BY": grouping, "ROBOTSTXT_OBEY": obeys}
+    route = keys_with(rules, **settings).route(request)
+    assert keys_with(rules, **settings).route_of_key(route.key).nest == route.nest
+
+
+@pytest.mark.parametrize("settings", [{}, {"POLITE_GROUP_BY": "domain"}])
+@pytest.mark.parametrize(
+    "name",
+    ["tenant:1", "Shop/eu", "MyAPI", "ann@b.test", "acct:ann@b.test", "http://u:s3cret@p.test:1"],
+)
+def test_a_person_means_the_key_that_requests_name(name, settings):
+    """So a hold from another process lands on it, and stores no login."""
+    rules = {name: RATE, "b.test": {}, "*": {"per": "host"}}
+    route = keys_with(rules, **settings).route(Request("http://a.test/", meta={"polite_key": name}))
+    assert keys_with(rules, **settings).key_of(name) == route.key
+
+
+def test_a_host_inherits_from_its_domains_rule():
+    """A rule of its own does not take it around the domain's proxies."""
+    rules = {"b.test": {"proxies": ["p.test:1"], "max_wait": 5}, "a.b.test": RATE}
+    terms = keys_with(rules, POLITE_GROUP_BY="domain").route(Request("http://a.b.test/")).terms
+    assert (terms.exits, terms.rule.max_wait) == (("p.test:1",), 5)
+
+
+def test_a_slot_with_settings_of_its_own_is_a_key():
+    """The user chose it, even if it names the host."""
+    keys = keys_with(DOWNLOAD_SLOTS={"a.test:images": {"delay": 10}})
+    assert nest(keys, "http://a.test/", meta={"download_slot": "a.test:images"}) == [
+        "a.test:images"
+    ]
+
+
+def test_robots_txt_draws_on_no_inner_key():
+    """A spent quota of the requests without a credential would otherwise stop all others."""
+    keys = keys_with({"a.test": {"per": "meta:k"}, "a.test/*": {}})
+    assert nest(keys, "http://a.test/robots.txt", meta={"dont_obey_robotstxt": True}) == ["a.test"]
 
 
 @pytest.mark.parametrize(

@@ -150,7 +150,7 @@ class Fleet:
         self.workers = [Member(self, n, skews[n] if skews else 0) for n in range(size)]
 
     def handle(self, key=KEY):
-        return Throttle(Swapper(self.backend), key, self.config.keys.terms(key))
+        return Throttle(Swapper(self.backend), key, self.config.keys)
 
     def __getitem__(self, number):
         return self.workers[number]

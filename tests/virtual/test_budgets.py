@@ -168,6 +168,52 @@ def test_the_address_of_a_proxy_groups_nothing():
     assert world.starts[-1] < 3.2
 
 
+def test_an_address_counts_the_requests_that_told_it():
+    """They left before it was known, and use up its quota all the same."""
+    world = by_address(POLITE_GROUP_BY="ip", POLITE_KEYS={"10.0.0.1": {"quota": "5/h"}})
+    assert busiest([f.start for f in world.flights if f.key != "other"], 3600) == 5
+
+
+def test_a_hosts_own_delay_holds_up_no_other_host_of_its_domain():
+    """It still binds that host."""
+    world = World([OK], POLITE_GROUP_BY="domain", DOWNLOAD_SLOTS={"a.b.test": {"delay": 30}})
+    world.send_many(3, "a.b.test").send_many(10, "c.b.test").run()
+    assert world.starts_of("c.b.test")[-1] < 2
+    assert world.starts_of("a.b.test") == pytest.approx([0, 30, 60], abs=0.2)
+
+
+def test_a_request_whose_exit_is_blamed_still_counts():
+    """It may have reached the site."""
+    settings = {"POLITE_PROXIES": ["p.test:1", "p.test:2", "p.test:3"], "RETRY_TIMES": 2}
+    rules = {"a": {"quota": "100/h"}}
+    world = World(
+        lambda _: Outcome(502) if len(world.flights) % 7 == 2 else OK, POLITE_KEYS=rules, **settings
+    )
+    assert busiest(world.send_many(150).run().starts, 3600) == 100
+
+
+def test_an_inner_keys_own_quota_spares_the_hosts():
+    """The site has said that it counts those requests apart."""
+    world = World(
+        lambda f: Outcome(200, 0.05, quota=(3 if f.key == "a" else 999, 600)), **ENDPOINTS
+    )
+    assert world.send(0).send_many(20, "a/items").run().starts[-1] < 3
+
+
+def test_auto_measures_the_host_through_an_inner_key():
+    """Without the answer's timing, it could not tell our own delays or a CDN from the site."""
+    world = World([Outcome(200, 0.05, headers={"Age": "9"})], POLITE_MAX_LOAD="auto", **ENDPOINTS)
+    assert world.send_many(300, "a/items").run().starts[-1] == pytest.approx(29.9, abs=0.5)
+
+
+def test_the_handle_sees_the_keys_around_its_own(monkeypatch):
+    """A hold on the host is a wait for the endpoint too, and is not the endpoint's to forget."""
+    fleet = Fleet(monkeypatch, 1, POLITE_KEYS={"a.test/search": {}})
+    fleet.handle("a.test").hold(100)
+    fleet.handle("a.test/search").forget()
+    assert fleet.handle("a.test/search").next_free_in() == pytest.approx(100)
+
+
 RULES = {
     "a.test": {"quota": ["4/2s", "9/11s"]},
     "a.test/search": {"quota": "2/5s", "per": "meta:user"},
