@@ -95,8 +95,7 @@ class Keys:
         """The key that a person means by a key's name, a rule's name or a host."""
         literal, name = names.storable(text), names.parse(text)
         is_a_key = literal in self._independent or _VALUE_KEY.fullmatch(text) or _JOIN in text
-        has_login = "@" in text.partition("/")[0] or ("@" in text and literal not in self.rules)
-        if is_a_key or has_login or not names.looks_like_a_host(name.host):
+        if is_a_key or "@" in text or not names.looks_like_a_host(name.host):
             return literal
         rule = self.rules.named(name)
         if name.path:

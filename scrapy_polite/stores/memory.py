@@ -23,7 +23,7 @@ class MemoryStore(Store):
     def __init__(self, clock: Clock, jobdir: Path | None = None) -> None:
         self._clock = clock
         self._states = StateTable()
-        self._file = StateFile(jobdir / STATE_FILE, self._states) if jobdir else None
+        self._file = jobdir and StateFile(jobdir / STATE_FILE, self._states, clock.seconds())
 
     def update(self, keys: Sequence[str], change: Change[T], then: Callable[[T], None]) -> None:
         now = self._clock.seconds()

@@ -24,11 +24,12 @@ RETRY_EVERY = 1.0
 class StateFile:
     """Loads the states into *states*. What a next run must obey is then appended at once."""
 
-    def __init__(self, path: Path, states: StateTable) -> None:
+    def __init__(self, path: Path, states: StateTable, now: float) -> None:
         self._path = path
         self._states = states
         if path.exists():
-            states.update(_load(path))
+            latest = dict(_load(path))
+            states.update((key, state) for key, state in latest.items() if state.expires_at > now)
         self._lines = {key: _line(key, state) for key, state in states.items()}
         # The file may end in a torn line, to which nothing must be appended.
         self._is_sound = False

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from math import inf
 from typing import Any, NamedTuple, Protocol
 
 from scrapy_polite.policy.settling import recover
@@ -66,7 +65,7 @@ class Swapper:
         self._texts: dict[str, tuple[str, KeyState | None]] = {}
         self._offset: float | None = None
         self.round_trip = 0.0  # smoothed
-        self.quickest_trip = inf
+        self.quickest_trip = 0.0
 
     def now(self) -> float:
         if self._offset is None:
@@ -143,7 +142,8 @@ class Swapper:
         self.round_trip += 0.2 * (min(ended - began, 1.0) - self.round_trip)
         # The store read its clock between those two moments. Of the offsets that all replies
         # allow, the lowest is kept, since a slow reply must not put our estimate ahead.
-        self.quickest_trip = min(self.quickest_trip, ended - began, MAX_LAG)
+        if self._offset is not None:  # the first call also has to connect
+            self.quickest_trip = min(self.quickest_trip or MAX_LAG, ended - began)
         lowest, highest = reply.now - ended, reply.now - began
         if self._offset is None or not lowest <= self._offset <= highest + MAX_LEAD / 2:
             self._offset = lowest

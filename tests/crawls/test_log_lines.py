@@ -11,9 +11,10 @@ from twisted.internet.task import Clock
 
 from scrapy_polite import Throttle, signals
 from scrapy_polite.config.keys import Keys
+from scrapy_polite.crawl.snapshots import Snapshots
 from scrapy_polite.policy.answers import Answer, Kind, Reading
 from scrapy_polite.policy.settling import Notice
-from scrapy_polite.reporting import tally, volume
+from scrapy_polite.reporting import board, tally, volume
 from scrapy_polite.reporting.journal import Journal
 from scrapy_polite.reporting.text import duration
 from tests.support.crawls import Recorder
@@ -166,3 +167,26 @@ def test_durations_have_two_units_at_most():
     assert [duration(s) for s in (0, 0.027, 1.04, 59.7, 580, 3601, 90000)] == [
         *("0 s", "27 ms", "1.0 s", "1 min", "9 min 40 s", "1 h", "1 d 1 h")
     ]
+
+
+@pytest.mark.parametrize("part", ["monitor", "board"])
+@ensureDeferred
+async def test_an_error_in_reporting_is_logged_and_ends_nothing(
+    site, crawl, monkeypatch, caplog, tmp_path, part
+):
+    """The timer or the thread goes on, and so does the crawl."""
+    owner, name = (Snapshots, "take_touched_keys") if part == "monitor" else (board, "_replace")
+    original, calls = getattr(owner, name), []
+
+    def fails_once(*args):
+        calls.append(args)
+        return original(*args) if len(calls) > 1 else 1 / 0
+
+    monkeypatch.setattr(owner, name, fails_once)
+    monkeypatch.setattr("scrapy_polite.reporting.monitor.LOOK_EVERY", 0.02)
+    store = f"sqlite:///{tmp_path}/store.db"
+    crawler, done = crawl.start(site.pages("a", 2), DOWNLOAD_DELAY=600, POLITE_STORE=store)
+    await crawl.until(lambda: len(calls) > 1)
+    crawl.close(crawler)
+    assert (await done).stats["finish_reason"] == "cancelled"
+    assert "division by zero" in caplog.text

@@ -221,13 +221,13 @@ async def test_links_that_find_no_room_are_not_lost(
     index = next(url for url in site.pages("a", 10) if url not in fetched)
     site.behave = lambda hit: Reply(body="\n".join(links) * (site.url(hit.host, hit.path) == index))
     client.config_set("maxmemory", 1)
-    options = {"POLITE_GIVE_UP_AFTER": 0 if gets_room else 2, "POLITE_MAX_LOAD": 0}
+    options = {"POLITE_MAX_LOAD": 0} if gets_room else {"POLITE_GIVE_UP_AFTER": 4}
     crawler, done = crawl.start(**fleet, **options)
     await crawl.until(lambda: "reached its maxmemory" in caplog.text)
     await crawl.until(lambda: len(fetched + crawler.spider.pages) == 20)
-    await crawl.until(lambda: client.hlen(f"{PREFIX}requests") < 5)
     if not gets_room:
         assert (await done).stats["finish_reason"] == "polite_queue_full"
+        assert 0 < client.hlen(f"{PREFIX}requests") < 20 - len(fetched)
     client.config_set("maxmemory", 0)
     spider = await (done if gets_room else crawl.run(**fleet))
     assert set(spider.pages) >= set(links)

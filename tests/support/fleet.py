@@ -57,12 +57,19 @@ class _Store(Store):
 
     name, is_shared = "virtual", True
 
-    def __init__(self, backend, clock):
+    def __init__(self, backend, clock, trip):
+        """With a *trip*, an update takes half of it to arrive, and its reply the other half."""
         self._swapper, self._clock, self._pending = Swapper(backend), clock, []
+        self._trip = trip
+
+    def round_trip(self):
+        return self._trip
+
+    delay = round_trip
 
     def update(self, keys, change, then):
         if not self._pending:
-            self._clock.callLater(ROUND_TRIP, self._apply)
+            self._clock.callLater(self._trip / 2 or ROUND_TRIP, self._apply)
         self._pending.append(((keys, change), then))
 
     def _apply(self):
@@ -71,6 +78,12 @@ class _Store(Store):
             return
         batch, self._pending = self._pending, []
         results = self._swapper.apply([update for update, _ in batch])
+        if self._trip:
+            self._clock.callLater(self._trip / 2, self._reply, batch, results)
+        else:
+            self._reply(batch, results)
+
+    def _reply(self, batch, results):
         for (_, then), result in zip(batch, results, strict=True):
             then(result)
 
@@ -92,11 +105,13 @@ class _Silent:
 class Member:
     """One worker. It is also its own clock, which may be wrong, and which stops if it is killed."""
 
-    def __init__(self, fleet, number, skew):
+    def __init__(self, fleet, number, skew, trip=0.0):
         self.is_killed = False
         self._fleet, self._number, self._skew = fleet, number, skew
         downloader = SimpleNamespace(concurrency=lambda: 16, is_braking=lambda: False)
-        self.gate = Gate(fleet.config, _Store(fleet.backend, self), self, _Silent(), downloader)
+        self.gate = Gate(
+            fleet.config, _Store(fleet.backend, self, trip), self, _Silent(), downloader
+        )
 
     def seconds(self):
         return EPOCH + self._fleet.clock.seconds() + self._skew
@@ -137,7 +152,7 @@ class Member:
 class Fleet:
     """Set ``latency`` and ``answer`` (a status, or one with hints) to functions of a Visit."""
 
-    def __init__(self, monkeypatch, size, skews=None, **settings):
+    def __init__(self, monkeypatch, size, skews=None, trips=None, **settings):
         self.permits = {}  # by ticket
         self.clock, self.visits, self.pages = Clock(), [], count(1)
         self.latency, self.answer = lambda _: 0.01, lambda _: 200
@@ -147,7 +162,9 @@ class Fleet:
         time = SimpleNamespace(monotonic=self.clock.seconds, time=lambda: 3 * EPOCH)
         monkeypatch.setattr(swapping, "time", time)
         monkeypatch.setattr("scrapy_polite.gate.gate.random", random.Random(1))
-        self.workers = [Member(self, n, skews[n] if skews else 0) for n in range(size)]
+        self.workers = [
+            Member(self, n, skews[n] if skews else 0, trips[n] if trips else 0) for n in range(size)
+        ]
 
     def handle(self, key=KEY):
         return Throttle(Swapper(self.backend), key, self.config.keys)

@@ -30,10 +30,12 @@ class JobSpider(scrapy.Spider):
             yield scrapy.Request(**arguments, errback=self.failed)
 
     def parse(self, response):
-        """A body's lines are URLs to follow, or "die" to be killed in this callback."""
+        """A body's lines are URLs to follow, "item" for an item, or "die" to be killed here."""
         for line in response.body.decode().splitlines():
             if line == "die":
                 os.kill(os.getpid(), signal.SIGKILL)
+            if line == "item":
+                yield {"url": response.url}
             if line.startswith("http://"):
                 yield scrapy.Request(line, errback=self.failed)
         self._record(event="page", url=response.url)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from scrapy_polite.hints import read_hints
+from scrapy_polite.hints import Hints, read_hints
 from tests.support.fleet import KEY, Fleet
 
 SKEWS = [0, -86400, 86400]
@@ -121,3 +121,35 @@ def test_keys_do_not_wait_for_each_other(monkeypatch):
     fleet[1].send(key="b.test")
     fleet.run(1)
     assert [visit.key for visit in fleet.visits] == [KEY, "b.test"]
+
+
+@pytest.mark.parametrize("trips", [[0.02], [0.02, 0.02, 0.02], [0.001, 0.02, 0.005]], ids=str)
+@pytest.mark.parametrize("path", ["", "/inner"])
+def test_a_distant_store_adds_nothing_to_the_interval(monkeypatch, trips, path):
+    """Departures are booked ahead, and none is early, whichever workers are near or far."""
+    rules = {"a.test/inner": {"interval": 0.09}}
+    fleet = Fleet(monkeypatch, len(trips), trips=trips, DOWNLOAD_DELAY=0.1, POLITE_KEYS=rules)
+    for worker in fleet.workers:
+        worker.send(60 // len(trips), f"a.test{path}")
+    fleet.run(20)
+    assert len(fleet.visits) == 60
+    assert min(fleet.gaps()) >= 0.1 - 1e-4
+    assert 5.9 / (fleet.starts()[-1] - fleet.starts()[0]) >= 0.95
+
+
+def test_a_hold_cancels_a_departure_that_was_booked_ahead(monkeypatch):
+    """The worker's own refusal comes in between the booking and its time."""
+    fleet = Fleet(monkeypatch, 1, trips=[0.04], DOWNLOAD_DELAY=0.5, POLITE_MAX_LOAD=0)
+    fleet.latency = lambda _: 0.44
+    fleet.answer = lambda _: (429, Hints(30)) if len(fleet.visits) == 2 else 200
+    fleet[0].send(3)
+    fleet.run(60)
+    assert fleet.visits[2].start >= fleet.visits[1].end + 30
+
+
+def test_a_slow_store_still_lets_requests_go(monkeypatch):
+    """Its lanes always come late, and are not all taken for stale."""
+    fleet = Fleet(monkeypatch, 1, trips=[2.0])
+    fleet[0].send(3)
+    fleet.run(60)
+    assert len(fleet.visits) == 3

@@ -1,0 +1,187 @@
+"""A JOBDIR that fails is ridden out or refused by name, and never ends as "finished"."""
+
+import json
+import pickle
+import resource
+import signal
+import sqlite3
+from contextlib import closing
+
+import pytest
+from pytest_twisted import ensureDeferred
+from scrapy import Request
+from twisted.internet.task import Clock
+
+from scrapy_polite.errors import FormatError
+from scrapy_polite.frontier.disk_queues import DiskQueues
+from scrapy_polite.policy.settling import impose_hold
+from scrapy_polite.stores.memory import MemoryStore
+from tests.support.crawls import ADDON, Recorder
+from tests.support.site import Reply
+from tests.support.workers import wait_until
+
+QUEUE = "polite-queue.sqlite"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "job"
+
+
+@pytest.fixture
+def job(folder):
+    return {**ADDON, "JOBDIR": str(folder), "POLITE_MAX_LOAD": 0}
+
+
+def limit_files(worker, size):
+    resource.prlimit(worker.process.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+
+@pytest.mark.parametrize("ending", ["room", "Ctrl-C", "kill", "giving up"])
+def test_a_full_disk_loses_nothing(site, worker, job, ending):
+    """No file can grow while a page's links are queued. Whatever comes next, all are fetched."""
+    urls, started = site.pages("a", 100), []
+
+    def behave(hit):
+        if len(site.hits) == 1:
+            wait_until(lambda: started)
+            limit_files(started[0], 40_000)  # the log stays smaller than that
+        return Reply(body="\n".join(urls) if hit.path == "/" else "ok")
+
+    site.behave = behave
+    options = {"LOG_LEVEL": "WARNING", "POLITE_GIVE_UP_AFTER": 0.5 * (ending == "giving up")}
+    started.append(first := worker([site.url("a", "/")], **job, **options))
+    wait_until(lambda: "waits for room" in first.log)
+    if ending == "room":
+        limit_files(first, resource.RLIM_INFINITY)
+    elif ending != "giving up":
+        first.process.send_signal(signal.SIGINT if ending == "Ctrl-C" else signal.SIGKILL)
+    first.finish()
+    if ending != "kill":
+        reasons = {"room": "finished", "Ctrl-C": "shutdown", "giving up": "polite_queue_full"}
+        assert first.summary["reason"] == reasons[ending]
+    second = worker(**job).finish()
+    assert set(first.pages + second.pages) >= set(urls)
+    assert (second.summary["reason"], bool(second.pages)) == ("finished", ending != "room")
+
+
+async def save_queue(crawl, site, job):
+    crawler, done = crawl.start(site.pages("a", 300), **job, DOWNLOAD_DELAY=0.2)
+    await crawl.until(lambda: crawl.stat(crawler, "scheduler/enqueued") == 300)
+    crawler.spider.state["page"] = 7
+    crawl.close(crawler)
+    await done
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("newer", "in format 2"),
+        ("in use", "another crawl"),
+        ("empty", "is empty.*start over"),
+        ("no database", "damaged.*start over"),
+        ("cut short", "damaged.*start over"),
+        ("overwritten", "damaged.*start over"),
+    ],
+)
+@ensureDeferred
+async def test_a_refused_start_changes_nothing(site, crawl, job, folder, fault, message):
+    """The error says why and what to do, and spider.state is still whole."""
+    await save_queue(crawl, site, job)
+    path, site.hits[:] = folder / QUEUE, []
+    data = path.read_bytes()
+    half = len(data) // 2
+    damaged = {
+        "empty": b"",
+        "no database": b"x" * 5000,
+        "cut short": data[:half],
+        "overwritten": data[:half] + b"\xff" * 9000 + data[half + 9000 :],
+    }
+    path.write_bytes(damaged.get(fault, data))
+    with closing(sqlite3.connect(path, isolation_level=None)) as db:
+        if fault == "newer":
+            db.execute("PRAGMA user_version = 2")
+            db.close()
+        elif fault == "in use":
+            db.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT")
+        names = "spider.state", "polite-state.jsonl", "requests.seen"
+        before = [(folder / name).read_bytes() for name in names]
+        with pytest.raises(FormatError, match=message):
+            await crawl.run(site.pages("b", 1), **job)
+    assert [(folder / name).read_bytes() for name in names] == before
+    assert (pickle.loads(before[0]), site.hits) == ({"page": 7}, [])
+
+
+@ensureDeferred
+async def test_an_empty_spider_state_does_not_break_every_run(site, crawl, job, folder):
+    """That is what a full disk leaves of it."""
+    folder.mkdir()
+    (folder / "spider.state").touch()
+    assert (await crawl.run(site.pages("a", 1), **job)).state == {}
+
+
+@ensureDeferred
+async def test_an_unreadable_request_is_not_finished(site, crawl, job, folder, caplog):
+    """The others are fetched, and so is that one once the spider has its callback back."""
+
+    class Old(Recorder):
+        def renamed(self, response):
+            self.responses.append(response)
+
+    folder.mkdir()
+    with closing(DiskQueues(folder / QUEUE, old := Old())) as queues:
+        queues.push("a.test", Request(site.url("a", "/old"), old.renamed), 1, None, 1)
+    spider = await crawl.run(site.pages("a", 2), **job)
+    assert (len(spider.pages), spider.stats["finish_reason"]) == (2, "polite_queue_lost")
+    assert "1 saved requests could not be read" in caplog.text
+    assert (await crawl.run([], Old, **job)).pages == [site.url("a", "/old")]
+
+
+@ensureDeferred
+async def test_damage_during_the_crawl_closes_it(site, crawl, job, caplog):
+    """The queue's rows vanish under the running crawl."""
+    crawler, done = crawl.start(site.pages("a", 50), **job, DOWNLOAD_DELAY=0.1)
+    await crawl.until(lambda: crawl.stat(crawler, "scheduler/enqueued") == 50)
+    crawl.scheduler(crawler)._disk._db.execute("DELETE FROM requests")
+    assert (await done).stats["finish_reason"] == "polite_queue_lost"
+    assert "is damaged" in caplog.text
+
+
+def test_a_killed_crawl_remembers_its_last_departure(site, worker, job):
+    """The next run does not send before the delay is over."""
+    site.behave = lambda _: Reply(body="die" if len(site.hits) == 1 else "ok")
+    worker(site.pages("a", 1), **job, DOWNLOAD_DELAY=600).finish()
+    second = worker(**job, DOWNLOAD_DELAY=600, LOGSTATS_INTERVAL=0.2)
+    wait_until(lambda: "Waiting: 1 request" in second.log)
+    assert len(site.hits) == 1
+
+
+def test_a_killed_crawl_has_the_items_of_its_finished_pages(site, worker, job, tmp_path):
+    """The feed's buffer is flushed before a page counts as done."""
+    urls, feed = site.pages("a", 30), tmp_path / "items.jsonl"
+    site.behave = lambda _: Reply(body="die" if len(site.hits) == 20 else "item")
+    for _ in range(2):
+        worker(urls, **job, FEEDS={str(feed): {"format": "jsonl"}}).finish()
+    assert {json.loads(line)["url"] for line in feed.read_text().splitlines()} == set(urls)
+
+
+def test_a_limit_that_could_not_be_saved_tears_no_line(tmp_path, caplog):
+    """The file is written afresh once it can be, and stays short however often a key changes."""
+    clock, path = Clock(), tmp_path / "polite-state.jsonl"
+    store = MemoryStore(clock, tmp_path)
+
+    def hold(key):
+        clock.advance(2)
+        store.edit(key, lambda state, now: impose_hold(state, 5000, now))
+
+    hold("a")
+    path.unlink()
+    path.mkdir()
+    hold("b")
+    assert "could not be saved" in caplog.text
+    path.rmdir()
+    path.write_text('{"format":2,"key":"to')
+    for _ in range(1500):
+        hold("c")
+    assert len(path.read_text().splitlines()) < 1100
+    assert all(map(MemoryStore(clock, tmp_path).peek, "abc"))
