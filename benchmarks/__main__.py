@@ -23,6 +23,8 @@ CASES: dict[str, Measurement] = {
         manners.sick_hosts,
         manners.hidden_limit,
         manners.outage,
+        manners.dead_pages,
+        manners.stray_errors,
         manners.fast_site,
         visitors.spare_capacity,
         costs.overhead,

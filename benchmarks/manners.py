@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from math import ceil, inf
+from random import Random
 
 from scrapy.settings import default_settings
 
@@ -17,9 +18,11 @@ from benchmarks.race import Track, one_host, race
 from benchmarks.report import Bench, Result, spelled
 
 IDEAL = "stock, ideal delay"
+NO_IDEAL_NOTE = "The ideal delay is 0, which is stock."
 LATENCY = 0.02
 # A request that arrives this soon after a refusal may have left before the refusal came back.
 IN_TRANSIT = 0.1
+SEED = 6  # its first 300 draws hold 6 stray errors, which is just 2%
 
 
 def retry_after(bench: Bench) -> Result:
@@ -172,6 +175,40 @@ def outage(bench: Bench) -> Result:
     )
 
 
+def dead_pages(bench: Bench) -> Result:
+    pages, count = bench.size(300, 60), bench.size(6, 2)
+    dead = {f"/page/{n}" for n in Random(SEED).sample(range(pages), count)}
+
+    def behave(hit: Hit) -> Reply:
+        return Reply(502 if hit.path in dead else 200, latency=LATENCY)
+
+    return Result(
+        "A few dead pages",
+        f"{pages} pages of a healthy site that answers in {LATENCY} s. {count} scattered pages "
+        f"always answer 502, so every contender loses those {count}.",
+        _beside_a_clean_site(bench, lambda: behave, pages),
+        [NO_IDEAL_NOTE],
+        charted=("Lost pages", "Seconds without errors", "Seconds"),
+    )
+
+
+def stray_errors(bench: Bench) -> Result:
+    pages, share = bench.size(300, 60), 0.02
+
+    def flaky() -> Callable[[Hit], Reply]:
+        draws = Random(SEED)  # so the n-th request of every contender gets the same answer
+        return lambda _: Reply(503 if draws.random() < share else 200, latency=LATENCY)
+
+    return Result(
+        "Stray errors",
+        f"{pages} pages of a site that answers in {LATENCY} s. Each request has a {share:.0%} "
+        "chance of a bare 503, whatever the pace.",
+        _beside_a_clean_site(bench, flaky, pages),
+        [NO_IDEAL_NOTE],
+        charted=("Lost pages", "Seconds without errors", "Seconds"),
+    )
+
+
 def fast_site(bench: Bench) -> Result:
     pages = bench.size(200, 60)
     unlimited = {"POLITE_MAX_LOAD": 0}
@@ -194,6 +231,24 @@ def fast_site(bench: Bench) -> Result:
         [f'The ideal delay is 0, which is stock. "No max_load" is {spelled(unlimited)}.'],
         charted=("Load on the site, %", "Lost pages", "Seconds"),
     )
+
+
+def _beside_a_clean_site(
+    bench: Bench, untidy: Callable[[], Callable[[Hit], Reply]], pages: int
+) -> dict[str, dict[str, float]]:
+    """Two races, so that what the errors cost shows apart from each contender's usual pace."""
+    contenders = {**OURS, **PEERS}
+    clean = race(bench, contenders, lambda: one_host(lambda _: Reply(latency=LATENCY), pages), 60)
+    return {
+        name: {
+            "Requests": len(finish.hits),
+            "Errors": sum(hit.status >= 500 for hit in finish.hits),
+            "Lost pages": finish.lost,
+            "Seconds without errors": clean[name].seconds,
+            "Seconds": finish.seconds,
+        }
+        for name, finish in race(bench, contenders, lambda: one_host(untidy(), pages), 60).items()
+    }
 
 
 def _all(ideal: Settings) -> dict[str, Settings]:
