@@ -6,7 +6,11 @@ They allow only for what no crawler could help:
   counted from when the first request left to when the second arrived.
 - News in transit. Where a host has several lanes, another request may leave before a refusal has
   reached the store, and none can reach it while it is frozen. With one lane there is no allowance.
+- A failover counts as a freeze, from the command until the address leads to the new primary. No
+  server that the workers can reach takes a write in that time.
 - A killed worker. What a host told it is lost, if it died before it could tell the store.
+
+A full Redis and deleted keys excuse nothing.
 """
 
 from __future__ import annotations
@@ -17,7 +21,7 @@ from itertools import pairwise
 from math import inf
 from statistics import median
 
-from benchmarks.chaos.records import Records, Visit
+from benchmarks.chaos.records import Ending, Records, Visit
 
 # Each worker reads the store's clock through a socket, so no two agree exactly.
 CLOCK_ERROR = 0.02
@@ -133,6 +137,17 @@ def crashed(records: Records) -> Iterator[str]:
                 yield f"{worker} logged a traceback: {line}"
 
 
+def meddled(records: Records) -> Iterator[str]:
+    """`scrapy check`, `parse` and `fetch` are given a page of another site."""
+    for tool, has_worked in records.tools.items():
+        if not has_worked:
+            yield f"{tool} did not fetch its own page and exit with 0"
+    for visits in records.visits.values():
+        for visit in visits:
+            if visit.worker in records.tools:
+                yield _fault(records, visit, "taken from the fleet's queue")
+
+
 def leaked(records: Records) -> Iterator[str]:
     if (growth := memory_growth(records)) > MAX_GROWTH_MB:
         yield f"a worker grew by {growth:.1f} MB after it had warmed up"
@@ -153,14 +168,47 @@ JUDGES: dict[str, Callable[[Records], Iterator[str]]] = {
     "Nothing was lost": lost,
     "No host was forgotten": stalled,
     "No worker failed by itself": crashed,
+    "No tool took the fleet's requests": meddled,
     "Memory stayed flat": leaked,
 }
+
+Endings = dict[str, list[Ending]]  # by fault
+
+
+def finished_with_pages_missing(endings: Endings) -> Iterator[str]:
+    for fault, ending in _each(endings):
+        if ending.reason == "finished" and ending.missing:
+            yield f"{fault}: finished, but {ending.missing} pages are missing"
+
+
+def hung(endings: Endings) -> Iterator[str]:
+    for fault, ending in _each(endings):
+        if ending.has_hung:
+            yield f"{fault}: it hung, with {ending.missing} pages missing"
+
+
+def closed_for_another_reason(endings: Endings) -> Iterator[str]:
+    """A reason of ours is wrong too, if the fault could have been ridden out."""
+    for fault, ending in _each(endings):
+        if not ending.has_hung and ending.reason not in ending.expected:
+            yield f"{fault}: its reason is {ending.reason}, not {' or '.join(ending.expected)}"
+
+
+ENDING_JUDGES: dict[str, Callable[[Endings], Iterator[str]]] = {
+    "No crawl finished with pages missing": finished_with_pages_missing,
+    "No crawl hung": hung,
+    "Each crawl finished, or closed with the reason for its fault": closed_for_another_reason,
+}
+
+
+def _each(endings: Endings) -> Iterator[tuple[str, Ending]]:
+    return ((fault, ending) for fault, of_fault in endings.items() for ending in of_fault)
 
 
 def _told_by(records: Records, visit: Visit) -> float:
     """When the whole fleet must know what a host said in its answer."""
     told_by = visit.end + NEWS_TIME
-    for frozen, thawed in records.freezes:
+    for frozen, thawed in sorted(records.freezes + records.failovers):
         if frozen < told_by and thawed > visit.end:
             told_by = max(told_by, thawed + NEWS_TIME)
     return told_by

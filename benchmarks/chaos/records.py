@@ -51,9 +51,23 @@ class Records:
     visits: dict[str, list[Visit]] = field(default_factory=dict)
     start_urls: list[str] = field(default_factory=list)
     freezes: list[tuple[float, float]] = field(default_factory=list)
+    failovers: list[tuple[float, float]] = field(default_factory=list)
+    full_spells: list[tuple[float, float]] = field(default_factory=list)
+    deleted_keys: list[int] = field(default_factory=list)  # how many, each time
+    tools: dict[str, bool] = field(default_factory=dict)  # whether each did its own work
     kills: dict[str, float] = field(default_factory=dict)  # by worker, as are the next three
     outcomes: dict[str, list[Event]] = field(default_factory=dict)
     logs: dict[str, str] = field(default_factory=dict)
     close_reasons: dict[str, str] = field(default_factory=dict)
     saved: set[str] = field(default_factory=set)
     memory: list[float] = field(default_factory=list)  # MB of the worker that is never killed
+
+
+@dataclass
+class Ending:
+    """How one process of a finite crawl ended."""
+
+    reason: str | None  # None if it gave none
+    missing: int  # the site's pages that had reached no callback once its peers had ended too
+    expected: tuple[str, ...] = ("finished",)  # what the docs promise under this fault
+    has_hung: bool = False

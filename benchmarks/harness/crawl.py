@@ -1,4 +1,4 @@
-"""Runs one crawl as a ``scrapy runspider`` process, and reads back what it did."""
+"""Runs one crawl as a ``scrapy`` process, and reads back what it did."""
 
 from __future__ import annotations
 
@@ -40,6 +40,9 @@ class Job:
     most_files: int | None = None
     stamp: str | None = None  # if set, each request tells the site this name and when it left
     most_seconds: int = 900  # the process then ends itself, even if its parent is gone
+    # A settings module, and a Scrapy command to run with it instead of ``runspider``.
+    project: str | None = None
+    command: Sequence[str] = ()
 
 
 @dataclass
@@ -60,10 +63,12 @@ class Crawl:
         (folder / "job.json").write_text(json.dumps(asdict(job)))
         # A proxy from the environment would take the traffic off this machine.
         environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-        spider = str(Path(__file__).with_name("spider.py"))
+        if job.project:
+            environment["SCRAPY_SETTINGS_MODULE"] = job.project
+        command = job.command or ["runspider", str(Path(__file__).with_name("spider.py"))]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "scrapy", "runspider", spider],
+                [sys.executable, "-m", "scrapy", *command],
                 cwd=folder,
                 env={**environment, "PYTHONPATH": str(ROOT)},
                 stdin=subprocess.PIPE,

@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -62,6 +62,8 @@ class Redis:
     port: int
     process: subprocess.Popen[bytes]
     client: Any
+    folder: Path
+    options: tuple[str, ...]
 
     @property
     def settings(self) -> Settings:
@@ -85,21 +87,31 @@ class Nginx:
         return [Hit("a", path, float(at), end=float(at), status=int(s)) for at, s, path in rows]
 
 
+def redis(parent: Path, *options: str) -> AbstractContextManager[Redis]:
+    """With an append-only file, as a fleet should have it, unless *options* say otherwise."""
+    return _redis(_free_port(), Path(mkdtemp(dir=parent)), options)
+
+
+def restarted(server: Redis) -> AbstractContextManager[Redis]:
+    """Kills the server, and starts another on its port and from its files."""
+    server.process.kill()
+    server.process.wait()
+    return _redis(server.port, server.folder, server.options)
+
+
 @contextmanager
-def redis(parent: Path) -> Iterator[Redis]:
-    """With an append-only file, as a fleet should have it."""
+def _redis(port: int, folder: Path, options: tuple[str, ...]) -> Iterator[Redis]:
     try:
         from redis import Redis as Client
     except ImportError:
         raise Missing("scrapy-polite[redis] is not installed") from None
 
-    port = _free_port()
-    options = ["--bind", "127.0.0.1", "--port", str(port), "--save", "", "--appendonly", "yes"]
+    usual = ["--bind", "127.0.0.1", "--port", str(port), "--save", "", "--appendonly", "yes"]
     with (
-        _serving(["redis-server", *options], port, Path(mkdtemp(dir=parent))) as process,
+        _serving(["redis-server", *usual, *options], port, folder) as process,
         Client(host="127.0.0.1", port=port) as client,
     ):
-        yield Redis(port, process, client)
+        yield Redis(port, process, client, folder, options)
 
 
 @contextmanager
@@ -139,8 +151,9 @@ def _serving(command: list[str], port: int, folder: Path) -> Iterator[subprocess
                 raise RuntimeError(f"{command[0]} did not start")
             yield process
         finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # with its workers
+            if process.returncode is None:  # or else its id may be another's by now
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)  # with its workers
 
 
 def _free_port() -> int:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from scrapy import Request, Spider, signals
+from scrapy.crawler import Crawler
 from scrapy.http import Response
 
 from benchmarks.harness.crawl import QUIET, Job
@@ -43,9 +44,14 @@ class JobSpider(Spider):
         self._events = Path("events.jsonl").open("a", buffering=1)  # noqa: SIM115
         self._pages = 0
 
-    async def start(self) -> AsyncIterator[Request]:
+    @classmethod
+    def from_crawler(cls, crawler: Crawler, *args: Any, **kwargs: Any) -> Any:
+        spider = super().from_crawler(crawler, *args, **kwargs)
         if JOB.stamp:
-            self.crawler.signals.connect(self._stamp, signals.request_reached_downloader)
+            crawler.signals.connect(spider._stamp, signals.request_reached_downloader)
+        return spider
+
+    async def start(self) -> AsyncIterator[Request]:
         self._record("ready")
         sys.stdin.read()
         self._record("released", cpu=time.process_time())

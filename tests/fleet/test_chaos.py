@@ -6,8 +6,9 @@ from random import Random
 import pytest
 
 from benchmarks.chaos import judges
+from benchmarks.chaos.finite_faults import run_finite_crawl
 from benchmarks.chaos.hosts import draw_limits
-from benchmarks.chaos.records import Limits, Records, Visit
+from benchmarks.chaos.records import Ending, Limits, Records, Visit
 from benchmarks.chaos.run import run
 from benchmarks.chaos.saved_queue import saved_urls
 from benchmarks.harness.crawl import Event
@@ -22,6 +23,8 @@ def test_a_fleet_keeps_its_promises_under_faults(tmp_path):
     assert [fault for judge in judges.JUDGES.values() for fault in judge(records)] == []
     assert records.kills
     assert records.freezes
+    assert records.failovers
+    assert records.full_spells
     assert any(records.outcomes.values())
 
 
@@ -46,6 +49,10 @@ def faults(judge, limits, *visits, **rest):
         pytest.param(300, 4.5, {"freezes": [(0, 4)]}, False, id="news held up by a freeze"),
         pytest.param(300, 6.0, {"freezes": [(0, 4)]}, True, id="well after the thaw"),
         pytest.param(300, 4.5, {"freezes": [(2, 4)]}, True, id="a later freeze"),
+        pytest.param(300, 4.5, {"failovers": [(0, 4)]}, False, id="news held up by a failover"),
+        pytest.param(300, 6.0, {"failovers": [(0, 4)]}, True, id="well after the failover"),
+        pytest.param(50, 4.5, {"failovers": [(0, 4)]}, True, id="one lane in a failover"),
+        pytest.param(300, 4.5, {"full_spells": [(0, 4)]}, True, id="a full Redis takes news"),
         pytest.param(50, 6.0, {"kills": {"w0": 0.2}}, False, id="killed before it could tell"),
         pytest.param(50, 6.0, {"kills": {"w0": 3.0}}, True, id="killed after it had told"),
         pytest.param(50, 6.0, {"kills": {"w2": 0.2}}, True, id="another was killed"),
@@ -148,6 +155,39 @@ def test_a_worker_may_end_only_by_our_hand_and_without_a_traceback():
     assert faults(judges.crashed, Limits(), logs={"w0": ""})
     assert faults(judges.crashed, Limits(), logs={"w0": ""}, close_reasons={"w0": "finished"})
     assert faults(judges.crashed, Limits(), logs={"w0": traceback}, close_reasons=closed)
+
+
+def test_a_tool_must_fetch_its_own_page_and_none_of_the_fleets():
+    assert not faults(judges.meddled, Limits(), visit(0), tools={"check0": True})
+    assert faults(judges.meddled, Limits(), visit(0), tools={"check0": False})
+    assert faults(judges.meddled, Limits(), visit(0, worker="check0"), tools={"check0": True})
+
+
+@pytest.mark.parametrize(
+    ("ending", "objector"),
+    [
+        (Ending("finished", 0), None),
+        (Ending("polite_queue_lost", 9, ("polite_queue_lost",)), None),
+        (Ending("finished", 1), judges.finished_with_pages_missing),
+        (Ending(None, 0, has_hung=True), judges.hung),
+        (Ending("finished", 0, has_hung=True), judges.hung),
+        (Ending(None, 9), judges.closed_for_another_reason),
+        (Ending("shutdown", 9, ("polite_queue_lost",)), judges.closed_for_another_reason),
+        (Ending("polite_queue_lost", 0), judges.closed_for_another_reason),
+    ],
+)
+def test_a_finite_crawl_must_fetch_every_page_or_say_why_not(ending, objector):
+    objectors = [judge for judge in judges.ENDING_JUDGES.values() if list(judge({"a": [ending]}))]
+    assert objectors == ([objector] if objector else [])
+
+
+def test_a_finite_crawl_counts_the_pages_that_it_missed(tmp_path):
+    """At a depth of one, it fetches each host's first page and the two that it links to."""
+
+    def shallow(crawl):
+        crawl.end(crawl.start({"DEPTH_LIMIT": 1}), "finished")
+
+    assert run_finite_crawl(tmp_path, shallow, seed=1) == [Ending("finished", 400 - 4 * 3)]
 
 
 def test_memory_may_grow_only_while_it_warms_up():
