@@ -22,7 +22,7 @@ NO_IDEAL_NOTE = "The ideal delay is 0, which is stock."
 LATENCY = 0.02
 # A request that arrives this soon after a refusal may have left before the refusal came back.
 IN_TRANSIT = 0.1
-SEED = 6  # its first 300 draws hold 6 stray errors, which is just 2%
+SEED = 8  # its first 300 draws hold 6 stray errors, exactly 2%
 
 
 def retry_after(bench: Bench) -> Result:
@@ -176,16 +176,16 @@ def outage(bench: Bench) -> Result:
 
 
 def dead_pages(bench: Bench) -> Result:
-    pages, count = bench.size(300, 60), bench.size(6, 2)
-    dead = {f"/page/{n}" for n in Random(SEED).sample(range(pages), count)}
+    pages = bench.size(300, 60)
+    dead = {f"/page/{n}" for n in range(25, pages, 50)}
 
     def behave(hit: Hit) -> Reply:
         return Reply(502 if hit.path in dead else 200, latency=LATENCY)
 
     return Result(
         "A few dead pages",
-        f"{pages} pages of a healthy site that answers in {LATENCY} s. {count} scattered pages "
-        f"always answer 502, so every contender loses those {count}.",
+        f"{pages} pages of a healthy site that answers in {LATENCY} s. Every 50th page always "
+        f"answers 502, so no contender can lose fewer than {len(dead)}.",
         _beside_a_clean_site(bench, lambda: behave, pages),
         [NO_IDEAL_NOTE],
         charted=("Lost pages", "Seconds without errors", "Seconds"),
