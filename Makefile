@@ -3,8 +3,11 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 # The tests mostly wait, so more of them run at once than there are cores.
 PYTEST := $(BIN)/python -m pytest -q -n 4 --dist worksteal
+CHECK_RECIPES := import json; \
+	urls = [json.loads(line)["url"] for line in open("output/recipes.jsonl", "rb")]; \
+	assert sorted(int(url.split("/")[-1]) for url in urls) == list(range(1, 13)), urls
 
-.PHONY: demo demo-fleet test lint bench
+.PHONY: demo demo-fleet test test-wheel lint bench
 
 demo: $(VENV)/.installed
 	cd example_project && $(BIN)/scrapy crawl recipes
@@ -20,6 +23,18 @@ bench: $(VENV)/.installed
 test: $(VENV)/.installed
 	$(PYTEST) --reactor=asyncio
 	$(PYTEST) --reactor=default -m reactor
+
+# The wheel alone, with no extras and away from the checkout, runs a copy of the example project.
+test-wheel:
+	@set -eu; unset PYTHONPATH; away=$$(mktemp -d); trap 'rm -rf "$$away"' EXIT; \
+	$(PYTHON) -m venv "$$away/venv"; \
+	"$$away/venv/bin/pip" wheel -q --no-deps -w "$$away" .; \
+	"$$away/venv/bin/pip" install -q "$$away"/*.whl; \
+	cp -R example_project "$$away"; cd "$$away/example_project"; rm -rf output; \
+	../venv/bin/scrapy crawl recipes -s DEMO_SITE_RECIPES=12 -L WARNING; \
+	../venv/bin/python -c '$(CHECK_RECIPES)'; \
+	../venv/bin/scrapy polite explain http://127.0.0.1/ >/dev/null; \
+	echo "The wheel crawled all 12 recipes."
 
 lint: $(VENV)/.installed
 	$(BIN)/python -m pip install -q -e ".[lint]"

@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 BOT_NAME = "homebrew"
 SPIDER_MODULES = ["homebrew.spiders"]
 USER_AGENT = "homebrew (scrapy-polite example)"
@@ -12,9 +14,10 @@ DOWNLOADER_MIDDLEWARES = {
 # Use what the site can spare. Without this line it spends at most half of its time on the crawl.
 POLITE_MAX_LOAD = "auto"
 
-# Both are optional. The report needs scrapy-polite[report].
+# Both files are optional.
 POLITE_FAILURES_FILE = "output/%(name)s-failures.jsonl"
-POLITE_REPORT_FILE = "output/%(name)s-report.html"
+if find_spec("jinja2") and find_spec("matplotlib"):  # scrapy-polite[report] installs these
+    POLITE_REPORT_FILE = "output/%(name)s-report.html"
 
 EXTENSIONS = {"homebrew.extensions.demo_site.DemoSite": 500}
 # A site that is already running (`python -m demo_site`). Without one, each crawl starts its own.

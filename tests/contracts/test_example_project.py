@@ -23,9 +23,10 @@ def project(tmp_path):
     return shutil.copytree(ROOT / "example_project", tmp_path / "project", ignore=ignore)
 
 
-def crawl(project, spider, **settings):
+def crawl(project, spider, *, keeps_report=False, **settings):
     """Run `scrapy crawl` and return its log."""
-    settings.setdefault("POLITE_REPORT_FILE", "")  # drawing takes seconds
+    if not keeps_report:
+        settings["POLITE_REPORT_FILE"] = ""  # drawing takes seconds
     options = [f"--set={name}={value}" for name, value in settings.items()]
     result = subprocess.run(
         [sys.executable, "-m", "scrapy", "crawl", spider, *options],
@@ -73,12 +74,12 @@ def recipe_number(row):
 
 def test_recipes_become_typed_items(project):
     """With no site running, the crawl starts one and reads every page of its catalogue."""
-    log = crawl(project, "recipes", DEMO_SITE_RECIPES=12, POLITE_REPORT_FILE="report.html")
+    log = crawl(project, "recipes", keeps_report=True, DEMO_SITE_RECIPES=12)
 
     *_, title, _, row, last = log.splitlines()
     assert "Sent 27 requests to 1 key" in title
     assert row.split()[:2] == ["127.0.0.1", "27"]
-    assert last.endswith(f"The report is in {project / 'report.html'}")
+    assert last.endswith(f"The report is in {project / 'output/recipes-report.html'}")
 
     recipes = sorted(output(project, "recipes"), key=recipe_number)
     assert [recipe_number(recipe) for recipe in recipes] == list(range(1, 13))
@@ -114,6 +115,19 @@ def test_recipes_become_typed_items(project):
     assert recipe["miscs"] == [
         {"name": "Irish Moss", "type": "Fining", "use": "Boil", "minutes": 5}
     ]
+
+
+def test_no_extra_is_needed(project):
+    """Where the extras' packages cannot be imported, the crawl runs and writes no report."""
+    settings = project / "homebrew/settings.py"
+    extras = ["jinja2", "matplotlib", "prometheus_client", "redis", "scrapy_redis"]
+    hide = f"import sys; sys.modules.update(dict.fromkeys({extras}))\n"
+    settings.write_text(hide + settings.read_text("utf-8"), "utf-8")
+
+    crawl(project, "recipes", keeps_report=True, DEMO_SITE_RECIPES=2)
+
+    assert sorted(map(recipe_number, output(project, "recipes"))) == [1, 2]
+    assert not list(project.rglob("*.html"))
 
 
 def test_refusals_lose_no_recipe(project):
