@@ -1,0 +1,285 @@
+"""The README and each task page, followed in a new `scrapy startproject`.
+
+The lines to delete, the settings, the spider, the commands and the log lines are all read from the
+page. Only the addresses change: every host resolves to loopback, and speaks plain HTTP.
+"""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support.site import Reply, come_back_in, keeps_interval, most_at_once, rests
+from tests.support.workers import ROOT
+
+TASKS = ROOT / "docs/tasks"
+TIME_LIMIT = 120
+TEST_SETTINGS = """
+from tests.support import loopback
+
+loopback.install()
+TELNETCONSOLE_ENABLED = REMOTE_CONTROL_ENABLED = False
+LOGSTATS_INTERVAL = 0.1  # for a `Waiting:` line in a short crawl
+AUTOTHROTTLE_START_DELAY = 0.1
+"""
+
+
+class Page:
+    """The parts of a markdown page that a reader copies."""
+
+    def __init__(self, path):
+        self.text = path.read_text("utf-8")
+        self.settings, *self.spiders = self.blocks("python")
+        self.commands = "".join(self.blocks("sh")).splitlines()
+        self.log_lines = "".join(self.blocks("text")).splitlines()
+        sentence = re.search(r"delete the lines((?:\s+(?:and\s+)?`[^`]+`)+)", self.text)[1]
+        self.lines_to_delete = re.findall(r"`([^`]+)`", sentence)
+
+    def blocks(self, language):
+        return re.findall(rf"^```{language}\n(.*?)^```", self.text, re.DOTALL | re.MULTILINE)
+
+
+class Project:
+    """A new Scrapy project, edited as a page says. Its processes end with the test."""
+
+    def __init__(self, folder, site, stack):
+        self.folder, self._site, self._stack = folder, site, stack
+        self._logs = []
+
+    def follow(self, path, redis_url=""):
+        page = Page(path)
+        self.run("scrapy startproject mine .")
+        settings = self.folder / "mine/settings.py"
+        lines = settings.read_text("utf-8").splitlines()
+        for line in page.lines_to_delete:
+            lines.remove(line)
+        pasted = page.settings.replace("redis://localhost:6379/0", redis_url)
+        settings.write_text("\n".join([*lines, pasted, TEST_SETTINGS]), "utf-8")
+        [spider] = page.spiders or Page(TASKS / "one-site.md").spiders
+        (self.folder / "mine/spiders/pasted.py").write_text(self.on_loopback(spider), "utf-8")
+        return page
+
+    def on_loopback(self, text):
+        return re.sub(r"https://([\w.]+\.example)", rf"http://\1:{self._site.ports[0]}", text)
+
+    def start(self, command):
+        """Return a function that waits for the command to succeed, and returns its output."""
+        path = self.folder / f"log-{len(self._logs)}.txt"
+        with path.open("w") as log:
+            process = subprocess.Popen(
+                [sys.executable, "-m", *shlex.split(self.on_loopback(command))],
+                cwd=self.folder,
+                env={**os.environ, "PYTHONPATH": str(ROOT)},
+                stdout=log,
+                stderr=log,
+            )
+        self._logs.append(path)
+        self._stack.callback(process.wait)
+        self._stack.callback(process.kill)
+
+        def finish():
+            code, output = process.wait(TIME_LIMIT), path.read_text()
+            assert code == 0, output
+            assert "Traceback" not in output, output
+            return output
+
+        return finish
+
+    def run(self, command):
+        return self.start(command)()
+
+    def has_logged(self, text):
+        return any(text in path.read_text(errors="replace") for path in self._logs)
+
+    def rows(self, name):
+        path = self.folder / name
+        return list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
+
+    def titles(self, *names):
+        return sorted(row["title"] for name in names for row in self.rows(name))
+
+
+@pytest.fixture
+def project(tmp_path, site):
+    with ExitStack() as stack:
+        yield Project(tmp_path, site, stack)
+
+
+def assert_logged(page, log):
+    """Each log line of the page is in the log, but for what depends on the machine's speed."""
+    assert page.log_lines
+    for line in page.log_lines:
+        is_table_row = re.match(r"\S+\.example ", line)
+        promised = f"\n{line.split()[0]} 0 " if is_table_row else line
+        pattern = ".*".join(re.escape(shape(part)) for part in promised.split("…"))
+        assert re.search(pattern, shape(log)), f"{line}\nis not in\n{log}"
+
+
+def shape(text):
+    """Without counts, durations and padding. Statuses and percentages stay."""
+    text = re.sub(r"(?<!status )(?<![\d.])\d[\d.,]*(?![\d.%])( (ms|s|min)\b)?", "N", text)
+    return re.sub(r" +", " ", text).replace("N requests", "N request")
+
+
+def html(title, links=()):
+    body = f"<title>{title}</title>" + "".join(f'<a href="{link}">link</a>' for link in links)
+    return Reply(headers={"Content-Type": "text/html"}, latency=0.02, body=body)
+
+
+def shop(paths, refused=None, dead=None):
+    """A front page that links to *paths*. One may be refused once, and one may always fail."""
+    refusals = {refused: come_back_in(2)}
+
+    def behave(hit):
+        if hit.path == "/robots.txt":
+            return Reply(latency=0.02, body="")
+        if hit.path == dead:
+            return Reply(502)
+        links = ["/", "mailto:owner@shop.example", "tel:123", "javascript:void(0)", *paths]
+        return refusals.pop(hit.path, None) or html(hit.path, links)
+
+    return behave
+
+
+def assert_waited_for_the_refusal(hits):
+    [refusal] = [hit for hit in hits if hit.status == 429]
+    [retry] = [hit for hit in hits if hit.path == refusal.path and hit.start > refusal.start][:1]
+    assert retry.start - refusal.end >= 2
+
+
+PATHS = [f"/item/{n}" for n in range(8)]
+
+
+def test_the_readme(project, site):
+    """With the README's snippet, a refused page is fetched after the wait that was asked for."""
+    site.behave = shop(PATHS, refused="/")
+    page = project.follow(ROOT / "README.md")
+
+    log = project.run("scrapy crawl shop -O pages.jsonl")
+
+    assert project.titles("pages.jsonl") == ["/", *PATHS]
+    assert_waited_for_the_refusal(site.hits)
+    assert_logged(page, log)
+    assert "To let the load decide, delete" not in log
+    assert "RetryMiddleware is still on" not in log
+
+
+def test_one_site(project, site):
+    """Every live page arrives once. The dead page is in the failure file, and can be replayed."""
+    site.behave = shop([*PATHS[:4], "/old", *PATHS[4:]], refused="/", dead="/old")
+    page = project.follow(TASKS / "one-site.md")
+    [command] = page.commands
+
+    log = project.run(command)
+
+    assert_logged(page, log)
+    assert project.titles("pages.jsonl") == ["/", *PATHS]
+    assert_waited_for_the_refusal(site.hits)
+    [failure] = project.rows("failures.jsonl")
+    assert failure["url"].endswith("/old")
+    assert site.hits[0].headers["user-agent"].startswith("shopbot")
+
+    site.behave = lambda hit: html(hit.path)
+    project.run(f"{command} {re.search(r'`(-s POLITE_REPLAY_FILE=.*?)`', page.text)[1]}")
+    assert project.titles("pages.jsonl") == ["/", *PATHS, "/old"]
+    assert project.rows("failures.jsonl") == []
+
+
+def test_api(project, site):
+    """Every record arrives, at the page's rate, and nothing is sent while the quota is empty."""
+
+    def behave(_):
+        number = len(site.hits)
+        # The pages go on until the periodic line has caught the crawl at its steady pace.
+        is_last = number >= 200 or (number >= 6 and project.has_logged("(1) goes at 5/s"))
+        body = {"results": [{"id": number}], "next": None if is_last else f"?page={number + 1}"}
+        empty = {"X-RateLimit-Remaining": "0", "X-RateLimit-Reset": "2"}
+        return Reply(headers=empty if number == 3 else {}, body=json.dumps(body))
+
+    site.behave = behave
+    page = project.follow(TASKS / "api.md")
+    crawl, explain = page.commands
+
+    assert_logged(page, project.run(crawl))
+
+    assert [row["id"] for row in project.rows("orders.jsonl")] == [*range(1, len(site.hits) + 1)]
+    assert keeps_interval(site.hits, 1 / 5)
+    assert rests(site.hits)[2] >= 2
+    assert (project.folder / "polite.db").exists()
+    assert "POLITE_KEYS" in project.run(explain)
+
+
+def test_broad_crawl(project, site):
+    """A site that asks for an hour is given up, and the other sites are crawled to the end."""
+    healthy = ["www.shop.example", "blog.shop.example", "news.example"]
+
+    def behave(hit):
+        if hit.path == "/robots.txt":
+            return Reply(latency=0.02, body="")
+        if hit.host == "sick.example":
+            return come_back_in(3600, 503)
+        return html(hit.host + hit.path, PATHS[:3])
+
+    site.behave = behave
+    page = project.follow(TASKS / "broad-crawl.md")
+    urls = "".join(f"https://{host}/\n" for host in ["sick.example", *healthy])
+    (project.folder / "sites.txt").write_text(project.on_loopback(urls))
+    [command] = page.commands
+
+    assert_logged(page, project.run(command))
+
+    expected = sorted(host + path for host in healthy for path in ["/", *PATHS[:3]])
+    assert project.titles("pages.jsonl") == expected
+    assert [hit.path for hit in site.hits if hit.host == "sick.example"] == ["/robots.txt", "/"]
+    assert ["//sick.example" in row["url"] for row in project.rows("failures.jsonl")] == [True]
+    assert most_at_once([hit for hit in site.hits if hit.host.endswith("shop.example")]) == 1
+
+
+def test_from_autothrottle(project, site):
+    """The trial, the switch and the way back give the same items, and the switch keeps the load."""
+    site.behave = shop(PATHS[:3])
+    page = project.follow(TASKS / "from-autothrottle.md")
+    trial, switch, back = page.commands
+
+    log = project.run(switch)
+    assert_logged(page, log)
+    # At a load of 10%, an answer that took 0.02 s earns a rest of nine times that.
+    assert min(rests(site.hits)) >= 0.17
+
+    finish_trial, finish_back = project.start(trial), project.start(back)
+    assert "shop.example" in finish_trial()
+    assert "Polite policy" not in finish_back()
+    for name in ("before.jsonl", "after.jsonl", "back.jsonl"):
+        assert project.titles(name) == ["/", *PATHS[:3]]
+
+
+def test_fleet(project, site, redis_server):
+    """Two workers fetch each page once between them, and the page's commands reach their store."""
+    site.behave = shop(PATHS, refused="/")
+    page = project.follow(TASKS / "fleet.md", redis_server.url)
+    first, second, status, *steering = page.commands
+
+    workers = [project.start(first), project.start(second)]
+
+    assert_logged(page, "".join(finish() for finish in workers))
+    assert project.titles("pages-1.jsonl", "pages-2.jsonl") == ["/", *PATHS]
+    assert_waited_for_the_refusal(site.hits)
+    for command in steering:
+        project.run(command)
+    assert re.search(r"shop\.example .* left", project.run(status))
+
+
+def test_links_lead_somewhere():
+    """Each link of these pages names a file, and a heading in it, that exist."""
+    for path in [ROOT / "README.md", *TASKS.glob("*.md")]:
+        for name, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", path.read_text("utf-8")):
+            target = path.parent / name
+            assert target.exists(), f"{path.name} links to {name}"
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles]
