@@ -247,12 +247,11 @@ def test_from_autothrottle(project, site):
     trial, switch, back = page.commands
 
     log = project.run(switch)
-    assert_logged(page, log)
     # At a load of 10%, an answer that took 0.02 s earns a rest of nine times that.
     assert min(rests(site.hits)) >= 0.17
 
     finish_trial, finish_back = project.start(trial), project.start(back)
-    assert "shop.example" in finish_trial()
+    assert_logged(page, finish_trial() + log)
     assert "Polite policy" not in finish_back()
     for name in ("before.jsonl", "after.jsonl", "back.jsonl"):
         assert project.titles(name) == ["/", *PATHS[:3]]
