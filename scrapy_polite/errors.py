@@ -10,6 +10,8 @@ _EXPLANATIONS = {
     "give_up_after": "the site has been down for too long",
     "no_exit": "every proxy in the pool has been unreachable for too long",
     "closing": "the crawl is closing",
+    "no_secret": "it is replayed without a header that the failure file left out as a secret. "
+    "Put that back in the spider's polite_restore",
 }
 
 
@@ -19,7 +21,8 @@ class Throttled(Exception):
     It is not an ``IgnoreRequest``, which Scrapy would drop without a word.
 
     :ivar key: the budget that the request drew on.
-    :ivar reason: ``max_wait``, ``max_hold``, ``give_up_after``, ``no_exit`` or ``closing``.
+    :ivar reason: ``max_wait``, ``max_hold``, ``give_up_after``, ``no_exit``, ``no_secret`` or
+        ``closing``.
     :ivar retry_in: seconds until it is worth asking again.
     """
 
@@ -31,7 +34,8 @@ class Throttled(Exception):
 
     def __str__(self) -> str:
         why = _EXPLANATIONS.get(self.reason, self.reason)
-        return f"not sent to {self.key!r} because {why}; try again in {self.retry_in:.1f} s"
+        when = "" if self.reason == "no_secret" else f"; try again in {self.retry_in:.1f} s"
+        return f"not sent to {self.key!r} because {why}{when}"
 
 
 class SettingError(ValueError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
@@ -9,18 +10,19 @@ from typing import Any, TypeVar
 from scrapy.crawler import Crawler
 from scrapy.settings import BaseSettings, Settings
 from scrapy.utils.defer import maybe_deferred_to_future
-from twisted.internet.defer import Deferred
+from twisted.internet.defer import Deferred, succeed
 
 from scrapy_polite._util.clock import Alarm
-from scrapy_polite.config import Config, values
+from scrapy_polite.config import Config, mode, overrides, values
 from scrapy_polite.config.keys import Keys
 from scrapy_polite.config.proxies import name_in_pool
 from scrapy_polite.crawl.runtime import Runtime
 from scrapy_polite.errors import SettingError
 from scrapy_polite.policy import settling, turns
 from scrapy_polite.policy.lockout import DIRECT
+from scrapy_polite.policy.overrides import FOREVER, running
 from scrapy_polite.policy.state import KeyState
-from scrapy_polite.stores import open_backend
+from scrapy_polite.stores import open_from_outside
 from scrapy_polite.stores.base import Change
 from scrapy_polite.stores.swapping import Swapper
 
@@ -31,9 +33,10 @@ STORE_TIMEOUT = 5.0
 
 
 class Throttle:
-    """One key in a shared store. Each call blocks, so inside a crawl use :meth:`from_crawler`.
+    """One key in a shared store, or in the JOBDIR of a stopped crawl.
 
-    A call raises ``ConnectionError`` if the store is unreachable.
+    Each call blocks, so inside a crawl use :meth:`from_crawler`. A call raises
+    ``ConnectionError`` if the store is unreachable.
     """
 
     def __init__(self, swapper: Swapper, key: str, keys: Keys) -> None:
@@ -47,13 +50,7 @@ class Throttle:
         if not isinstance(settings, Settings):
             settings = Settings(settings if isinstance(settings, BaseSettings) else dict(settings))
         config = Config.from_settings(settings)
-        backend = open_backend(settings, config)
-        if backend is None:
-            raise SettingError(
-                "The memory store can be seen only from inside its own crawl. Set POLITE_STORE to "
-                "sqlite:///PATH or redis://HOST:PORT/DB, both for the crawl and here."
-            )
-        key = config.keys.key_of(key)
+        backend, key = open_from_outside(settings, config), config.keys.key_of(key)
         return cls(Swapper(backend), key, config.keys)
 
     @staticmethod
@@ -77,13 +74,21 @@ class Throttle:
         """When the running hold ends, in epoch seconds, or None if there is none."""
         return self._apply(self._changes.will_pause_till())
 
-    def hold(self, seconds: float) -> None:
-        """Stop the key for that long. A longer hold stays."""
+    def hold(self, seconds: float | str) -> None:
+        """Stop the key for that long, which may be a time such as "10m". A longer hold stays."""
         self._apply(self._changes.hold(seconds))
 
     def forget(self) -> None:
         """Drop the key's hold, quota, lockouts, outage and learned rate."""
         self._apply(self._changes.forget())
+
+    def set(self, *, seconds: float | str | None = None, **fields: Any) -> None:
+        """Change fields of the key's rule on every worker, for that long or until `unset`."""
+        self._apply(self._changes.set(fields, seconds))
+
+    def unset(self) -> None:
+        """Go back to the rule that the settings give."""
+        self._apply(self._changes.unset())
 
     def close(self) -> None:
         self._swapper.backend.close()
@@ -100,7 +105,7 @@ class Throttle:
 
 
 class CrawlerThrottle:
-    """:class:`Throttle` for a running crawl. A hold or a forget takes effect unawaited too."""
+    """:class:`Throttle` for a running crawl. A change takes effect unawaited too."""
 
     def __init__(self, crawler: Crawler, key: str) -> None:
         self._crawler = crawler
@@ -109,12 +114,19 @@ class CrawlerThrottle:
     # Looked up on first use: a spider can make its handle before the settings are final.
 
     @cached_property
+    def _keys(self) -> Keys:
+        settings = self._crawler.settings
+        return (
+            Runtime.of(self._crawler).config.keys if mode.is_in_charge(settings) else Keys(settings)
+        )
+
+    @cached_property
     def key(self) -> str:
-        return Runtime.of(self._crawler).config.keys.key_of(self._given_key)
+        return self._keys.key_of(self._given_key)
 
     @property
     def _changes(self) -> _Changes:
-        return _Changes(Runtime.of(self._crawler).config.keys, self.key)
+        return _Changes(self._keys, self.key)
 
     def locked_out(self) -> Awaitable[dict[str, float]]:
         return self._apply(self._changes.locked_out())
@@ -128,13 +140,22 @@ class CrawlerThrottle:
     def will_pause_till(self) -> Awaitable[float | None]:
         return self._apply(self._changes.will_pause_till())
 
-    def hold(self, seconds: float) -> Awaitable[None]:
+    def hold(self, seconds: float | str) -> Awaitable[None]:
         return self._apply(self._changes.hold(seconds))
 
     def forget(self) -> Awaitable[None]:
         return self._apply(self._changes.forget())
 
+    def set(self, *, seconds: float | str | None = None, **fields: Any) -> Awaitable[None]:
+        return self._apply(self._changes.set(fields, seconds))
+
+    def unset(self) -> Awaitable[None]:
+        return self._apply(self._changes.unset())
+
     def _apply(self, change: Change[T]) -> Awaitable[T]:
+        if not mode.is_in_charge(self._crawler.settings):  # so every key is free, and stays so
+            _, value = change([KeyState()] * len(self._changes.nest.keys), time.time())
+            return maybe_deferred_to_future(succeed(value))
         runtime = Runtime.of(self._crawler)
         if (store := runtime.store) is None:
             raise SettingError("Throttle.from_crawler needs a running ThrottleMiddleware")
@@ -189,8 +210,8 @@ class _Changes:
             )
         )
 
-    def hold(self, seconds: float) -> Change[None]:
-        seconds = values.seconds("The length of a hold", seconds)
+    def hold(self, length: float | str) -> Change[None]:
+        seconds = values.length_of_time("The length of a hold", length)
         return lambda states, now: (
             (settling.impose_hold(states[0], seconds, now), *states[1:]),
             None,
@@ -200,6 +221,27 @@ class _Changes:
         """A host without a rule leaves its refusals to its group, which therefore forgets too."""
         own = self.nest.owner + 1
         return lambda states, _: ((*map(settling.forget, states[:own]), *states[own:]), None)
+
+    def set(self, fields: Mapping[str, Any], length: float | str | None) -> Change[None]:
+        changes, rule = overrides.read(fields), self.nest.rules[0]
+        seconds = (
+            FOREVER if length is None else values.length_of_time("The time for a change", length)
+        )
+        changed = {change.field for change in changes}
+
+        def change(states: Sequence[KeyState], now: float) -> tuple[Sequence[KeyState], None]:
+            kept = [each for each in running(states[0].overrides, now) if each.field not in changed]
+            added = [each._replace(until=min(now + seconds, FOREVER)) for each in changes]
+            return (settling.override(rule, states[0], kept + added, now), *states[1:]), None
+
+        return change
+
+    def unset(self) -> Change[None]:
+        rule = self.nest.rules[0]
+        return lambda states, now: (
+            (settling.override(rule, states[0], (), now), *states[1:]),
+            None,
+        )
 
     def _locked(self, states: Sequence[KeyState], now: float) -> dict[str, float]:
         return states[self.nest.owner].exits.locked(now)

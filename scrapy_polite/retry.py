@@ -12,10 +12,12 @@ from scrapy.crawler import Crawler
 from scrapy.downloadermiddlewares import retry as stock
 from scrapy.exceptions import NotConfigured
 from scrapy.http import Response
+from scrapy.utils.conf import build_component_list
+from scrapy.utils.misc import build_from_crawler, load_object
 from scrapy.utils.response import response_status_message
 
 from scrapy_polite._scrapy.components import HAS_GIVE_UP_LOG_LEVEL
-from scrapy_polite.config import meta, values
+from scrapy_polite.config import meta, mode, values
 from scrapy_polite.crawl.cache import is_cached
 from scrapy_polite.crawl.crawl import Crawl
 from scrapy_polite.crawl.runtime import Runtime
@@ -47,7 +49,8 @@ def get_retry_request(
     runtime = Runtime.find(spider.crawler)
     if runtime and (runtime.retry or runtime.throttle):
         return retry and _back_off(runtime, retry, at_least)
-    if spider.crawler.crawling:  # and not in a project's unit test
+    # A project's unit test has no running crawl, and needs no warning.
+    if spider.crawler.crawling and mode.is_in_charge(spider.crawler.settings):
         logger.warning("Neither middleware of scrapy-polite is on, so the retry will not wait")
     return retry
 
@@ -67,8 +70,15 @@ class BackoffRetryMiddleware:
         self._runtime.retry = self
 
     @classmethod
-    def from_crawler(cls, crawler: Crawler) -> BackoffRetryMiddleware:
-        return cls(crawler)
+    def from_crawler(cls, crawler: Crawler) -> BackoffRetryMiddleware | stock.RetryMiddleware:
+        if mode.is_in_charge(crawler.settings):
+            return cls(crawler)
+        # The project has set Scrapy's own to None for our sake, so it gets that one back here.
+        listed = build_component_list(crawler.settings.getwithbase("DOWNLOADER_MIDDLEWARES"))
+        kinds = [kind for kind in map(load_object, listed) if isinstance(kind, type)]
+        if any(issubclass(kind, stock.RetryMiddleware) for kind in kinds):
+            raise NotConfigured
+        return build_from_crawler(stock.RetryMiddleware, crawler)
 
     async def process_request(self, request: Request) -> Request | None:
         crawl = self._runtime.attach()

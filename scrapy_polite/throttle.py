@@ -7,13 +7,17 @@ from pathlib import Path
 
 from scrapy import Request
 from scrapy.crawler import Crawler
+from scrapy.exceptions import NotConfigured
 from scrapy.http import Response
 from scrapy.utils.job import job_dir
+from scrapy.utils.misc import load_object
 
 from scrapy_polite._scrapy.slots import spider_download_delay
-from scrapy_polite.config import meta
+from scrapy_polite.config import meta, mode
 from scrapy_polite.crawl.context import STORE_LOST
-from scrapy_polite.crawl.runtime import Runtime
+from scrapy_polite.crawl.observer import Observer
+from scrapy_polite.crawl.runtime import QUEUE_FILE, Runtime, stranded_in
+from scrapy_polite.errors import SettingError
 from scrapy_polite.stores import open_backend
 from scrapy_polite.stores.base import Store
 from scrapy_polite.stores.memory import MemoryStore
@@ -31,8 +35,17 @@ class ThrottleMiddleware:
         self.spider_delay = spider_download_delay(crawler)
 
     @classmethod
-    def from_crawler(cls, crawler: Crawler) -> ThrottleMiddleware:
-        return cls(crawler)
+    def from_crawler(cls, crawler: Crawler) -> ThrottleMiddleware | Observer:
+        settings = crawler.settings
+        if mode.is_in_charge(settings):
+            return cls(crawler)
+        jobdir, scheduler = settings["JOBDIR"], load_object(settings["SCHEDULER"])
+        is_ours = any(kind.__module__.startswith("scrapy_polite.") for kind in scheduler.__mro__)
+        if jobdir and Path(jobdir, QUEUE_FILE).exists() and not is_ours:
+            raise SettingError(stranded_in(jobdir))
+        if not mode.is_observing(settings):
+            raise NotConfigured(f"{mode.ENABLED} is off")
+        return Observer(crawler)
 
     async def process_request(self, request: Request) -> Request | Response | None:
         return await self._runtime.attach().admit(request)

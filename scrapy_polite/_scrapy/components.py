@@ -3,6 +3,7 @@
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Container
 from inspect import signature
+from operator import attrgetter
 from typing import Any
 
 from scrapy import Request, Spider
@@ -28,6 +29,26 @@ def is_run_by_a_tool(crawler: Crawler) -> bool:
     """`scrapy check`, `parse`, `fetch` and `view` each put a start() of their own on the spider."""
     start = getattr(crawler.spidercls, "start", None)
     return getattr(start, "__module__", "").startswith("scrapy.commands.")
+
+
+def watch_transfers(
+    crawler: Crawler, departed: Callable[[Request], Callable[[Any], object] | None]
+) -> None:
+    """Call *departed* as each request leaves its slot, and what that returns with its result."""
+    handlers = attrgetter("engine.downloader.handlers")(crawler)
+    send = handlers.download_request_async
+
+    async def send_and_tell(request: Request) -> Any:
+        tell = departed(request) or (lambda _result: None)
+        try:
+            response = await send(request)
+        except Exception as error:
+            tell(error)
+            raise
+        tell(response)
+        return response
+
+    handlers.download_request_async = send_and_tell
 
 
 class RobotsParsers:

@@ -1,12 +1,13 @@
-"""Reads the queue that Scrapy's own scheduler keeps under JOBDIR."""
+"""Reads and writes the queue that Scrapy's own scheduler keeps under JOBDIR."""
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from scrapy import Request
+from scrapy.core.scheduler import Scheduler
 from scrapy.crawler import Crawler
 from scrapy.utils.misc import build_from_crawler, load_object
 
@@ -36,3 +37,16 @@ def stock_disk_requests(crawler: Crawler, folder: Path) -> Iterator[Request]:
                 yield from iter(queue.pop, None)
             finally:
                 queue.close()
+
+
+def save_as_stock(crawler: Crawler, requests: Iterable[Request]) -> None:
+    """Add the requests to Scrapy's own queue, past its dupefilter, and close that queue."""
+    assert crawler.spider
+    scheduler = build_from_crawler(Scheduler, crawler)
+    scheduler.open(crawler.spider)
+    try:
+        for request in requests:
+            if not scheduler._dqpush(request):
+                raise ValueError("SCHEDULER_DISK_QUEUE cannot serialize one of the saved requests")
+    finally:
+        scheduler.close("shutdown")

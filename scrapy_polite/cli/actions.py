@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import sys
 from argparse import Namespace
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 from time import sleep, time
@@ -16,15 +17,20 @@ from scrapy.spiderloader import get_spider_loader
 
 from scrapy_polite.cli import status
 from scrapy_polite.cli.explain import explain
-from scrapy_polite.config import Config, meta, names, values
-from scrapy_polite.errors import SettingError
+from scrapy_polite.config import Config, meta, names, overrides, values
+from scrapy_polite.errors import FormatError, SettingError
 from scrapy_polite.handle import Throttle
-from scrapy_polite.reporting.text import duration, printable, time_in
-from scrapy_polite.stores import open_backend
+from scrapy_polite.policy import settling
+from scrapy_polite.policy.overrides import Override, running
+from scrapy_polite.policy.state import KeyState
+from scrapy_polite.reporting.text import counted, duration, printable, time_in
+from scrapy_polite.stores import open_from_outside
 from scrapy_polite.stores.swapping import Backend, Swapper
 
 WATCH_EVERY = 2.0
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
+_UNSEEN = "The store had not seen this key. `scrapy polite explain URL` gives a URL's key."
+_FORGOT = "Forgot the hold, quota, lockouts, outage and learned rate of"
 _SQLITE = "sqlite:///"
 
 
@@ -60,7 +66,7 @@ class Actions:
             _say(self._status(backend, key))
 
     def hold(self, key: str, seconds: str) -> None:
-        length = values.seconds("SECONDS", seconds)
+        length = values.length_of_time("SECONDS", seconds)
         key = self._key_of(key)
         is_known = self._is_known(key)
         with self._handle(key) as throttle:
@@ -68,7 +74,12 @@ class Actions:
             left = max((throttle.will_pause_till() or 0) - time(), length)
         _say(f"{printable(key)} is held for {duration(left)}, until {time_in(left)}.")
         if not is_known:
-            _say("The store had not seen this key. `scrapy polite explain URL` gives a URL's key.")
+            _say(_UNSEEN)
+
+    def hold_all(self, seconds: str) -> None:
+        length = values.length_of_time("SECONDS", seconds)
+        count = self._edit_all(lambda state, now: settling.impose_hold(state, length, now))
+        _say(f"Held {counted(count, 'key')} for {duration(length)}, until {time_in(length)}.")
 
     def forget(self, key: str) -> None:
         key = self._key_of(key)
@@ -76,7 +87,35 @@ class Actions:
             raise SettingError(f"The store has no key {printable(key)}, so nothing was forgotten.")
         with self._handle(key) as throttle:
             throttle.forget()
-        _say(f"Forgot the hold, quota, lockouts, outage and learned rate of {printable(key)}.")
+        _say(f"{_FORGOT} {printable(key)}.")
+
+    def forget_all(self) -> None:
+        count = self._edit_all(lambda state, _: settling.forget(state))
+        _say(f"{_FORGOT} {counted(count, 'key')}.")
+
+    def set(self, key: str, *assignments: str) -> None:
+        if not all("=" in assignment for assignment in assignments):
+            raise SettingError("After the key, each argument must be FIELD=VALUE, as in rate=2/s")
+        fields = dict(assignment.split("=", 1) for assignment in assignments)
+        overrides.read(fields)  # a mistake is named before the store is even opened
+        length = vars(self._options)["for"]
+        seconds = None if length is None else values.length_of_time("--for", length)
+        key = self._key_of(key)
+        is_known = self._is_known(key)
+        with self._handle(key) as throttle:
+            throttle.set(seconds=seconds, **fields)
+        until = "it is unset" if seconds is None else time_in(seconds)
+        _say(f"{printable(key)} has {printable(' '.join(assignments))}, until {until}.")
+        if not is_known:
+            _say(_UNSEEN)
+
+    def unset(self, key: str) -> None:
+        key = self._key_of(key)
+        if not self._is_known(key):
+            raise SettingError(f"The store has no key {printable(key)}, so nothing was unset.")
+        with self._handle(key) as throttle:
+            throttle.unset()
+        _say(f"{printable(key)} has the rule from the settings again.")
 
     def explain(self, url: str) -> None:
         if url.lower().startswith(("file:", "data:")):
@@ -85,7 +124,7 @@ class Actions:
             _host_of(url)
             headers = self._settings.getdict("DEFAULT_REQUEST_HEADERS")
             request = Request(url if "://" in url else f"http://{url}", headers=headers)
-            _say(explain(self._config.keys, request, self._named_key))
+            _say(explain(self._config.keys, request, self._named_key, self._overrides))
 
     def _status(self, backend: Backend, key: str | None) -> str:
         found = status.read(self._settings, self._config, backend, key)
@@ -98,6 +137,27 @@ class Actions:
             return text  # requests have named it as their key
         is_url = "://" in text and not keys.rules.named(names.parse(text))
         return keys.key_of(_host_of(text) if is_url else text)
+
+    def _overrides(self, keys: Sequence[str]) -> Sequence[Sequence[Override]] | None:
+        """What operators have set on these keys. None if there is a store, but it is away."""
+        try:
+            with closing(self._open_store()) as backend:
+                states, now = status.read_states(backend, keys)
+        except SettingError:
+            return [()] * len(keys)
+        except (ConnectionError, FormatError):
+            return None
+        return [running(state.overrides, now) for state in states]
+
+    def _edit_all(self, edit: Callable[[KeyState, float], KeyState]) -> int:
+        def change(states: Sequence[KeyState], now: float) -> tuple[Sequence[KeyState], None]:
+            return [edit(state, now) for state in states], None
+
+        with closing(self._open_store()) as backend:
+            keys = backend.keys()
+            for batch in status.in_batches(backend, keys):
+                Swapper(backend).apply([(batch, change)])
+        return len(keys)
 
     def _handle(self, key: str) -> Throttle:
         return Throttle(Swapper(self._open_store()), key, self._config.keys)
@@ -112,13 +172,7 @@ class Actions:
         # Opening would make the file, and a wrong path would then look like a quiet crawl.
         if url.startswith(_SQLITE) and not path.exists():
             raise SettingError(f"POLITE_STORE: no crawl has made {path.absolute()} yet")
-        if (backend := open_backend(self._settings, self._config)) is None:
-            raise SettingError(
-                "The store is memory, which only its own crawl can see. Give the crawl and this "
-                "command the same POLITE_STORE, such as -s POLITE_STORE=sqlite:///polite.db or "
-                "-s POLITE_STORE=redis://HOST:PORT/DB"
-            )
-        return backend
+        return open_from_outside(self._settings, self._config)
 
 
 def _host_of(url: str) -> str:

@@ -8,14 +8,26 @@ from argparse import ArgumentParser, Namespace
 from scrapy.commands import ScrapyCommand
 from scrapy.exceptions import UsageError
 
-_ARGUMENTS = {"status": (0, 1), "hold": (2,), "forget": (1,), "explain": (1,)}
+# The fewest and the most arguments of each action.
+_ARGUMENTS = {
+    "status": (0, 1),
+    "hold": (2, 2),
+    "forget": (1, 1),
+    "set": (2, 99),
+    "unset": (1, 1),
+    "explain": (1, 1),
+}
+_OPTIONS = {"json": ("status",), "watch": ("status",), "all": ("hold", "forget"), "for": ("set",)}
 
 
 class Command(ScrapyCommand):
     requires_crawler_process = False
 
     def syntax(self) -> str:
-        return "status [KEY] | hold KEY SECONDS | forget KEY | explain URL"
+        return (
+            "status [KEY] | hold KEY SECONDS | forget KEY | set KEY FIELD=VALUE... | unset KEY | "
+            "explain URL"
+        )
 
     def short_desc(self) -> str:
         return "Show or steer the limits of scrapy-polite"
@@ -23,14 +35,18 @@ class Command(ScrapyCommand):
     def long_desc(self) -> str:
         return (
             "status shows what each key waits for. hold stops a key on every worker. forget drops "
-            "a key's hold, quota, lockouts and learned rate. These three need the POLITE_STORE of "
-            "the crawl. explain shows the key and the rule that the settings give a URL."
+            "a key's hold, quota, lockouts and learned rate. set changes its rule on every worker, "
+            "and unset undoes that. These need the crawl's POLITE_STORE, or its JOBDIR once it has "
+            "stopped. explain shows the keys and the rules that a URL gets. A time is seconds, or "
+            "has a unit: 10m, 2h."
         )
 
     def add_options(self, parser: ArgumentParser) -> None:
         super().add_options(parser)
         parser.add_argument("--json", action="store_true", help="status: print one line of JSON")
         parser.add_argument("--watch", action="store_true", help="status: repeat until Ctrl-C")
+        parser.add_argument("--all", action="store_true", help="hold, forget: in place of KEY")
+        parser.add_argument("--for", metavar="TIME", help="set: undo the change after this time")
         parser.add_argument("--spider", metavar="NAME", help="use this spider's own settings too")
 
     def run(self, args: list[str], opts: Namespace) -> None:
@@ -39,10 +55,13 @@ class Command(ScrapyCommand):
         action, *arguments = args
         if unknown := next((arg for arg in args if arg.startswith("--")), None):
             raise UsageError(f"{unknown} is not an option")
-        if len(arguments) not in _ARGUMENTS.get(action, ()):
+        for option, actions in _OPTIONS.items():
+            if vars(opts)[option] and action not in actions:
+                raise UsageError(f"--{option} goes with {' and '.join(actions)} only")
+        fewest, most = _ARGUMENTS.get(action, (1, 0))
+        if not fewest <= len(arguments) + opts.all <= most:
             raise UsageError(f"expected {self.syntax()}")
-        if action != "status" and (opts.json or opts.watch):
-            raise UsageError("--json and --watch go with status only")
+        action += "_all" * opts.all
 
         from scrapy_polite.cli.actions import Actions
         from scrapy_polite.errors import FormatError, SettingError

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 from scrapy import Request
 
 from scrapy_polite.config.keys import NO_VALUE, Keys, Route
-from scrapy_polite.config.rules import Terms
-from scrapy_polite.reporting.text import printable, table
+from scrapy_polite.config.rules import Given, Terms
+from scrapy_polite.policy import overrides
+from scrapy_polite.policy.overrides import FOREVER, Override
+from scrapy_polite.reporting.text import printable, table, time_in
 
 _UNITS = {"max_load": "%", "concurrency": "", "jitter": ""}
 _KINDS = {
@@ -22,21 +26,30 @@ _KINDS = {
 }
 MAX_EXITS = 5
 
+_OWN_SOURCES = ("POLITE_KEYS", "DOWNLOAD_SLOTS", "scrapy polite set")
+
 _Row = tuple[str, str, str]
+_Reader = Callable[[Sequence[str]], Sequence[Sequence[Override]] | None]
 
 
-def explain(keys: Keys, request: Request, spider_key: str | None) -> str:
+def explain(keys: Keys, request: Request, spider_key: str | None, read_overrides: _Reader) -> str:
     route = keys.route(request, spider_key)
     rows: list[_Row] = [("field", "value", "from")]
-    for key, terms in zip(route.nest.keys, route.all_terms, strict=True):
-        role = "key" if key == route.key else "within the key"
-        rows.append((role, printable(key), _origin(keys, route, key)))
-        # An inner key's other fields are those of the key around it.
-        is_outermost = key == route.nest.keys[-1]
-        rows += _fields(terms) if is_outermost else _differences(route, key, terms)
+    found = read_overrides(route.nest.keys)
+    for level, (key, terms) in enumerate(zip(route.nest.keys, route.all_terms, strict=True)):
+        rows.append(
+            ("within the key" if level else "key", printable(key), _origin(keys, route, key))
+        )
+        fields = _fields(_overridden(terms, found[level]) if found else terms)
+        if key != route.nest.keys[-1]:  # its other fields are those of the key around it
+            outer = _fields(route.all_terms[level + 1])
+            fields = [row for row in fields if row not in outer and row[2].startswith(_OWN_SOURCES)]
+        rows += fields
     if route.slot_delay and route.slot not in route.nest.keys:
         rows.append(("host's interval", f"{route.slot_delay:g} s", "DOWNLOAD_SLOTS"))
     lines = [table(rows)]
+    if found is None:
+        lines.append("The store cannot be read, so any change by `scrapy polite set` is not shown.")
     if f"#{NO_VALUE}" in route.key:
         lines.append(f"#{NO_VALUE} is for requests without that value. Each value gets a digest.")
     if keys.group_by == "ip" and route.sources[-1].kind == "host":
@@ -58,13 +71,12 @@ def _origin(keys: Keys, route: Route, key: str) -> str:
     return "the keys around it, taken together"
 
 
-def _differences(route: Route, key: str, terms: Terms) -> list[_Row]:
-    outer = _fields(route.all_terms[route.nest.keys.index(key) + 1])
-    return [
-        row
-        for row in _fields(terms)
-        if row not in outer and row[2].startswith(("POLITE_KEYS", "DOWNLOAD_SLOTS"))
-    ]
+def _overridden(terms: Terms, changes: Sequence[Override]) -> Terms:
+    given = dict(terms.given)
+    for change in changes:
+        until = f", until {time_in(change.until - time.time())}" if change.until < FOREVER else ""
+        given[change.field] = Given(None, f"scrapy polite set {printable(change.shown)}{until}")
+    return replace(terms, rule=overrides.apply(terms.rule, changes, 0), given=given)
 
 
 def _fields(terms: Terms) -> list[_Row]:

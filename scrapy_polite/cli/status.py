@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
 from scrapy.settings import BaseSettings
 
 from scrapy_polite.config import Config
-from scrapy_polite.policy import turns
+from scrapy_polite.crawl.runtime import QUEUE_FILE
+from scrapy_polite.frontier.disk_queues import read_lengths
+from scrapy_polite.policy import allowances, turns
+from scrapy_polite.policy.overrides import FOREVER, running
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import KeyState
 from scrapy_polite.reporting.board import read_posts
@@ -24,6 +27,7 @@ from scrapy_polite.reporting.text import (
     table,
     time_in,
 )
+from scrapy_polite.stores.stopped import JobdirBackend
 from scrapy_polite.stores.swapping import Backend, Swapper
 
 FORMAT = 1
@@ -35,23 +39,44 @@ MAX_EXITS = 2
 def read(
     settings: BaseSettings, config: Config, backend: Backend, key: str | None
 ) -> dict[str, Any]:
-    posts = read_posts(settings, config)
+    posts = [] if isinstance(backend, JobdirBackend) else read_posts(settings, config)
     waiting: Counter[str] = sum((Counter(post.waiting) for post in posts), Counter())
+    is_whole = bool(posts) and all(post.is_whole for post in posts)
+    if isinstance(backend, JobdirBackend) and (path := backend.folder / QUEUE_FILE).exists():
+        backend.keys()  # refuses a crawl that is running, before its queue is touched
+        waiting, is_whole = Counter(read_lengths(path)), True
     keys = [name for name in {*backend.keys(), *waiting} if key in (None, name)]
     if backend.name.startswith("redis"):
         waiting.update(_queued_in_redis(settings, config, keys))
-    is_whole = bool(posts) and all(post.is_whole for post in posts)
     rows = []
-    for start in range(0, len(keys), KEYS_PER_READ):
-        batch = keys[start : start + KEYS_PER_READ]
-        # A new Swapper remembers nothing, so it never writes back a state that has expired.
-        states, now = Swapper(backend).apply([(batch, lambda found, at: (found, (found, at)))])[0]
+    for batch in in_batches(backend, keys):
+        states, now = read_states(backend, batch)
         for name, state in zip(batch, states, strict=True):
             row = _row(name, config.keys.terms(name).rule, state, now)
             queue = waiting[name] if is_whole or waiting[name] else None
             rows.append({**row, "queue": queue, "queue_is_exact": is_whole})
-    rows.sort(key=lambda r: (not r["hold"], not r["locked_exits"], -(r["queue"] or 0), r["key"]))
+    rows.sort(
+        key=lambda r: (
+            not r["hold"],
+            not r["set"],
+            not r["locked_exits"],
+            -(r["queue"] or 0),
+            r["key"],
+        )
+    )
     return {"format": FORMAT, "store": backend.name, "workers": len(posts), "keys": rows}
+
+
+def in_batches(backend: Backend, keys: Sequence[str]) -> Iterator[Sequence[str]]:
+    """A store is not to be blocked for long. A file is read whole anyway."""
+    size = max(len(keys), 1) if isinstance(backend, JobdirBackend) else KEYS_PER_READ
+    return (keys[start : start + size] for start in range(0, len(keys), size))
+
+
+def read_states(backend: Backend, keys: Sequence[str]) -> tuple[Sequence[KeyState], float]:
+    # A new Swapper remembers nothing, so it never writes back a state that has expired.
+    states, now = Swapper(backend).apply([(keys, lambda found, at: (found, (found, at)))])[0]
+    return states, now
 
 
 def describe(status: dict[str, Any], key: str | None) -> str:
@@ -64,6 +89,8 @@ def describe(status: dict[str, Any], key: str | None) -> str:
     heads = "key", "pace", "limit", "in flight", "queue", "hold", "quota", "locked exits"
     most_exits = MAX_EXITS if key is None else None
     lines.append(table([heads, *(_cells(row, most_exits) for row in rows[:MAX_ROWS])], (1, 3, 4)))
+    for row in [row for row in rows if row["set"]][:MAX_ROWS]:
+        lines.append(f"Set on {printable(row['key'])}: {', '.join(map(_change, row['set']))}")
     if len(rows) > MAX_ROWS:
         lines.append(f"And {counted(len(rows) - MAX_ROWS, 'more key')}. --json lists all.")
     if not rows[0]["queue_is_exact"]:
@@ -108,11 +135,31 @@ def _row(key: str, rule: Rule, state: KeyState, now: float) -> dict[str, Any]:
             {"remaining": window.remaining, "resets_in": round(window.resets_at - now, 3)}
             for window in state.quota
             if window.resets_at > now
+        ]
+        + [
+            {
+                "remaining": own.as_quota(now).remaining,
+                "resets_in": round(own.spent[-1].expires - now, 3),
+            }
+            for own in allowances.under(turns.current_rule(rule, state, now).quota, state.spent)
+            if own.used(now)
+        ],
+        "set": [
+            {
+                "change": each.shown,
+                "seconds": round(each.until - now, 3) if each.until < FOREVER else None,
+            }
+            for each in running(state.overrides, now)
         ],
         "locked_exits": {
             exit: round(until - now, 3) for exit, until in state.exits.locked(now).items()
         },
     }
+
+
+def _change(entry: dict[str, Any]) -> str:
+    left = "" if entry["seconds"] is None else f" ({duration(entry['seconds'])} left)"
+    return printable(entry["change"]) + left
 
 
 def _cells(row: dict[str, Any], most_exits: int | None) -> Sequence[str]:

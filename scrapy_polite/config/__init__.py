@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
 from typing import Any, get_args
 
 from scrapy.settings import BaseSettings
 
-from scrapy_polite.config import values
+from scrapy_polite.config import mode, values
 from scrapy_polite.config.keys import Keys
 from scrapy_polite.config.rules import RULE_FIELDS, is_set_by_user
 from scrapy_polite.errors import SettingError
@@ -47,12 +47,13 @@ _CRAWL: _Readers = {
     "failures_file": ("POLITE_FAILURES_FILE", _path),
     "replay_file": ("POLITE_REPLAY_FILE", _path),
     "report_file": ("POLITE_REPORT_FILE", _path),
+    "metrics_ports": ("POLITE_METRICS_PORT", values.ports),
 }
 SETTINGS = frozenset(
     name
     for name, _ in (*_BACKOFF.values(), *_CRAWL.values(), *RULE_FIELDS.values())
     if name and name.startswith("POLITE_")
-) | {"POLITE_KEYS", "POLITE_GROUP_BY"}
+) | {"POLITE_KEYS", "POLITE_GROUP_BY", mode.ENABLED, mode.OBSERVE_ONLY}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)  # a repr would show the store's password
@@ -70,6 +71,11 @@ class Config:
     failures_file: str | None = None
     replay_file: str | None = None
     report_file: str | None = None
+    metrics_ports: values.Ports | None = None
+
+    def for_observing(self) -> Config:
+        """A crawl that we only look at keeps its own start requests, and gets only the report."""
+        return replace(self, failures_file=None, replay_file=None, metrics_ports=None)
 
     @classmethod
     def from_settings(cls, settings: BaseSettings) -> Config:

@@ -5,6 +5,7 @@ A note is taken off when the request comes back, so ``meta=response.meta`` passe
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from zlib import crc32
 
 from scrapy import Request
@@ -18,11 +19,35 @@ _NOT_BEFORE = "_polite_not_before"  # epoch seconds, so a resume waits only for 
 _RESTORE = "_polite_restore"
 _EXIT_FAULTS = "_polite_exit_faults"
 _HAS_PASSED = "_polite_has_passed"
+_REQUIRED_HEADERS = "_polite_required_headers"
 _NOTES = frozenset({DELAY, _NOT_BEFORE, _RESTORE, _EXIT_FAULTS, _HAS_PASSED})
 
 
 def page_id(request: Request) -> int:
     return crc32(request.body, crc32(request.url.encode(errors="replace")))
+
+
+def user_agent(request: Request) -> str:
+    return (request.headers.get("User-Agent") or b"").decode("latin-1")
+
+
+def require_headers(request: Request, names: Sequence[str]) -> None:
+    """Unlike the other notes, this one stays until the request is sent with those headers."""
+    request.meta[_REQUIRED_HEADERS] = [page_id(request), list(names)]
+
+
+def required_headers(request: Request) -> Sequence[str]:
+    page, names = request.meta.get(_REQUIRED_HEADERS, (None, ()))
+    return list(names) if names and page == page_id(request) else ()
+
+
+def lacks_headers(request: Request) -> bool:
+    if _REQUIRED_HEADERS not in request.meta:
+        return False
+    if not all(map(request.headers.get, required_headers(request))):
+        return True
+    del request.meta[_REQUIRED_HEADERS]
+    return False
 
 
 def tries(request: Request) -> int:

@@ -21,6 +21,7 @@ from scrapy_polite.policy.lockout import DIRECT
 from scrapy_polite.policy.rule import Rule
 
 LOCK_BASE_WITH_POOL = 120.0
+AUTOTHROTTLE_TARGET = "AUTOTHROTTLE_TARGET_CONCURRENCY"
 
 # Each field of a key's rule: the setting that gives it for all keys, and its reader.
 RULE_FIELDS: dict[str, tuple[str | None, Callable[[str, Any], Any]]] = {
@@ -85,7 +86,7 @@ class Rules:
         self._by_name: dict[Name, str] = {}
         for written, fields in values.mapping("POLITE_KEYS", settings["POLITE_KEYS"]).items():
             rule, name = names.storable(written), names.parse(written)
-            self._layers[rule] = _rule_layer(f"POLITE_KEYS[{rule!r}]", fields)
+            self._layers[rule] = rule_layer(f"POLITE_KEYS[{rule!r}]", fields)
             # Of two spellings the plain one gets the host. The other may be meant as a polite_key.
             if name not in self._by_name or rule == name.text:
                 self._by_name[name] = rule
@@ -100,10 +101,6 @@ class Rules:
         self._paths = Patterns(name for name in self._by_name if name.path)
         self.splits = {rule: per for rule in self if (per := self._per(rule)) and per.name}
         self.has_inner_keys = bool(self._paths or self.splits)
-        layers = self._shared, *self._layers.values()
-        self.may_find_load = any(
-            x["max_load"].value == values.AUTO for x in layers if "max_load" in x
-        )
         self._terms = cache(self._make_terms)
         self.inner_terms = cache(self._inner_terms)
 
@@ -175,11 +172,18 @@ def _inherited(layer: Layer) -> Layer:
     return {field: value for field, value in layer.items() if field not in _NOT_INHERITED}
 
 
+def rule_attributes(field: str, value: Any) -> dict[str, Any]:
+    if field == "max_load":
+        finds_load = value == values.AUTO
+        return {"max_load": FLOOR if finds_load else value, "finds_load": finds_load}
+    return {} if field == "per" else {field: value}
+
+
 def _terms(given: Layer) -> Terms:
-    fields = {name: value for name, (value, _) in given.items() if name != "per"}
+    fields: dict[str, Any] = {}
+    for field, (value, _) in given.items():
+        fields.update(rule_attributes(field, value))
     pool = {exit.name: exit for exit in fields.pop("proxies", ())}
-    if fields.get("max_load") == values.AUTO:
-        fields.update(max_load=FLOOR, finds_load=True)
     rule = Rule(**fields)
     if pool and "lock_base" not in fields:
         rule = replace(rule, lock_base=LOCK_BASE_WITH_POOL)
@@ -194,6 +198,11 @@ def _shared_layer(settings: BaseSettings) -> Layer:
     }
     name = f"CONCURRENT_REQUESTS_PER_{'IP' if limits_by_address(settings) else 'DOMAIN'}"
     layer["concurrency"] = Given(values.whole_number(name, settings[name], least=1), name)
+    # A project that was gentler under AutoThrottle stays so. A target of 1 is a load of 100%.
+    if "max_load" not in layer and settings.getbool("AUTOTHROTTLE_ENABLED"):
+        load = 100 * settings.getfloat(AUTOTHROTTLE_TARGET)
+        if 0 < load < (Rule().max_load or 0):
+            layer["max_load"] = Given(load, AUTOTHROTTLE_TARGET)
     # Scrapy's own default is to jitter, which nobody asked for.
     if is_set_by_user(settings, name := "DOWNLOAD_DELAY_JITTER"):
         layer["jitter"] = Given(values.number(name, settings[name], "a number, 0 or more"), name)
@@ -202,7 +211,7 @@ def _shared_layer(settings: BaseSettings) -> Layer:
     return layer
 
 
-def _rule_layer(where: str, rule: Any) -> Layer:
+def rule_layer(where: str, rule: Any) -> Layer:
     layer = {}
     for field, value in values.mapping(where, rule).items():
         values.check_known(f"a field of {where}", field, RULE_FIELDS)

@@ -22,6 +22,8 @@ _PERIODS = {
     **dict.fromkeys(("d", "day", "days"), 86400),
 }
 _RATE = re.compile(r"(\d+(?:\.\d+)?) ?(?:/|per) ?(\d+(?:\.\d+)?)? ?([a-z]+)")
+_TIME = re.compile(r"(\d{1,12}(?:\.\d+)?) ?([a-z]+)")
+_PORTS = re.compile(r"(?:([\w.-]+|\[[0-9a-fA-F:.]+\]):)?(\d{1,5})(?: *[-,] *(\d{1,5}))?")
 _PER = re.compile(r"(host)|(header): *([\w!#$%&'*+.^`|~-]+)|(meta): *(\S.*)", re.ASCII)
 
 
@@ -43,6 +45,33 @@ def number(name: str, value: Any, allowed: str, least: float = 0) -> float:
 
 def seconds(name: str, value: Any) -> float:
     return number(name, value, "a number of seconds, 0 or more")
+
+
+def length_of_time(name: str, value: Any) -> float:
+    """Seconds, or a number with a unit."""
+    match = _TIME.fullmatch(value.strip().lower()) if isinstance(value, str) else None
+    amount, unit = (match[1], _PERIODS[match[2]]) if match and match[2] in _PERIODS else (value, 1)
+    return number(name, amount, 'a number of seconds, or a time such as "10m" or "2h"') * unit
+
+
+class Ports(NamedTuple):
+    address: str
+    first: int
+    last: int
+
+
+def ports(name: str, value: Any) -> Ports | None:
+    if is_unset(value):
+        return None
+    text = "-".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    if match := _PORTS.fullmatch(text.strip()):
+        found = Ports(
+            (match[1] or "127.0.0.1").strip("[]"), int(match[2]), int(match[3] or match[2])
+        )
+        if 0 < found.first <= found.last < 65536:
+            return found
+    allowed = 'a port or a range, perhaps with an address: 9410, "9410-9419", "0.0.0.0:9410"'
+    raise SettingError.bad_value(name, value, allowed)
 
 
 def seconds_or_off(name: str, value: Any) -> float | None:
@@ -93,7 +122,10 @@ def interval_of_rate(name: str, value: Any) -> float:
 
 def quotas(name: str, value: Any) -> tuple[Rate, ...]:
     limits: dict[float, int] = {}
-    for entry in value if isinstance(value, list | tuple) else [] if is_unset(value) else [value]:
+    entries = value.split(",") if isinstance(value, str) else value
+    for entry in (
+        [] if is_unset(value) else entries if isinstance(entries, list | tuple) else [value]
+    ):
         if (rate := _count_and_period(entry)) is None or not rate[0].is_integer():
             allowed = (
                 'a whole number for a period, such as "2000/day" or "30/8s", or a list of those'

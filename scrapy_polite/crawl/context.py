@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 from scrapy import Request
@@ -14,7 +14,7 @@ from scrapy.utils.httpobj import urlparse_cached
 from scrapy_polite._util.clock import Clock, LoopClock
 from scrapy_polite._util.guard import Guard
 from scrapy_polite.config import Config, meta
-from scrapy_polite.config.keys import Route
+from scrapy_polite.config.keys import Keys, Route
 from scrapy_polite.crawl.trips import Trips
 from scrapy_polite.exits import ExitSender
 from scrapy_polite.gate.gate import Gate
@@ -32,8 +32,16 @@ INTERNAL_ERROR = "polite_internal_error"
 _UNTHROTTLED_SCHEMES = ("file", "data")
 
 
+def route_of(keys: Keys, request: Request, spider_key: object) -> Route | None:
+    if urlparse_cached(request).scheme in _UNTHROTTLED_SCHEMES or request.meta.get(meta.BYPASS):
+        return None
+    return keys.route(request, spider_key)
+
+
 class Queue(Protocol):
     """What a crawl asks of our schedulers. `frontier.Frontier` explains each method."""
+
+    sampled_keys: Sequence[str]
 
     def __len__(self) -> int: ...
     def is_backlogged(self) -> bool: ...
@@ -77,9 +85,7 @@ class Context:
 
     def route(self, request: Request) -> Route | None:
         """The key that the request draws on, or None if the request is never throttled."""
-        if urlparse_cached(request).scheme in _UNTHROTTLED_SCHEMES or request.meta.get(meta.BYPASS):
-            return None
-        return self.config.keys.route(request, getattr(self.crawler.spider, meta.KEY, None))
+        return route_of(self.config.keys, request, getattr(self.crawler.spider, meta.KEY, None))
 
     def key_of(self, request: Request) -> str:
         route = self.route(request)

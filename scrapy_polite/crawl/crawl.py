@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import logging
-
 from scrapy import Request, signals
 from scrapy.exceptions import CloseSpider, IgnoreRequest
 from scrapy.http import Response
@@ -17,6 +15,7 @@ from scrapy_polite.crawl.closing import Closing
 from scrapy_polite.crawl.context import GAVE_UP, Context
 from scrapy_polite.crawl.dawdlers import Dawdlers
 from scrapy_polite.crawl.inheritance import Inheritance
+from scrapy_polite.crawl.leftovers import Leftovers
 from scrapy_polite.crawl.reader import Reader
 from scrapy_polite.crawl.robots import Robots
 from scrapy_polite.crawl.snapshots import Snapshots
@@ -31,11 +30,8 @@ from scrapy_polite.policy.answers import Kind
 from scrapy_polite.reporting.failures.recorder import Failure
 from scrapy_polite.stores.memory import MemoryStore
 
-logger = logging.getLogger("scrapy_polite")
-
 # No retry helps these statuses, but a replay with the right login does.
 _NEEDS_LOGIN = (401, 407)
-_LEFT = Failure("unsent", "closing", None, "it was still in the queue, which is not saved")
 
 
 class Crawl:
@@ -56,7 +52,8 @@ class Crawl:
         self.reader = Reader(context, engine, robots)
         self.cache = Cache(context, engine)
         self.closing = closing = Closing(context, engine, trips, gate, robots)
-        self.unsent = Unsent(context, trips, gate, robots, closing)
+        self.leftovers = Leftovers(context, engine, gate)
+        self.unsent = Unsent(context, trips, gate, robots, closing, self.leftovers)
         self._inheritance = Inheritance()
         self.transfers = Transfers(
             context, trips, gate, self.reader, robots, closing, self._inheritance
@@ -115,6 +112,10 @@ class Crawl:
     async def transfer(self, request: Request, send: Send) -> Response:
         """Scrapy's slot is about to give the request to its download handler."""
         trip = self.trips.of(request)
+        if meta.lacks_headers(request):  # only by now has every middleware had its say
+            key = trip.ticket.key if trip.ticket else ""
+            self._context.journal.throttled(request, error := Throttled(key, "no_secret", 0))
+            raise error
         if trip.phase is Phase.ASIDE:
             try:
                 await self._admission.readmit(trip)
@@ -167,22 +168,8 @@ class Crawl:
         self.closing.begin()
 
     def closing_drained(self) -> None:
-        """Nothing is in progress any more, and the scheduler is about to close."""
-        context, engine = self._context, self.engine
-        if self._frontier is None:
-            unsaved = engine.queue_length(in_memory_only=context.is_queue_saved)
-        else:
-            unsaved = self._frontier.unsaved_count()
-        if unsaved:
-            advice = f"set {context.saving_setting} to keep them for another run"
-            advice = "they cannot be serialized" if context.is_queue_saved else advice
-            logger.warning("%d requests were left unsent, and are not saved: %s", unsaved, advice)
-        left = engine.queued() if unsaved else []
-        for request in left:
-            context.journal.given_up(context.key_of(request), request, _LEFT, is_direct=False)
-        is_all_accounted_for = len(left) >= unsaved and not context.is_queue_shared
-        context.journal.advice.name_unused_rules()
-        context.journal.drained(is_all_accounted_for)
+        self._context.journal.advice.name_unused_rules()
+        self.leftovers.account()
 
     def _spider_idle(self) -> None:
         if self.shelved():

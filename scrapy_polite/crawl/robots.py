@@ -13,6 +13,7 @@ from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_polite._scrapy.components import RobotsParsers
 from scrapy_polite._scrapy.engine import Engine
+from scrapy_polite.config import meta
 from scrapy_polite.crawl.context import Context
 from scrapy_polite.crawl.trips import Phase, Trip, Trips
 from scrapy_polite.errors import Throttled
@@ -125,7 +126,7 @@ class Robots:
             return None
         request, host = trip.request, urlparse_cached(trip.request).hostname or ""
         if host in self._delays:
-            agent = self._agent or (request.headers.get("User-Agent") or b"").decode("latin-1")
+            agent = self._agent or meta.user_agent(request)
             if delay := max(each.delay_for(agent) or 0.0 for each in self._delays[host].values()):
                 return Pace(delay, "crawl-delay")
         # A Crawl-delay counts from the request for the robots.txt that states it.

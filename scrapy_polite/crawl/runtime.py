@@ -9,6 +9,7 @@ from scrapy.crawler import Crawler
 
 from scrapy_polite._scrapy.engine import Engine, UnsupportedScrapy
 from scrapy_polite._util.clock import Clock
+from scrapy_polite.config import mode
 from scrapy_polite.crawl.context import Context
 from scrapy_polite.crawl.crawl import Crawl
 from scrapy_polite.reporting import opening
@@ -18,13 +19,25 @@ QUEUE_FILE = "polite-queue.sqlite"
 _ATTRIBUTE = "_scrapy_polite"
 
 
+def stranded_in(jobdir: str) -> str:
+    return (
+        f"{jobdir} holds requests that only scrapy_polite.Scheduler can read. To hand them back to "
+        "Scrapy's scheduler, run once with the add-on and POLITE_ENABLED = False"
+    )
+
+
 class Runtime(Context):
     """A crawler's context, which also attaches to the engine and opens the reporting."""
 
     def __init__(self, crawler: Crawler, clock: Clock | None = None) -> None:
         super().__init__(crawler, clock)
         self.crawl: Crawl | None = None
-        self._reporter = Reporter(crawler, self.config, self.clock, self.journal)
+        # Switched off, we get this far only as a fleet's queue, and then have nothing to report.
+        is_in_charge = mode.is_in_charge(crawler.settings)
+        reporter = (
+            Reporter(crawler, self.config, self.clock, self.journal) if is_in_charge else None
+        )
+        self._reporter = reporter
         setattr(crawler, _ATTRIBUTE, self)
         crawler.signals.connect(self._spider_opened, signals.spider_opened)
 
@@ -52,12 +65,13 @@ class Runtime(Context):
         # Each stop is put off, since only from Scrapy 2.19 may this handler raise CloseSpider.
         jobdir = self.crawler.settings["JOBDIR"]
         if jobdir and self.frontier is None and Path(jobdir, QUEUE_FILE).exists():
-            explanation = f"{jobdir} holds requests that only scrapy_polite.Scheduler can resume"
-            self.clock.callLater(0, self.stop, "polite_wrong_scheduler", explanation)
+            self.clock.callLater(0, self.stop, "polite_wrong_scheduler", stranded_in(jobdir))
         try:
             crawl = self.attach()
         except UnsupportedScrapy as error:
             self.clock.callLater(0, self.stop, "polite_unsupported_scrapy", str(error).rstrip("."))
+            return
+        if self._reporter is None:
             return
         middlewares = crawl.engine.middlewares
         store = self.store.name if self.store else None

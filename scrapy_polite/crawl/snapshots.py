@@ -1,12 +1,14 @@
 """Gives reporting copies of what is waiting, so that it needs nothing of the running crawl."""
 
 from collections import Counter
+from collections.abc import Sequence
 from itertools import islice
 
 from scrapy_polite._scrapy.engine import Engine
 from scrapy_polite.crawl.context import Context
 from scrapy_polite.crawl.trips import Trips
 from scrapy_polite.gate.gate import Gate
+from scrapy_polite.policy import overrides
 from scrapy_polite.reporting.census import MAX_KEYS, Census, KeySnapshot
 
 
@@ -46,8 +48,13 @@ class Snapshots:
         self._touched.clear()
         return keys
 
+    def keys_in_shared_queue(self) -> Sequence[str]:
+        frontier = self._context.frontier
+        return () if frontier is None else frontier.sampled_keys
+
     def of_key(self, key: str) -> KeySnapshot:
         gate, rule = self._gate, self._context.config.keys.terms(key).rule
         binding, prospect = gate.prospects.binding(key)
         state, now = gate.store.peek(key), gate.store.now()
+        rule = overrides.apply(rule, state.overrides, now) if state else rule
         return KeySnapshot(rule, state, now, prospect, gate.prospects.is_stopped(key), binding)

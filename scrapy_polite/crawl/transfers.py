@@ -176,7 +176,7 @@ class Transfers:
         # A robots.txt is often served by a front server that outlives the site.
         elif rule.canary and not from_cdn and not self._robots.fetch_of(trip):
             self.canaries.offer(key, trip.request, response)
-        if self._context.config.keys.rules.may_find_load:
+        if permit.nest and any(each.finds_load for each in permit.nest.rules):
             sent_at = permit.sent_at
             first_byte = trip.headers_at - sent_at if trip.headers_at and sent_at else None
             permit.timing = Timing(first_byte, self.loop_lag.read(), from_cdn)

@@ -10,6 +10,7 @@ from scrapy.exceptions import IgnoreRequest
 from scrapy_polite.config import meta
 from scrapy_polite.crawl.closing import Closing
 from scrapy_polite.crawl.context import Context
+from scrapy_polite.crawl.leftovers import Leftovers
 from scrapy_polite.crawl.robots import Robots
 from scrapy_polite.crawl.trips import Phase, Trip, Trips
 from scrapy_polite.errors import Throttled, TransferAbandoned
@@ -26,13 +27,20 @@ class Unsent:
     """The middlewares call this. A request that it returns goes back to the scheduler."""
 
     def __init__(
-        self, context: Context, trips: Trips, gate: Gate, robots: Robots, closing: Closing
+        self,
+        context: Context,
+        trips: Trips,
+        gate: Gate,
+        robots: Robots,
+        closing: Closing,
+        leftovers: Leftovers,
     ) -> None:
         self._context = context
         self._trips = trips
         self._gate = gate
         self._robots = robots
         self._closing = closing
+        self._leftovers = leftovers
         self._shelves: dict[str, set[Trip]] = {}
         gate.on_change.append(self._key_changed)
 
@@ -44,6 +52,8 @@ class Unsent:
             raise IgnoreRequest(str(error))  # its pages report it
         if error.reason == RECALLED:
             return meta.copy_to_requeue(trip.request)
+        if error.reason not in ("max_wait", "closing"):
+            self._leftovers.given_up.put(error.key, None)
         if error.reason != "max_wait" and trip.is_scheduled:
             if self._context.is_closing:
                 return meta.copy_to_requeue(trip.request)

@@ -9,9 +9,8 @@ from __future__ import annotations
 
 import logging
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from math import inf
-from typing import TypeVar
 
 from scrapy import Request, Spider, signals
 from scrapy.core.scheduler import BaseScheduler
@@ -30,8 +29,6 @@ from scrapy_polite.reporting.text import printable
 
 logger = logging.getLogger("scrapy_polite")
 
-F = TypeVar("F", bound="Frontier")
-
 MAX_WAITS = 50_000
 MAX_STRAY_WAIT = 0.5
 # A request in one of these phases has yet to use its key's turn, or to give it up.
@@ -43,6 +40,7 @@ class Frontier(BaseScheduler):
     """Scrapy calls the scheduler's methods, and `crawl/` calls the other public ones."""
 
     spider: Spider
+    sampled_keys: Sequence[str] = ()  # some of those that have requests, if the queue is shared
 
     def __init__(self, crawler: Crawler) -> None:
         self.crawler = crawler
@@ -61,10 +59,6 @@ class Frontier(BaseScheduler):
         self._inc_stat = crawler.stats.inc_value  # Scrapy makes each look-up of it slow
         self._hand_out_safely = self._runtime.guard.wrap(self._hand_out)
         crawler.signals.connect(self._spider_idle, signals.spider_idle)
-
-    @classmethod
-    def from_crawler(cls: type[F], crawler: Crawler) -> F:
-        return cls(crawler)
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -164,6 +158,7 @@ class Frontier(BaseScheduler):
         gate = self._crawl.gate
         prospect = gate.prospects.for_frontier(key)
         if prospect.is_given_up:
+            self._crawl.leftovers.given_up.put(key, None)
             return prospect if self._runtime.is_queue_saved else Prospect()
         # Time in the frontier does not count toward max_wait, so those requests wait at the gate.
         if self._has_max_wait(key) and (key not in gate.lines or self._crawl.trips.can_park_more()):

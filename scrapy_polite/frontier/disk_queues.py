@@ -11,7 +11,7 @@ import pickle
 import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from math import inf
 from pathlib import Path
@@ -130,6 +130,15 @@ class DiskQueues:
         if (row_id := self._handed_out.pop(request, None)) is not None:
             self._write("DELETE FROM requests WHERE id = ?", row_id)
 
+    def all_requests(self) -> Iterator[Request]:
+        """In the order of their coming. Raises FormatError for one that cannot be read."""
+        try:
+            for (data,) in self._db.execute("SELECT request FROM requests ORDER BY id"):
+                yield request_from_dict(pickle.loads(data), spider=self._spider)
+        except Exception as error:
+            message = f"A saved request in {self._path} cannot be read: {printable(error)}"
+            raise FormatError(message) from None
+
     def next_due(self) -> float:
         return self._next_due
 
@@ -194,6 +203,17 @@ class DiskQueues:
 
 def _tries(row: tuple[int, int, int]) -> int:
     return row[2]
+
+
+def read_lengths(path: Path) -> dict[str, int]:
+    """How many requests each key has in the file of a crawl that is not running."""
+    try:
+        with closing(sqlite3.connect(path, timeout=0)) as db:
+            return dict(
+                db.execute("SELECT key, count(*) FROM requests WHERE key != '' GROUP BY key")
+            )
+    except sqlite3.Error as error:
+        raise _refusal(path, error) from None
 
 
 def damaged(path: Path, why: object) -> FormatError:

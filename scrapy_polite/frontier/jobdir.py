@@ -88,11 +88,7 @@ class JobDir:
         self.queues.close()
 
     def _open(self, folder: Path, spider: Spider) -> DiskQueues:
-        # A queue with nothing left in it is deleted, so an empty file has lost its contents.
-        others = folder / jobdir.SEEN_FILE, self._path.with_name(f"{QUEUE_FILE}-wal")
-        if _size(self._path) == 0 and any(map(_size, others)):
-            raise damaged(self._path, "it is empty")
-        queues = DiskQueues(self._path, spider)
+        queues = open_queues(self._path, spider)
         try:
             self._take_over(folder / "requests.queue", queues)
             jobdir.drop_empty_spider_state(folder)
@@ -142,6 +138,14 @@ class JobDir:
             runtime.stop(QUEUE_FULL, f"The disk has refused to write for {lasted:.0f} s")
         else:
             self._retry.ring_within(RETRY_EVERY)
+
+
+def open_queues(path: Path, spider: Spider) -> DiskQueues:
+    # A queue with nothing left in it is deleted, so an empty file has lost its contents.
+    others = path.with_name(jobdir.SEEN_FILE), path.with_name(f"{path.name}-wal")
+    if _size(path) == 0 and any(map(_size, others)):
+        raise damaged(path, "it is empty")
+    return DiskQueues(path, spider)
 
 
 def _is_damage(error: Exception) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from itertools import count
 from math import inf
 from pathlib import Path
+from typing import Any
 
 from scrapy import Request, Spider
 from scrapy.crawler import Crawler
@@ -19,9 +20,11 @@ from twisted.internet.defer import Deferred
 
 from scrapy_polite._util.clock import Alarm
 from scrapy_polite._util.key_heap import KeyHeap
+from scrapy_polite.config import mode
 from scrapy_polite.crawl.context import QUEUE_LOST
 from scrapy_polite.frontier.base import Frontier
 from scrapy_polite.frontier.disk_queues import AFTER_THE_REST, DiskQueues, Unserializable
+from scrapy_polite.frontier.hand_back import stock_scheduler
 from scrapy_polite.frontier.jobdir import JobDir
 from scrapy_polite.frontier.memory_queues import MemoryQueues
 from scrapy_polite.gate.watch import LOOK_EVERY
@@ -57,6 +60,10 @@ class Scheduler(Frontier):
         self._keys: set[str] = set()
         self._given_up: set[str] = set()
         self._alarm = Alarm(self._clock, self._wake_engine)
+
+    @classmethod
+    def from_crawler(cls, crawler: Crawler) -> Any:
+        return cls(crawler) if mode.is_in_charge(crawler.settings) else stock_scheduler(crawler)
 
     def open(self, spider: Spider) -> Deferred[None] | None:
         self.spider = spider

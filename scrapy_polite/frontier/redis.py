@@ -38,6 +38,7 @@ from scrapy_polite.frontier.local import Scheduler
 from scrapy_polite.frontier.messages import Done, Leased, Push, Reply, Report
 from scrapy_polite.frontier.poller import POLL_EVERY, Poller
 from scrapy_polite.frontier.redis_trouble import Trouble
+from scrapy_polite.frontier.sampler import Sampler
 from scrapy_polite.gate.gate import Gate
 from scrapy_polite.gate.line import RECALLED, UNTHROTTLED
 from scrapy_polite.policy.turns import lead_for
@@ -93,7 +94,7 @@ class RedisScheduler(Frontier):
         if isinstance(spider := crawler.spider, RedisMixin):
             spider.fetch_data, spider.count_size = lambda *_: [], lambda _: 0
             crawler.signals.disconnect(spider.spider_idle, signals.spider_idle)
-        return Scheduler(crawler)
+        return Scheduler.from_crawler(crawler)
 
     def open(self, spider: Spider) -> Deferred[None] | None:
         settings, config = self.crawler.settings, self._runtime.config
@@ -115,6 +116,9 @@ class RedisScheduler(Frontier):
             },
         )
         self._trouble = Trouble(self._runtime, names.prefix)
+        self._sampler = Sampler(
+            self._connection, names.prefix, settings.getfloat("LOGSTATS_INTERVAL")
+        )
         self._flush_feeds = feed_flusher(self.crawler)
         if isinstance(spider, RedisMixin) and spider.server is not None:
             self._start_urls = StartUrls(spider, is_only_reader=True)
@@ -287,6 +291,13 @@ class RedisScheduler(Frontier):
     def _pass_to_loop(self, reply: Reply) -> None:
         """Runs in the link's thread."""
         self._link.tell_loop(self._receive, reply)
+        if reply.total and (keys := self._sampler.take_if_due()) is not None:
+            self._link.tell_loop(self._note_sample, keys)
+
+    def _note_sample(self, keys: list[str]) -> None:
+        self.sampled_keys = keys
+        for key in keys if self._is_open else ():
+            self._crawl.gate.watch.look(key, lambda: None)  # peers may be the only ones to use it
 
     def _receive(self, reply: Reply) -> None:
         self._unconfirmed -= len(reply.pushes)

@@ -335,6 +335,8 @@ class Gate:
         if not isinstance(reply, Wait) and self._siblings.awaited:
             self._siblings.leave(line.key)
         if isinstance(reply, Go):
+            if reply.is_overridden:
+                nest = nest.overridden([*map(self.store.peek, nest.keys)], self.store.now())
             self._on_go(line, Permit(asker, lane, reply, nest), reply)
         else:
             self._places_taken -= 1

@@ -133,7 +133,11 @@ class Prospects:
         free_at, cause, _, spare_lanes = turns.outlook(rule, state, now, exits)
         if not spare_lanes and not is_held:
             return Prospect(inf, cause)
-        if cause == "quota" and not is_held and rule.is_too_long(free_at - now):
+        if (
+            cause == "quota"
+            and not is_held
+            and turns.current_rule(rule, state, now).is_too_long(free_at - now)
+        ):
             return _FREE  # so that a request comes to the gate, and the key is given up there
         if free_at > now:
             return Prospect(free_at - now, cause)

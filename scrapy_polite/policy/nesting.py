@@ -12,7 +12,7 @@ from math import inf
 from typing import NamedTuple
 
 from scrapy_polite.hints import Hints
-from scrapy_polite.policy import allowances, settling, turns
+from scrapy_polite.policy import allowances, overrides, settling, turns
 from scrapy_polite.policy.answers import FAILURES, Answer, Kind, Reading
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.settling import Settlement
@@ -26,6 +26,13 @@ class Nest(NamedTuple):
     keys: tuple[str, ...]
     rules: tuple[Rule, ...]
     owner: int = 0
+
+    def overridden(self, states: Sequence[KeyState | None], now: float) -> Nest:
+        rules = (
+            overrides.apply(rule, state.overrides, now) if state else rule
+            for rule, state in zip(self.rules, states, strict=True)
+        )
+        return self._replace(rules=tuple(rules))
 
 
 def depart(
@@ -51,7 +58,9 @@ def depart(
     if (departed := max(go.departed for go in goes)) > min(go.departed for go in goes):
         after, _ = _ask_each(nest, states, ask._replace(not_before=departed), held, now)
     pace, spacing = max(go.pace for go in goes), max(go.spacing for go in goes)
-    return after, Go(departed, pace, goes[nest.owner].exit, spacing)
+    return after, Go(
+        departed, pace, goes[nest.owner].exit, spacing, any(go.is_overridden for go in goes)
+    )
 
 
 def _ask_each(

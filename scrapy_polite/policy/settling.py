@@ -6,12 +6,22 @@ from bisect import bisect
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from scrapy_polite.policy import allowances, capacity, health, learning, lockout, quota, trial
+from scrapy_polite.policy import (
+    allowances,
+    capacity,
+    health,
+    learning,
+    lockout,
+    overrides,
+    quota,
+    trial,
+)
 from scrapy_polite.policy.answers import Answer, Kind, heeding
 from scrapy_polite.policy.diagnosis import FLAWLESS, NO_FAILURE, Blame, Diagnosis, diagnose
 from scrapy_polite.policy.learning import Learning
+from scrapy_polite.policy.overrides import Override
 from scrapy_polite.policy.rule import Rule
-from scrapy_polite.policy.state import Hold, KeyState, Lane, longer
+from scrapy_polite.policy.state import Hold, KeyState, Lane, Pace, longer
 from scrapy_polite.policy.trial import Trial
 from scrapy_polite.policy.turns import given_up, quota_hold, steady_pace
 
@@ -54,6 +64,8 @@ def settle(
     rule: Rule, before: KeyState, answer: Answer, now: float, exits: Sequence[str] = ()
 ) -> tuple[KeyState, Settlement]:
     """Free the answer's lane, and take in all that it says."""
+    if before.overrides:
+        rule = overrides.apply(rule, before.overrides, now)
     kind = answer.reading.kind
     lanes = tuple([lane for lane in before.lanes if lane.id != answer.lane])
     if kind is Kind.UNSENT:
@@ -220,10 +232,27 @@ def impose_hold(state: KeyState, seconds: float, now: float) -> KeyState:
     return state._replace(hold=longer(state.hold, Hold(now + seconds, "operator")))
 
 
+def override(rule: Rule, state: KeyState, changes: Sequence[Override], now: float) -> KeyState:
+    """Replace the key's overrides. A wait that only the old rule asked for ends."""
+    old = overrides.apply(rule, state.overrides, now)
+    new = overrides.apply(rule, changes, now)
+    spacing, rests, hold = state.spacing, state.rests, state.hold
+    if new.interval != old.interval and spacing.cause in ("interval", ""):
+        spacing = Pace(new.interval, "interval") if new.interval else Pace()
+    if (new.max_load, new.extra_rest) != (old.max_load, old.extra_rest):
+        rests = tuple(min(until, now + new.rest_after(state.latency)) for until in rests)
+    if old.quota != new.quota and old.quota and hold.until == quota_hold(old, state, now).until:
+        hold = Hold()
+    pace = steady_pace(new, spacing, state.latency)
+    return state._replace(
+        overrides=tuple(changes), spacing=spacing, rests=rests, hold=hold, pace=pace
+    )
+
+
 def forget(state: KeyState) -> KeyState:
     """Drop all that was learned. Requests in flight and past departures still count."""
     kept = KeyState(state.born, state.departed, lanes=state.lanes, turns=state.turns)
-    return kept._replace(spent=state.spent)
+    return kept._replace(spent=state.spent, overrides=state.overrides)
 
 
 def recover(remembered: KeyState, found: KeyState, now: float) -> KeyState:
@@ -237,6 +266,7 @@ def recover(remembered: KeyState, found: KeyState, now: float) -> KeyState:
         hold=longer(found.hold, remembered.hold),
         quota=found.quota or remembered.quota,
         allowances=found.allowances or remembered.allowances,
+        overrides=found.overrides or remembered.overrides,
         spent=allowances.fuller(found.spent, remembered.spent, now),
         learning=found.learning if found.learning.interval else remembered.learning,
         exits=found.exits if found.exits.lockouts else remembered.exits,

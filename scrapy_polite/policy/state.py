@@ -10,6 +10,7 @@ from scrapy_polite.policy.diagnosis import Evidence
 from scrapy_polite.policy.health import Health
 from scrapy_polite.policy.learning import Learning
 from scrapy_polite.policy.lockout import Exits
+from scrapy_polite.policy.overrides import Override
 from scrapy_polite.policy.quota import Window
 from scrapy_polite.policy.trial import Trial
 
@@ -71,6 +72,7 @@ class KeyState(NamedTuple):
     trial: Trial = Trial()
     capacity: Capacity = Capacity()
     exits: Exits = Exits()
+    overrides: tuple[Override, ...] = ()
     revision: int = 0  # counts a shared store's writes, to tell when it fell back to a snapshot
 
     @property
@@ -93,6 +95,7 @@ class KeyState(NamedTuple):
                 for each in (*self.allowances, *self.spent)
                 for batch in each.spent[-1:]
             ),
+            *(override.until for override in self.overrides),
             *(lockout.until for lockout in self.exits.lockouts),
         )
 

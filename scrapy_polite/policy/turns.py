@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 from math import inf
 from typing import NamedTuple
 
-from scrapy_polite.policy import allowances, quota
+from scrapy_polite.policy import allowances, overrides, quota
 from scrapy_polite.policy.capacity import rule_in_force
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import Hold, KeyState, Lane, Pace, Turn, longer
@@ -55,6 +55,7 @@ class Go(NamedTuple):
     pace: float
     exit: str | None = None
     spacing: float = 0.0  # the longest gap that is counted from this departure
+    is_overridden: bool = False  # an operator has changed the rule
 
 
 class Wait(NamedTuple):
@@ -96,7 +97,17 @@ def steady_pace(rule: Rule, spacing: Pace, latency: float) -> Pace:
 
 def outlook(rule: Rule, state: KeyState, now: float, exits: Sequence[str] = ()) -> Outlook:
     """When the key is next free, and why not sooner."""
-    rule = rule_in_force(rule, state.capacity)
+    return _outlook(current_rule(rule, state, now), state, now, exits)
+
+
+def current_rule(rule: Rule, state: KeyState, now: float) -> Rule:
+    """The rule with an operator's changes, and with the load that "auto" has found."""
+    if state.overrides:
+        rule = overrides.apply(rule, state.overrides, now)
+    return rule_in_force(rule, state.capacity) if rule.finds_load else rule
+
+
+def _outlook(rule: Rule, state: KeyState, now: float, exits: Sequence[str]) -> Outlook:
     in_flight = [lane for lane in state.lanes if lane.expires > now]
     goes_alone = (
         not state.health.answered
@@ -129,7 +140,7 @@ def given_up(rule: Rule, state: KeyState, now: float, uptime: float = inf) -> Gi
     hold, gave_up_at = state.hold, state.health.gave_up_at
     if hold.until <= now:
         return None
-    if rule.is_too_long(hold.stated):
+    if overrides.apply(rule, state.overrides, now).is_too_long(hold.stated):
         return GiveUp("max_hold", hold.until - now)
     # A run that began later probes for itself: it was probably started because the site is back.
     if gave_up_at is not None and now - gave_up_at <= uptime:
@@ -146,7 +157,7 @@ def depart(
     bind it under any key.
     """
     state, *others = states
-    rule = rule_in_force(rule, state.capacity)
+    rule = current_rule(rule, state, now)
     if give_up := given_up(rule, state, now, ask.uptime):
         return states, give_up
     if UNREAD_DELAY in ask.floors:
@@ -163,7 +174,7 @@ def depart(
 
     if ask.held is not None:
         state = _with_own_lanes(state, ask, ask.held, now)
-    free_at, cause, in_flight, spare = outlook(rule, state, now, ask.exits)
+    free_at, cause, in_flight, spare = _outlook(rule, state, now, ask.exits)
     spacing = _spacing(rule, state)
     if ask.floors:
         spacing = max(spacing, ask.floors[0])
@@ -214,7 +225,7 @@ def depart(
     )
     exit = _pick_exit(state, ask, now)
     return (state, *floored_states), Go(
-        now, pace.seconds, exit, max((spacing, *ask.floors)).seconds
+        now, pace.seconds, exit, max((spacing, *ask.floors)).seconds, bool(state.overrides)
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from math import inf
 from typing import NamedTuple, Protocol
 
@@ -44,60 +44,54 @@ class SnapshotSource(Protocol):
 
     def census(self) -> Census: ...
     def take_touched_keys(self) -> list[str]: ...
+    def keys_in_shared_queue(self) -> Sequence[str]: ...
     def of_key(self, key: str) -> KeySnapshot: ...
 
 
 class _Standing(NamedTuple):
-    needs: float  # seconds until its requests have gone; infinite if it is given up
-    is_stopped: bool
+    stopped_for: float  # infinite if it is given up
+    requests: int
     text: str
 
 
-def describe(source: SnapshotSource, census: Census, others: Iterable[str], drain: float) -> str:
-    """*others* are more keys to look at. *drain* is how many requests a second have gone lately."""
+def describe(source: SnapshotSource, census: Census, others: Iterable[str]) -> str:
+    """*others* are more keys that may have requests waiting, in a queue that we cannot count.
+
+    No time to go is forecast, since a hold or a change of pace would make it wrong many times over.
+    """
     line = f"Waiting: {counted(census.total, 'request')}"
     if not source.has_throttle:
         return line
-    # Scrapy's scheduler holds more of much the same, unless the rest belongs to other keys.
-    listed = sum(census.by_key.values())
-    scale = census.total / listed if listed and census.keys <= MAX_KEYS else 1.0
-    standings = [_standing(source, k, n, scale) for k, n in census.by_key.items()]
-    unlisted = (_standing(source, k, 0, 0) for k in others if k not in census.by_key)
-    standings += [standing for standing in unlisted if standing.is_stopped]
-    standings.sort(reverse=True)
-    needs = max((standing.needs for standing in standings if standing.needs != inf), default=0.0)
-    if drain > 0 and (not listed or census.keys > 1):
-        needs = max(needs, census.total / drain)
-    if needs:
-        line += f", about {duration(needs)} at this pace"
+    counts = dict.fromkeys(others, 0) | census.by_key
+    standings = sorted((_standing(source, *item) for item in counts.items()), reverse=True)
     parts = [standing.text for standing in standings[:NAMED_KEYS]]
     if (more := max(census.keys, len(standings)) - len(parts)) > 0:
         parts.append(f"and {counted(more, 'more key')}")
-    return f"{line}. {'; '.join(parts)}" if parts else line
+    return f"{line}. {'; '.join(parts) or 'They wait for their backoff, or for a download place'}"
 
 
-def _standing(source: SnapshotSource, key: str, count: int, scale: float) -> _Standing:
-    rule, state, now, (free_in, cause, is_given_up, _), is_stopped, binding = source.of_key(key)
+def _standing(source: SnapshotSource, key: str, count: int) -> _Standing:
+    _, state, now, (free_in, cause, is_given_up, _), is_stopped, binding = source.of_key(key)
     name = f"{printable(key)} ({count})" if count else printable(key)
     if binding != key:
-        rule, state, *_ = source.of_key(binding)
+        state = source.of_key(binding).state
         name += f", within {printable(binding)},"
     if is_given_up:
-        return _Standing(inf, True, f"{name} is given up for {duration(free_in)} ({cause})")
-    needs = (
-        count * scale * max(state.pace.seconds, state.latency / rule.most_lanes) if state else 0.0
-    )
+        return _Standing(inf, count, f"{name} is given up for {duration(free_in)} ({cause})")
     if is_stopped:
         status = state.hold.status if state and cause == state.hold.cause else 0
         when = f"{duration(free_in)} more, until {time_in(free_in)}"
-        text = f"{name} is held for {when} ({cause_of(cause, status)})"
-        return _Standing(needs + free_in, True, text)
+        return _Standing(free_in, count, f"{name} is held for {when} ({cause_of(cause, status)})")
+    return _Standing(0, count, f"{name} {_how_it_goes(state, now, free_in)}")
+
+
+def _how_it_goes(state: KeyState | None, now: float, free_in: float) -> str:
     if state and free_in == inf and state.lanes:
         lasted = now - min(lane.departed for lane in state.lanes)
         if lasted > max(2 * state.latency, 1):
-            return _Standing(needs, False, f"{name} has awaited an answer for {duration(lasted)}")
+            return f"has awaited an answer for {duration(lasted)}"
     if state and state.pace.cause == "load" and (found := found_load(state.capacity)):
-        return _Standing(needs, False, f"{name} goes at {describe_load(*found)}")
-    if state and state.pace.seconds:
-        return _Standing(needs, False, f"{name} goes at {describe_pace(state.pace)}")
-    return _Standing(needs, False, f"{name} waits for a download place")
+        return f"goes at {describe_load(*found)}"
+    if state and (pace := max(state.pace, state.spacing)).seconds:
+        return f"goes at {describe_pace(pace)}"
+    return "waits for a download place"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from typing import Protocol
 from weakref import WeakSet
 
 from scrapy import Request
@@ -19,6 +20,7 @@ from scrapy_polite.policy.settling import Notice
 from scrapy_polite.policy.state import Hold, KeyState
 from scrapy_polite.reporting.advice import Advice
 from scrapy_polite.reporting.batched import Batched
+from scrapy_polite.reporting.census import Census, SnapshotSource
 from scrapy_polite.reporting.endings import Endings
 from scrapy_polite.reporting.failures.recorder import Failure, Recorder
 from scrapy_polite.reporting.findings import Findings
@@ -39,6 +41,16 @@ LONG_WAIT = 60.0
 _FINE = Kind.FINE
 
 
+class Meter(Protocol):
+    """`metrics.Metrics`, which can be imported only with its extra."""
+
+    def answered(self, key: str, answer: Answer) -> None: ...
+    def waited(self, key: str, cause: str, seconds: float) -> None: ...
+    def held(self, key: str, cause: str) -> None: ...
+    def look(self, source: SnapshotSource, census: Census) -> None: ...
+    def close(self) -> None: ...
+
+
 class Journal:
     """Is told each event, and turns it into stats, log lines, signals and tallies."""
 
@@ -50,6 +62,8 @@ class Journal:
         self.endings = Endings(clock, self.release)
         self.timelines: Timelines | None = None  # only if a report is asked for
         self.recorder: Recorder | None = None
+        self.metrics: Meter | None = None  # only if they are served
+        self.turned_away = 0
         self.is_all_accounted_for = False
         self._crawler = crawler
         self._clock = clock
@@ -65,6 +79,8 @@ class Journal:
         self._count(f"polite/{event}/count")
         if event == "hold":
             self._count(f"polite/hold/cause_count/{cause}")
+            if self.metrics:
+                self.metrics.held(key, cause)
         if event in ("hold", "lockout", "give_up"):
             self.endings.end_if_due(key, exit)
         if event in ("hold", "give_up"):
@@ -102,6 +118,8 @@ class Journal:
     def answered(self, key: str, answer: Answer, state: KeyState | None) -> None:
         """*state* is the key's once the answer is settled."""
         self.batched.add("polite/answers", 1)
+        if self.metrics:
+            self.metrics.answered(key, answer)
         now, took, kind = self._clock.seconds(), answer.took, answer.reading.kind
         tally = self.tallies.get(key) or self.tallies.of(key, now - took)
         tally.requests += 1
@@ -132,7 +150,7 @@ class Journal:
                 "The very first answer from %s is a 403. That is rarely a rate limit, so waiting "
                 "will not help: the site may not want this client. The User-Agent sent was: %s",
                 printable(key),
-                printable((request.headers.get("User-Agent") or b"(none)").decode("latin-1")),
+                printable(meta.user_agent(request) or "(none)"),
             )
 
     def canary_sent(self) -> None:
@@ -146,8 +164,11 @@ class Journal:
     def waited(self, key: str, cause: str, seconds: float) -> None:
         self.batched.add(f"polite/wait_count/{cause}", 1)
         self.batched.add(f"polite/wait_ms/{cause}", round(seconds * 1000))
+        if self.metrics:
+            self.metrics.waited(key, cause, seconds)
 
     def throttled(self, request: Request, error: Throttled) -> None:
+        self.turned_away += 1
         self._count("polite/throttled/count")
         self._count(f"polite/throttled/reason_count/{error.reason}")
         if self.volume.allows(f"Throttled ({error.reason})", MAX_THROTTLED_LINES):

@@ -41,7 +41,6 @@ class Monitor:
         self._source = source
         self._interval = crawler.settings.getfloat("LOGSTATS_INTERVAL")
         self._poster: Poster | None = None
-        self._last_line = self._clock.seconds(), 0, 0  # its time, total and answers
         # No promise rests on these two, so an error in one neither ends it nor closes the crawl.
         guard, self._has_failed = Guard(self._log_error), False
         self._look_safely = guard.wrap(self._look)
@@ -74,6 +73,8 @@ class Monitor:
             _, state, now, *_ = self._source.of_key(key)
             if state and (left := state.hold.until - now) > MIN_NOTABLE_HOLD:
                 self._journal.found_held(key, state.hold, left)
+        if self._journal.metrics:
+            self._journal.metrics.look(self._source, waiting)
         rest = min(max(LOOK_EVERY, REST_PER_LOOK * (self._clock.seconds() - began)), 60)
         if self._source.is_store_shared:
             self._poster = self._poster or Poster(self._crawler.settings, self._config)
@@ -82,15 +83,6 @@ class Monitor:
 
     def _say_what_waits(self) -> None:
         self._next_line.ring_within(self._interval)
-        waiting = self._source.census()
-        self._journal.batched.flush()
-        assert self._crawler.stats
-        now, answers = self._clock.seconds(), self._crawler.stats.get_value("polite/answers", 0)
-        then, old_total, old_answers = self._last_line
-        self._last_line = now, waiting.total, answers
-        # Other workers' answers show only in a shorter queue.
-        gone = max(answers - old_answers, old_total - waiting.total)
-        if waiting.total:
-            others = self._journal.endings.keys()
-            drain = gone / max(now - then, self._interval)
-            logger.info("%s", census.describe(self._source, waiting, others, drain))
+        if (waiting := self._source.census()).total:
+            others = [*self._source.keys_in_shared_queue(), *self._journal.endings.keys()]
+            logger.info("%s", census.describe(self._source, waiting, others))

@@ -12,7 +12,7 @@ from scrapy.settings import BaseSettings
 
 from scrapy_polite.config import Config
 from scrapy_polite.config.names import Name
-from scrapy_polite.config.rules import Terms, is_set_by_user
+from scrapy_polite.config.rules import AUTOTHROTTLE_TARGET, Terms, is_set_by_user
 from scrapy_polite.reporting.text import rate
 
 logger = logging.getLogger("scrapy_polite")
@@ -48,7 +48,11 @@ def check_throttle(settings: BaseSettings, config: Config, later: Sequence[Any])
             "ThrottleMiddleware sits before the HTTP cache, so cache hits wait too. "
             "Give it 950 in DOWNLOADER_MIDDLEWARES."
         )
-    if settings.getbool("AUTOTHROTTLE_ENABLED"):
+    load = config.keys.default.given.get("max_load")
+    if load and load.source == AUTOTHROTTLE_TARGET:
+        message = "%s is %g, so max_load is %g%%. Set POLITE_MAX_LOAD to choose another."
+        logger.info(message, load.source, load.value / 100, load.value)
+    elif settings.getbool("AUTOTHROTTLE_ENABLED"):
         logger.info("ThrottleMiddleware sets every slot's delay, so AutoThrottle has no effect")
     _say_what_binds(config.keys.default)
     rules = config.keys.rules

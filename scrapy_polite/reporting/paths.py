@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 import os
+import re
 import secrets
+import socket
+from datetime import datetime, timezone
 from pathlib import Path
 
 from scrapy_polite.errors import SettingError
 
 
-def resolve(template: str, spider: str) -> Path:
-    return Path(template.replace("%(name)s", spider)).expanduser().absolute()
+def placeholders(spider: str) -> dict[str, str]:
+    """The time is written as in Scrapy's feed paths."""
+    now = datetime.now(timezone.utc).replace(microsecond=0)
+    worker = f"{re.sub(r'[^A-Za-z0-9.-]', '_', socket.gethostname())}-{secrets.token_hex(3)}"
+    return {"name": spider, "time": now.isoformat().replace(":", "-"), "worker": worker}
+
+
+def resolve(template: str, values: dict[str, str]) -> Path:
+    text = re.sub(r"%\((\w+)\)s", lambda found: values.get(found[1], found[0]), template)
+    return Path(text).expanduser().absolute()
 
 
 def prepare_to_write(setting: str, path: Path) -> None:

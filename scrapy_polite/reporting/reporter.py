@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import logging
+from importlib.util import find_spec
+from pathlib import Path
 
 from scrapy import Spider, signals
 from scrapy.crawler import Crawler
 
+from scrapy_polite._util.claims import Claim
 from scrapy_polite._util.clock import Clock
 from scrapy_polite.config import Config
+from scrapy_polite.config.values import Ports
 from scrapy_polite.errors import SettingError
 from scrapy_polite.reporting import paths
 from scrapy_polite.reporting.census import SnapshotSource
+from scrapy_polite.reporting.failures import file
 from scrapy_polite.reporting.failures.recorder import Recorder
 from scrapy_polite.reporting.failures.replay import Replay
 from scrapy_polite.reporting.journal import Journal
@@ -35,20 +40,32 @@ class Reporter:
         self._report: Report | None = None
         self._replay: Replay | None = None
         self._journal.endings.seconds_left = self._seconds_left
-        if crawler.spider is not None:
-            self._open_files(crawler.spider)
+        self._claims: list[Claim] = []
+        if config.metrics_ports and not find_spec("prometheus_client"):
+            raise SettingError(
+                "POLITE_METRICS_PORT needs its extra: install scrapy-polite[metrics]"
+            )
+        try:
+            if crawler.spider is not None:
+                self._open_files(crawler.spider)
+        except Exception:
+            self._release_claims()
+            raise
         crawler.signals.connect(self._spider_closed, signals.spider_closed)
         # After Scrapy's dump of the stats, which would push the table off the screen.
         crawler.signals.connect(self._sum_up, signals.engine_stopped)
 
     def start(self, source: SnapshotSource) -> None:
         self._source = source
+        if self._config.metrics_ports:
+            self._serve_metrics(self._config.metrics_ports, self._crawler.spider)
         self._monitor = Monitor(self._crawler, self._config, self._clock, self._journal, source)
 
     def _open_files(self, spider: Spider) -> None:
         config = self._config
+        values = paths.placeholders(spider.name)
         report, failures, replay = (
-            paths.resolve(template, spider.name) if template else None
+            paths.resolve(template, values) if template else None
             for template in (config.report_file, config.failures_file, config.replay_file)
         )
         if report:
@@ -56,11 +73,28 @@ class Reporter:
                 raise SettingError("POLITE_REPORT_FILE would overwrite the failure file")
             self._report = Report(report, self._crawler, config, self._clock, self._journal)
             self._journal.timelines = Timelines()
+            if self._claim(report).has_peer():
+                self._report.path = report.with_stem(f"{report.stem}-{values['worker']}")
+        if failures:
+            paths.prepare_to_write("POLITE_FAILURES_FILE", failures)
+        claim = self._claim(failures) if failures else None
         if replay:
             is_same = bool(failures and failures.resolve() == replay.resolve())
-            self._replay = Replay(replay, spider, is_rewritten=is_same)
-        if failures:
+            self._replay = Replay(replay, spider, claim if is_same else None)
+        if failures and claim:
+            if not claim.has_peer():  # or else a torn line may be one that is being written
+                file.mend(failures)
             self._journal.recorder = Recorder(failures, spider, config.keys.rules.splits.values())
+
+    def _claim(self, path: Path) -> Claim:
+        self._claims.append(claim := Claim(path.resolve()))
+        return claim
+
+    def _serve_metrics(self, ports: Ports, spider: Spider | None) -> None:
+        from scrapy_polite.reporting.metrics import Metrics
+
+        self._journal.metrics = metrics = Metrics(spider.name if spider else "")
+        metrics.serve(ports)
 
     def _seconds_left(self, key: str, exit: str | None) -> float:
         if self._source is None:
@@ -74,6 +108,8 @@ class Reporter:
         journal = self._journal
         if self._monitor:
             self._monitor.close()
+        if journal.metrics:
+            journal.metrics.close()
         journal.batched.close()
         journal.endings.close()
         journal.volume.flush()
@@ -88,10 +124,16 @@ class Reporter:
                 logger.warning("The failure file still lists what was replayed: %s", error)
         if self._report:
             await self._report.write(reason, self._source)
+        self._release_claims()
+
+    def _release_claims(self) -> None:
+        for claim in self._claims:
+            claim.release()
 
     def _sum_up(self) -> None:
-        if self._journal.tallies and self._source and self._source.has_throttle:
-            logger.info("%s", self._journal.tallies.closing_table())
+        tallies = self._journal.tallies
+        if tallies and (tallies.is_observed or (self._source and self._source.has_throttle)):
+            logger.info("%s", tallies.closing_table())
         if self._journal.recorder:
             self._journal.recorder.sum_up()
         if self._report and self._report.is_written:

@@ -11,6 +11,14 @@ from scrapy_polite.reporting.text import counted, duration, printable, rate, tab
 
 MAX_KEYS = 10_000
 ROWS = 10
+_HEADS: tuple[str, ...] = (
+    *("key", "requests", "rate", "latency", "refusals", "errors"),
+    *("holds", "held", "given up", "last limit"),
+)
+_OBSERVED_HEADS = (
+    *("key", "requests", "rate", "load"),
+    *("early", "refusals", "pages lost", "we would allow"),
+)
 _LOAD_LIMITS = {
     "": "still rising",
     "latency": "more would slow the site",
@@ -28,7 +36,8 @@ class Tally:
     requests: int = 0
     refusals: int = 0
     errors: int = 0
-    given_up: int = 0
+    given_up: int = 0  # in a crawl that we only observe, the pages that were lost to refusals
+    early: int = 0  # counted only in such a crawl
     busy: float = 0.0  # the sum of the response times
     holds: int = 0
     held_for: float = 0.0  # up to held_until, which may lie ahead
@@ -38,7 +47,7 @@ class Tally:
 
     @property
     def trouble(self) -> int:
-        return self.refusals + self.errors + self.given_up + self.holds
+        return self.refusals + self.errors + self.given_up + self.holds + self.early
 
     @property
     def rate(self) -> str:
@@ -48,6 +57,11 @@ class Tally:
     @property
     def latency(self) -> str:
         return duration(self.busy / self.requests) if self.requests else "-"
+
+    @property
+    def load(self) -> str:
+        span = self.last_at - self.first_at
+        return f"{self.busy / span:.0%}" if self.requests > 1 and span > 0 else "-"
 
     def hold(self, now: float, seconds: float) -> None:
         self.release(now)
@@ -68,6 +82,7 @@ class Tallies(dict[str, Tally]):
         super().__init__()
         self.dropped = Tally(0, 0)
         self.has_dropped = False
+        self.is_observed = False  # Scrapy paced the crawl, under POLITE_OBSERVE_ONLY
 
     def of(self, key: str, now: float) -> Tally:
         if (tally := self.get(key)) is None:
@@ -95,26 +110,32 @@ class Tallies(dict[str, Tally]):
         return f"over {MAX_KEYS} keys" if self.has_dropped else counted(len(self), "key")
 
     def closing_table(self) -> str:
-        heads = "key", "requests", "rate", "latency", "refusals", "errors", "holds", "held"
-        rows: list[tuple[str, ...]] = [(*heads, "given up", "last limit")]
-        for key in self.that_mattered(ROWS):
-            t = self[key]
-            counts = map(str, (t.refusals, t.errors, t.holds))
-            held, limit = duration(t.held_for), describe_pace(t.pace)
-            limit = (
-                describe_load(*t.found_load) if t.found_load and t.pace.cause == "load" else limit
-            )
-            shown = printable(key), str(t.requests), t.rate, t.latency
-            rows.append((*shown, *counts, held, str(t.given_up), limit))
-        title = f"Sent {counted(self.total().requests, 'request')} to {self.how_many()}"
+        heads, cells = (_OBSERVED_HEADS, _observed) if self.is_observed else (_HEADS, _cells)
+        rows = [heads, *((printable(key), *cells(self[key])) for key in self.that_mattered(ROWS))]
+        requests = counted(self.total().requests, "request")
+        title = f"{'Observed' if self.is_observed else 'Sent'} {requests} to {self.how_many()}"
         if len(self) > ROWS:
             title += f". The {ROWS} that mattered most"
-        return f"{title}:\n{table(rows, range(1, 9))}"
+        return f"{title}:\n{table(rows, range(1, len(heads) - 1))}"
 
     def _drop_the_least(self) -> None:
         self.has_dropped = True
         for key in self.keys() - set(self.that_mattered(MAX_KEYS // 4)):
             _add(self.dropped, self.pop(key))
+
+
+def _cells(tally: Tally) -> tuple[str, ...]:
+    counts = map(str, (tally.refusals, tally.errors, tally.holds))
+    limit = describe_pace(tally.pace)
+    if tally.found_load and tally.pace.cause == "load":
+        limit = describe_load(*tally.found_load)
+    held = duration(tally.held_for)
+    return str(tally.requests), tally.rate, tally.latency, *counts, held, str(tally.given_up), limit
+
+
+def _observed(tally: Tally) -> tuple[str, ...]:
+    counts = map(str, (tally.early, tally.refusals, tally.given_up))
+    return str(tally.requests), tally.rate, tally.load, *counts, describe_pace(tally.pace)
 
 
 def describe_pace(pace: Pace) -> str:
@@ -132,6 +153,7 @@ def describe_load(load: float, limit: str) -> str:
 def _add(total: Tally, tally: Tally) -> None:
     total.requests += tally.requests
     total.refusals += tally.refusals
+    total.early += tally.early
     total.errors += tally.errors
     total.given_up += tally.given_up
     total.busy += tally.busy

@@ -12,6 +12,7 @@ from scrapy_polite.config import Config
 from scrapy_polite.config.values import hide_password
 from scrapy_polite.errors import SettingError
 from scrapy_polite.stores.sqlite import SqliteBackend
+from scrapy_polite.stores.stopped import JobdirBackend
 from scrapy_polite.stores.swapping import Backend
 
 _SQLITE = "sqlite:///"
@@ -27,6 +28,19 @@ def has_redis_scheduler(settings: BaseSettings) -> bool:
 def require_redis(what: str, module: str = "redis") -> None:
     if find_spec(module) is None:
         raise SettingError(f"{what} needs the redis extra: install scrapy-polite[redis]")
+
+
+def open_from_outside(settings: BaseSettings, config: Config) -> Backend:
+    """The backend for the command and the handle, which may be a stopped crawl's JOBDIR."""
+    if backend := open_backend(settings, config):
+        return backend
+    if settings["JOBDIR"]:
+        return JobdirBackend(Path(settings["JOBDIR"]))
+    raise SettingError(
+        "The memory store can be seen only from inside its own crawl. Set POLITE_STORE, both for "
+        "the crawl and here, as in -s POLITE_STORE=sqlite:///polite.db or "
+        "-s POLITE_STORE=redis://HOST:PORT/DB. For a crawl that has stopped, give its JOBDIR."
+    )
 
 
 def open_backend(settings: BaseSettings, config: Config) -> Backend | None:

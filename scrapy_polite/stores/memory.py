@@ -8,10 +8,8 @@ from pathlib import Path
 from scrapy_polite._util.clock import Clock
 from scrapy_polite.policy.state import KeyState
 from scrapy_polite.stores.base import Change, Store, T
-from scrapy_polite.stores.state_file import StateFile
+from scrapy_polite.stores.state_file import NAME, StateFile
 from scrapy_polite.stores.table import StateTable
-
-STATE_FILE = "polite-state.jsonl"
 
 
 class MemoryStore(Store):
@@ -23,7 +21,7 @@ class MemoryStore(Store):
     def __init__(self, clock: Clock, jobdir: Path | None = None) -> None:
         self._clock = clock
         self._states = StateTable()
-        self._file = jobdir and StateFile(jobdir / STATE_FILE, self._states, clock.seconds())
+        self._file = jobdir and StateFile(jobdir / NAME, self._states, clock.seconds())
 
     def update(self, keys: Sequence[str], change: Change[T], then: Callable[[T], None]) -> None:
         now = self._clock.seconds()

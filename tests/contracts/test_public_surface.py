@@ -33,10 +33,10 @@ def test_the_packages_names():
 def test_the_names_in_settings_and_meta():
     """Settings, rule fields and meta keys."""
     assert sorted(name.removeprefix("POLITE_") for name in SETTINGS) == words(
-        "BACKOFF_BASE BACKOFF_FACTOR BACKOFF_JITTER BACKOFF_MAX CANARY EXTRA_REST FAILURES_FILE "
-        "GIVE_UP_AFTER GROUP_BY KEYS LEASE LOCK_BASE LOCK_MAX MAX_DELAY MAX_HOLD MAX_LOAD "
-        "MAX_PARKED OVERLOAD_HTTP_CODES OVERLOAD_PAUSE PROXIES REPLAY_FILE REPORT_FILE "
-        "SHUTDOWN_GRACE STORE STORE_PREFIX"
+        "BACKOFF_BASE BACKOFF_FACTOR BACKOFF_JITTER BACKOFF_MAX CANARY ENABLED EXTRA_REST "
+        "FAILURES_FILE GIVE_UP_AFTER GROUP_BY KEYS LEASE LOCK_BASE LOCK_MAX MAX_DELAY MAX_HOLD "
+        "MAX_LOAD MAX_PARKED METRICS_PORT OBSERVE_ONLY OVERLOAD_HTTP_CODES OVERLOAD_PAUSE PROXIES "
+        "REPLAY_FILE REPORT_FILE SHUTDOWN_GRACE STORE STORE_PREFIX"
     )
     assert sorted(RULE_FIELDS) == words(
         "canary concurrency extra_rest give_up_after interval lock_base lock_max max_delay "
@@ -85,6 +85,8 @@ def test_the_defaults():
         (Throttle.available, "self exit"),
         (Throttle.hold, "self seconds"),
         (Throttle.forget, "self"),
+        (Throttle.set, "self seconds fields"),
+        (Throttle.unset, "self"),
         (Throttle.locked_out, "self"),
         (Throttle.next_free_in, "self"),
         (Throttle.will_pause_till, "self"),

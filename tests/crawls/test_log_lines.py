@@ -93,7 +93,7 @@ async def test_the_periodic_line_names_the_key_the_cause_and_the_time(site, craw
     """During a long hold the line says who waits for what, and a forget ends the hold's story."""
     site.behave = script(come_back_in(3000))
     crawler, done = crawl.start(site.pages("a", 5), LOGSTATS_INTERVAL=0.05, **settings)
-    waiting = r"^Waiting: 5 requests, about \d+ min.* a\.test \(5\) is held for \d+ min.*, until "
+    waiting = r"^Waiting: 5 requests\. a\.test \(5\) is held for \d+ min.*, until "
     await crawl.until(lambda: lines(waiting + r"[\d:]+ \(retry-after, status 429\)$"))
     await Throttle.from_crawler(crawler, "a.test").forget()
     assert len((await done).pages) == 5

@@ -11,7 +11,8 @@ from twisted.internet.task import Clock
 from scrapy_polite.errors import FormatError
 from scrapy_polite.policy.learning import Learning
 from scrapy_polite.policy.settling import impose_hold
-from scrapy_polite.stores.memory import STATE_FILE, MemoryStore
+from scrapy_polite.stores.memory import MemoryStore
+from scrapy_polite.stores.state_file import NAME as STATE_FILE
 from tests.support.crawls import PAIR, RETRY
 from tests.support.site import Reply, rests, script
 

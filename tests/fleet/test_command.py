@@ -12,6 +12,7 @@ from scrapy.settings import Settings
 
 from scrapy_polite import Throttle
 from tests.support.site import Reply, come_back_in, script
+from tests.support.workers import ROOT
 
 ADDON = {"ADDONS": {"scrapy_polite.Addon": 100}}
 
@@ -132,6 +133,54 @@ async def test_explain_gives_the_keys_that_a_crawl_uses(site, crawl, polite, sto
     assert held.startswith("api.shop.test/search* is held")
 
 
+@ensureDeferred
+async def test_set_changes_a_running_crawl(site, crawl, polite, store):
+    """Status and explain show the change until it is unset."""
+    _, done = crawl.start(site.pages("a", 3), **store, **ADDON, DOWNLOAD_DELAY=3000)
+    await crawl.until(lambda: site.hits)
+    said = polite("set", "a.test", "rate=50/s", "max_load=auto", "--for", "1h", **store)
+    assert said.startswith("a.test has rate=50/s max_load=auto, until")
+    assert len((await done).pages) == 3
+    assert re.search(
+        r"Set on a.test: .*rate=50/s \((1 h|59 min.*) left\)", polite("status", **store)
+    )
+    explained = polite("explain", "a.test", **store)
+    assert re.search(r"interval +0.02 s +scrapy polite set rate=50/s, until", explained)
+    polite("unset", "a.test", **store)
+    assert "polite set" not in polite("explain", "a.test", **store)
+    (row,) = json.loads(polite("status", "--json", **store))["keys"]
+    assert row["set"] == []
+    documented = (ROOT / "docs" / "operating.md").read_text("utf-8").split("Field of a key")[1]
+    first_cells = re.findall(r"(?m)^\| ([^|]+)\|", documented.split("\n## ")[0])
+    assert set(re.findall("`(\\w+)`", "".join(first_cells))) == row.keys()
+
+
+@ensureDeferred
+async def test_the_commands_work_on_a_stopped_jobdir(site, crawl, polite, tmp_path):
+    """They are refused while its crawl runs, and what they change applies at the resume."""
+    job, urls = {"JOBDIR": str(tmp_path), **ADDON}, site.pages("a", 3) + site.pages("b", 3)
+    site.behave = lambda _: come_back_in(3000) if len(site.hits) <= 2 else Reply()
+    crawler, done = crawl.start(urls, **job, DOWNLOAD_DELAY=3000, POLITE_BACKOFF_BASE=0)
+    await crawl.until(lambda: crawl.stat(crawler, "scheduler/enqueued") == 8)
+    assert "A crawl is running" in polite("forget", "--all", code=1, **job)
+    crawl.close(crawler)
+    await done
+
+    def rows():
+        return json.loads(polite("status", "--json", **job))["keys"]
+
+    assert [(row["key"], row["queue"]) for row in rows()] == [("a.test", 3), ("b.test", 3)]
+    assert "Held 2 keys for 2 h" in polite("hold", "--all", "2h", **job)
+    assert [row["hold"]["cause"] for row in rows()] == ["operator"] * 2
+    assert "of 2 keys" in polite("forget", "--all", **job)
+    for key in ("a.test", "b.test"):
+        polite("set", key, "interval=0", **job, DOWNLOAD_DELAY=3000)
+    resumed, done = crawl.start(**job, DOWNLOAD_DELAY=3000)
+    await crawl.until(lambda: crawl.stat(resumed, "response_received_count") == 4)
+    crawl.close(resumed)  # the two retries still have DOWNLOAD_DELAY in their backoff
+    await done
+
+
 @pytest.mark.parametrize(
     ("arguments", "code", "message"),
     [
@@ -141,6 +190,12 @@ async def test_explain_gives_the_keys_that_a_crawl_uses(site, crawl, polite, sto
         ("hold a soon", 1, "SECONDS is 'soon'"),
         ("explain http://", 1, "not a URL with a host"),
         ("explain a.test --spider none", 1, "no spider 'none'"),
+        ("set a rate", 1, "FIELD=VALUE"),
+        ("set a rate=fast", 1, "a rate such as"),
+        ("set a rate=1/s --for soon", 1, "--for is 'soon'"),
+        ("set --all rate=1/s", 2, "--all goes with hold and forget only"),
+        ("forget a --all", 2, "forget KEY"),
+        ("status -sPOLITE_STORE=memory -sJOBDIR=nowhere", 1, "no crawl has made"),
         ("hold a", 2, "hold KEY SECONDS"),
         ("status --jsno", 2, "--jsno is not an option"),
     ],

@@ -12,7 +12,6 @@ from scrapy import Request, Spider
 
 from scrapy_polite.config.values import Per
 from scrapy_polite.errors import Throttled, TransferAbandoned
-from scrapy_polite.reporting import paths
 from scrapy_polite.reporting.failures import file
 from scrapy_polite.reporting.failures.requests import Saver
 from scrapy_polite.reporting.text import counted, printable
@@ -42,8 +41,6 @@ class Recorder:
     """Appends to the failure file. The journal calls it, if POLITE_FAILURES_FILE is set."""
 
     def __init__(self, path: Path, spider: Spider, credentials: Iterable[Per]) -> None:
-        paths.prepare_to_write("POLITE_FAILURES_FILE", path)
-        file.mend(path)
         self.has_lost_any = False
         self._path = path
         self._spider = spider

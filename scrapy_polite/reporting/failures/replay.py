@@ -13,8 +13,10 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from scrapy import Request, Spider
+from scrapy.utils.defer import ensure_awaitable
 
 from scrapy_polite._scrapy.components import replace_start
+from scrapy_polite._util.claims import Claim
 from scrapy_polite.config import meta
 from scrapy_polite.errors import FormatError, SettingError
 from scrapy_polite.reporting import paths
@@ -25,23 +27,26 @@ from scrapy_polite.reporting.text import counted, printable
 logger = logging.getLogger("scrapy_polite")
 
 MAX_NAMED = 10
+# Scrapy makes these from the cookie jar and the proxy of the moment, so a new run may have none.
+_OF_ONE_SESSION = ("cookie", "proxy-authorization")
 
 
 class Replay:
     """Checks every line at once, so that a bad one stops the crawl before anything is sent."""
 
-    def __init__(self, path: Path, spider: Spider, *, is_rewritten: bool) -> None:
+    def __init__(self, path: Path, spider: Spider, claim: Claim | None) -> None:
+        """*claim* is given if new failures go to this same file, which is then rewritten."""
         self._path = path
-        self._is_rewritten = is_rewritten
+        self._claim = claim
+        self._restore = getattr(spider, "polite_restore", None)
         self._lines: list[file.Line] = []
-        self._requests: list[tuple[Request, list[int]]] = []
+        self._requests: list[tuple[Request, list[str], list[int]]] = []
         self._handed: set[int] = set()
         self._seen_to: set[int] = set()
-        self._old = b""
         try:
             self._read(spider)
-            if is_rewritten:
-                self._old = _joined(self._lines)
+            self._old = _joined(self._lines)
+            if claim and not claim.has_peer():
                 paths.replace(path, self._old, file.MODE)
         except OSError as error:
             raise SettingError(f"POLITE_REPLAY_FILE: cannot use {path}: {error.strerror}") from None
@@ -52,7 +57,9 @@ class Replay:
         self._seen_to = set(self._handed)
 
     def close(self) -> None:
-        if self._is_rewritten and self._seen_to:
+        if self._claim and self._seen_to:
+            if self._claim.has_peer():
+                raise OSError("another running worker writes to it")
             content = self._path.read_bytes()
             if content.startswith(self._old):  # or else someone has changed it meanwhile
                 kept = [line for line in self._lines if line.number not in self._seen_to]
@@ -62,10 +69,26 @@ class Replay:
         logger.info("Replaying %s from %s", counted(len(self._requests), "request"), self._path)
         self._requests.reverse()
         while self._requests:
-            request, numbers = self._requests.pop()
+            saved, left_out, numbers = self._requests.pop()
+            if (request := await self._restored(saved, left_out)) is None:
+                continue  # its lines stay in the file
             # As a copy, since a saved dupefilter has seen it.
             yield meta.copy_to_requeue(request, has_passed=False)
             self._handed.update(numbers)
+
+    async def _restored(self, request: Request, left_out: list[str]) -> Request | None:
+        """The request as the spider has mended it, and marked with the headers that it needs."""
+        if left_out and self._restore:
+            try:
+                restored = await ensure_awaitable(self._restore(request, left_out))
+            except Exception:
+                logger.exception("polite_restore failed, so %s is not replayed", printable(request))
+                return None
+            request = restored if isinstance(restored, Request) else request
+        names = [name.removeprefix("headers.") for name in left_out if name.startswith("headers.")]
+        if required := [name for name in names if name.lower() not in _OF_ONE_SESSION]:
+            meta.require_headers(request, required)
+        return request
 
     def _read(self, spider: Spider) -> None:
         numbers: dict[str, list[int]] = {}
@@ -93,7 +116,8 @@ class Replay:
                 message = f"Line {line.number} of {self._path} cannot be read: {printable(why)}"
                 raise FormatError(message) from None
             if identity not in numbers:
-                self._requests.append((request, numbers.setdefault(identity, [])))
+                lacks = [str(name) for name in record.get("left_out", ())]
+                self._requests.append((request, lacks, numbers.setdefault(identity, [])))
             numbers[identity].append(line.number)
         self._warn(skipped, left_out)
 
@@ -102,7 +126,7 @@ class Replay:
             logger.warning("Line %d of %s is not replayed: %s", number, self._path, printable(why))
         if len(skipped) > MAX_NAMED:
             logger.warning("%d more lines are not replayed", len(skipped) - MAX_NAMED)
-        if left_out:
+        if left_out and not self._restore:
             names = (f"{printable(n)} ({count})" for n, count in left_out.most_common(MAX_NAMED))
             logger.warning("Replayed requests lack what was not saved: %s", ", ".join(names))
 

@@ -109,6 +109,10 @@ class Saver:
 
     def _headers(self, request: Request, encoder: Encoder) -> dict[str, list[str]]:
         headers = {}
+        # A replayed request that never got its header back still lacks it next time.
+        encoder.left_out.update(
+            (f"headers.{name}", "secret") for name in meta.required_headers(request)
+        )
         for raw_name, lines in request.headers.items():
             name = raw_name.decode("latin-1")
             if not lines or lines != self._stamped.getlist(name):

@@ -24,6 +24,7 @@ MIN_CHARTED = 5
 _LIMITS = {
     "load": "the site's response time",
     "interval": "the crawler's own setting",
+    "quota": "a quota",
     "learned": "learned from refusals",
     "crawl-delay": "robots.txt",
 }
@@ -46,7 +47,7 @@ def render(
             )
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     environment.filters.update(
-        duration=duration, printable=printable, limit=_limit, load=_load, number="{:,}".format
+        duration=duration, printable=printable, limit=_limit, number="{:,}".format
     )
     template = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     return environment.from_string(template).render(
@@ -57,6 +58,7 @@ def render(
         total=tallies.total(),
         rows=[(key, tallies[key]) for key in tallies.that_mattered(ROWS)],
         how_many=tallies.how_many().replace("key", "site"),
+        is_observed=tallies.is_observed,
         is_partial=len(tallies) > ROWS,
         sections=sections,
     )
@@ -70,11 +72,6 @@ def _limit(pace: Pace) -> str:
     return f"{rate(pace.seconds)}, {_LIMITS.get(pace.cause, pace.cause)}" if pace.seconds else "-"
 
 
-def _load(tally: Tally) -> str:
-    span = tally.last_at - tally.first_at
-    return f"{tally.busy / span:.0%}" if tally.requests > 1 and span > 0 else "-"
-
-
 def _promise(rule: Rule, tally: Tally) -> str:
     lanes = rule.most_lanes
     parts = ["one request at a time" if lanes == 1 else f"up to {lanes} requests at once"]
@@ -85,6 +82,7 @@ def _promise(rule: Rule, tally: Tally) -> str:
         parts.append(f"a load of at most {rule.max_load:g}%")
     if rule.interval:
         parts.append(f"a rate of at most {rate(rule.interval)}")
+    parts += [f"at most {limit} requests in {duration(seconds)}" for limit, seconds in rule.quota]
     if rule.extra_rest:
         parts.append(f"an extra rest of {duration(rule.extra_rest)} after each response")
     return f"{', '.join(parts[:-1])} and {parts[-1]}" if parts[1:] else parts[0]

@@ -1,0 +1,74 @@
+"""The one warning at the end of a crawl that has not sent all of its requests."""
+
+from __future__ import annotations
+
+import logging
+
+from scrapy_polite._scrapy.engine import Engine
+from scrapy_polite._util.recent import Recent
+from scrapy_polite.crawl.context import Context
+from scrapy_polite.gate.gate import Gate
+from scrapy_polite.reporting.failures.recorder import Failure
+from scrapy_polite.reporting.text import counted, printable, time_in
+
+logger = logging.getLogger("scrapy_polite")
+
+MAX_KEYS, NAMED_KEYS = 1000, 3
+_LEFT = Failure("unsent", "closing", None, "it was still in the queue, which is not saved")
+
+
+class Leftovers:
+    """Is told of each key whose requests are kept back because it is given up."""
+
+    def __init__(self, context: Context, engine: Engine, gate: Gate) -> None:
+        self.given_up = Recent[str, None](MAX_KEYS)
+        self._context = context
+        self._engine = engine
+        self._gate = gate
+
+    def account(self) -> None:
+        """Nothing is in progress any more, and the scheduler is about to close."""
+        context = self._context
+        saved, unsaved = self._count()
+        if parts := self._describe(saved, unsaved):
+            total = saved + unsaved + context.journal.turned_away
+            were = f"{counted(total, 'request')} {'was' if total == 1 else 'were'}"
+            logger.warning("%s left unsent. %s", were, " ".join(parts + self._given_up_keys()))
+        left = self._engine.queued() if unsaved else []
+        for request in left:
+            context.journal.given_up(context.key_of(request), request, _LEFT, is_direct=False)
+        context.journal.drained(len(left) >= unsaved and not context.is_queue_shared)
+
+    def _count(self) -> tuple[int, int]:
+        context, engine = self._context, self._engine
+        if context.frontier is not None:
+            unsaved = context.frontier.unsaved_count()
+            return max(len(context.frontier) - unsaved, 0), unsaved
+        unsaved = engine.queue_length(in_memory_only=context.is_queue_saved)
+        # scrapy-redis's own scheduler would block on Redis to count what is saved there.
+        return 0 if context.is_queue_shared else engine.queue_length() - unsaved, unsaved
+
+    def _describe(self, saved: int, unsaved: int) -> list[str]:
+        context, parts = self._context, []
+        if saved and context.is_queue_shared:
+            parts.append(f"In Redis, for the other workers or the next run: {saved}.")
+        elif saved:
+            parts.append(f"Saved in JOBDIR for the next run: {saved}.")
+        if unsaved and context.is_queue_saved:
+            parts.append(f"Not saved, since they cannot be serialized: {unsaved}.")
+        elif unsaved:
+            parts.append(f"Not saved, since {context.saving_setting} is not set: {unsaved}.")
+        if context.journal.turned_away:
+            parts.append(f"Failed with Throttled: {context.journal.turned_away}.")
+        return parts
+
+    def _given_up_keys(self) -> list[str]:
+        found = dict(map(self._gate.prospects.binding, self.given_up))
+        parts = [
+            f"{printable(key)} is given up until {time_in(prospect.free_in)} ({prospect.cause})."
+            for key, prospect in found.items()
+            if prospect.is_given_up
+        ]
+        if (more := len(parts) - NAMED_KEYS) > 0:
+            parts[NAMED_KEYS:] = [f"So {'is' if more == 1 else 'are'} {counted(more, 'more key')}."]
+        return parts

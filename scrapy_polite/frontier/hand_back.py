@@ -1,0 +1,46 @@
+"""Gives the crawl back to Scrapy's scheduler, with the requests that ours had saved."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+from scrapy import Request
+from scrapy.core.scheduler import Scheduler
+from scrapy.crawler import Crawler
+from scrapy.utils.job import job_dir
+from scrapy.utils.misc import build_from_crawler
+
+from scrapy_polite._scrapy.jobdir import keep_spider_state
+from scrapy_polite._scrapy.queues import save_as_stock
+from scrapy_polite.config import meta
+from scrapy_polite.crawl.runtime import QUEUE_FILE
+from scrapy_polite.frontier.disk_queues import DiskQueues
+from scrapy_polite.frontier.jobdir import open_queues
+
+logger = logging.getLogger("scrapy_polite")
+
+
+def stock_scheduler(crawler: Crawler) -> Scheduler:
+    folder = job_dir(crawler.settings)
+    if folder and (path := Path(folder, QUEUE_FILE)).exists():
+        assert crawler.spider
+        try:
+            with closing(open_queues(path, crawler.spider)) as queues:
+                # They are read twice, so that one which cannot be read leaves all of them here.
+                count = sum(1 for _ in queues.all_requests())
+                save_as_stock(crawler, _without_notes(queues))
+        except Exception:
+            keep_spider_state(crawler)
+            raise
+        path.unlink(missing_ok=True)
+        logger.info("Handed %d saved requests back to Scrapy's scheduler", count)
+    return build_from_crawler(Scheduler, crawler)
+
+
+def _without_notes(queues: DiskQueues) -> Iterator[Request]:
+    for request in queues.all_requests():
+        meta.take_notes(request)
+        yield request
