@@ -95,10 +95,13 @@ def run(folder: Path, seconds: float, seed: int) -> Records:
         }
         first = [add_worker() for _ in range(WORKERS)]
         release_together(first)
-        records.began = monotonic()
+        records.began = calm_until = monotonic()
         for at, step in _draw_steps(random, seconds):
             sleep(max(records.began + at - monotonic(), 0))
             actions[step]()
+            if step != "weigh":
+                calm_until = monotonic() + CALM
+        sleep(max(calm_until - monotonic(), 0))  # a slow failover makes the later steps late
         records.ended = monotonic()
         _stop([crawl for crawl in workers.values() if crawl.is_running])
         records.tools = tools.results(MAX_CLOSING_TIME)
