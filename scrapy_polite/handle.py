@@ -232,14 +232,14 @@ class _Changes:
         def change(states: Sequence[KeyState], now: float) -> tuple[Sequence[KeyState], None]:
             kept = [each for each in running(states[0].overrides, now) if each.field not in changed]
             added = [each._replace(until=min(now + seconds, FOREVER)) for each in changes]
-            return (settling.override(rule, states[0], kept + added, now), *states[1:]), None
+            return (turns.with_overrides(rule, states[0], kept + added, now), *states[1:]), None
 
         return change
 
     def unset(self) -> Change[None]:
         rule = self.nest.rules[0]
         return lambda states, now: (
-            (settling.override(rule, states[0], (), now), *states[1:]),
+            (turns.with_overrides(rule, states[0], (), now), *states[1:]),
             None,
         )
 

@@ -102,7 +102,11 @@ class Host:
             earned = (now - self._refilled) * limits.hidden_rate
             self._tokens, self._refilled = min(self._tokens + earned, HIDDEN_BURST), now
             if self._tokens < 1:
-                visit.wait = OVERLOAD_PAUSE
+                # A bare 429 for a page that has failed before may be that page's own fault.
+                failed_before = any(
+                    v.url == visit.url and h.status != 200 for h, v in self._seen[:-1]
+                )
+                visit.wait = 0.0 if failed_before else OVERLOAD_PAUSE
                 return Reply(429)
             self._tokens -= 1
         if limits.asks_to_wait and self._random.random() < ASK_TO_WAIT_CHANCE:

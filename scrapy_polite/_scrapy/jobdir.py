@@ -59,8 +59,8 @@ def feed_flusher(crawler: Crawler) -> Callable[[], None]:
     def flush() -> None:
         for exporter in exporters:
             for slot in getattr(exporter, "slots", ()):
-                file = getattr(slot, "file", None)
-                if isinstance(file, io.BufferedWriter) and not file.closed:
+                file = getattr(slot, "file", None)  # it may be a pipe, whose reader can leave
+                if isinstance(file, io.BufferedWriter) and not file.closed and file.seekable():
                     file.flush()
 
     return flush

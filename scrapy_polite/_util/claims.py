@@ -21,7 +21,7 @@ class Claim:
         self._path = path
         self._marker = path.with_name(f".{path.name}.{secrets.token_hex(4)}.lock")
         self._lock = FileLock(self._marker, timeout=1, thread_local=False)
-        if path.is_file() or not path.exists():  # and not a device or a pipe
+        if path.is_file() or (path.parent.is_dir() and not path.exists()):  # no device or pipe
             with suppress(OSError):  # whoever writes the file reports a folder that is unfit
                 self._lock.acquire()
 

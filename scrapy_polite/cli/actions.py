@@ -104,8 +104,17 @@ class Actions:
         is_known = self._is_known(key)
         with self._handle(key) as throttle:
             throttle.set(seconds=seconds, **fields)
+        route = self._config.keys.route_of_key(key)
+        is_split = (
+            route.key == route.sources[0].key
+            and route.sources[0].rule in self._config.keys.rules.splits
+        )
         until = "it is unset" if seconds is None else time_in(seconds)
         _say(f"{printable(key)} has {printable(' '.join(assignments))}, until {until}.")
+        if is_split:
+            _say(
+                "That binds all values of its `per` together. Each value's key keeps its own rule."
+            )
         if not is_known:
             _say(_UNSEEN)
 
@@ -133,9 +142,15 @@ class Actions:
     def _key_of(self, text: str) -> str:
         """A URL stands for its host's key, unless it is the very name of a rule."""
         keys = self._config.keys
+        name = names.parse(text)
+        if name.is_pattern and (rule := keys.rules.named(name)) and keys.rules.is_per_host(rule):
+            raise SettingError(
+                f"The rule {printable(rule)} gives each host a key of its own. Name one of those "
+                "keys, which `scrapy polite status` lists."
+            )
         if text in keys.rules and self._is_known(text):
             return text  # requests have named it as their key
-        is_url = "://" in text and not keys.rules.named(names.parse(text))
+        is_url = "://" in text and not keys.rules.named(name)
         return keys.key_of(_host_of(text) if is_url else text)
 
     def _overrides(self, keys: Sequence[str]) -> Sequence[Sequence[Override]] | None:

@@ -144,6 +144,8 @@ class Admission:
         self._enter(ticket, at_front)
         if ticket.is_in_line:
             await self._trips.park(trip, Phase.IN_LINE)
+            if trip.phase is Phase.ASIDE:  # the permit was taken back before this task resumed
+                return await self._stand_in_line(trip, at_front=True)
         if trip.permit is None:
             raise ticket.error or Throttled(ticket.key, "closing", 0)
         return ticket

@@ -58,7 +58,7 @@ class DiskQueues:
 
     place = "disk"
 
-    def __init__(self, path: Path, spider: Spider) -> None:
+    def __init__(self, path: Path, spider: Spider, may_be_new: bool = True) -> None:
         self._path = path
         self._spider = spider
         self.writes = Writes()
@@ -69,7 +69,7 @@ class DiskQueues:
         self._lengths: Counter[str] = Counter()
         self._db = sqlite3.connect(path, isolation_level=None, timeout=0)
         try:
-            _prepare(self._db, path)
+            _prepare(self._db, path, may_be_new)
             self._load()
         except (FormatError, sqlite3.Error) as error:
             self._db.close()
@@ -232,11 +232,13 @@ def _refusal(path: Path, error: Exception) -> Exception:
     return FormatError(f"{path} cannot be opened: {error}.{hint}")
 
 
-def _prepare(db: sqlite3.Connection, path: Path) -> None:
+def _prepare(db: sqlite3.Connection, path: Path, may_be_new: bool) -> None:
     db.execute("PRAGMA locking_mode = EXCLUSIVE")
     (version,) = db.execute("PRAGMA user_version").fetchone()
     if version not in (0, FORMAT):
         raise FormatError.newer(str(path), version, FORMAT)
+    if not (version or may_be_new):
+        raise damaged(path, "its -wal file is gone")
     if (finding := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
         raise damaged(path, " ".join(finding.split()))
     # Each change reaches the operating system at once, and so outlives a killed process.

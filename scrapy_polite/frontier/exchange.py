@@ -123,6 +123,8 @@ class Exchange:
         refused = [sent[index] for index in told.get("no_room", ())]
         decided = self._keep_for_later(refused) if refused else self._taken
         pushes = [item for item in decided if isinstance(item, Push)]
+        if self._born != told["born"]:  # what we had queued before was for another queue
+            self._history = History()
         self._history.add(self._number, pushes)
         for item in decided:
             if isinstance(item, Done):

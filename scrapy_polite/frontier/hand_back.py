@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-from scrapy import Request
+from scrapy import Request, Spider
 from scrapy.core.scheduler import Scheduler
 from scrapy.crawler import Crawler
 from scrapy.utils.job import job_dir
 from scrapy.utils.misc import build_from_crawler
+from twisted.internet.defer import Deferred
 
 from scrapy_polite._scrapy.jobdir import keep_spider_state
 from scrapy_polite._scrapy.queues import save_as_stock
@@ -25,10 +26,18 @@ logger = logging.getLogger("scrapy_polite")
 
 def stock_scheduler(crawler: Crawler) -> Scheduler:
     folder = job_dir(crawler.settings)
-    if folder and (path := Path(folder, QUEUE_FILE)).exists():
-        assert crawler.spider
+    has_queue = folder and Path(folder, QUEUE_FILE).exists()
+    return build_from_crawler(_TakingOver if has_queue else Scheduler, crawler)
+
+
+class _TakingOver(Scheduler):
+    """Scrapy's scheduler, which first moves our saved requests into its own queue."""
+
+    def open(self, spider: Spider) -> Deferred[None] | None:
+        crawler, self.dqs = spider.crawler, None  # Scrapy closes it even if this raises
+        path = Path(crawler.settings["JOBDIR"], QUEUE_FILE)
         try:
-            with closing(open_queues(path, crawler.spider)) as queues:
+            with closing(open_queues(path, spider)) as queues:
                 # They are read twice, so that one which cannot be read leaves all of them here.
                 count = sum(1 for _ in queues.all_requests())
                 save_as_stock(crawler, _without_notes(queues))
@@ -37,7 +46,7 @@ def stock_scheduler(crawler: Crawler) -> Scheduler:
             raise
         path.unlink(missing_ok=True)
         logger.info("Handed %d saved requests back to Scrapy's scheduler", count)
-    return build_from_crawler(Scheduler, crawler)
+        return super().open(spider)
 
 
 def _without_notes(queues: DiskQueues) -> Iterator[Request]:

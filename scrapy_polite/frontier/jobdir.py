@@ -18,6 +18,7 @@ from scrapy_polite._scrapy.queues import stock_disk_requests
 from scrapy_polite._util.clock import Alarm
 from scrapy_polite.crawl.context import QUEUE_FULL, QUEUE_LOST
 from scrapy_polite.crawl.runtime import QUEUE_FILE, Runtime
+from scrapy_polite.errors import FormatError
 from scrapy_polite.frontier.disk_queues import AFTER_THE_REST, DiskQueues, damaged
 from scrapy_polite.gate.line import UNTHROTTLED
 
@@ -143,9 +144,16 @@ class JobDir:
 def open_queues(path: Path, spider: Spider) -> DiskQueues:
     # A queue with nothing left in it is deleted, so an empty file has lost its contents.
     others = path.with_name(jobdir.SEEN_FILE), path.with_name(f"{path.name}-wal")
-    if _size(path) == 0 and any(map(_size, others)):
+    size, has_had_requests = _size(path), any(map(_size, others))
+    if size == 0 and has_had_requests:
         raise damaged(path, "it is empty")
-    return DiskQueues(path, spider)
+    try:
+        return DiskQueues(path, spider, may_be_new=size is None or not has_had_requests)
+    except FormatError:
+        if size is None:  # a full disk has left a stub, which the next start would take for damage
+            for stub in path, others[1]:
+                stub.unlink(missing_ok=True)
+        raise
 
 
 def _is_damage(error: Exception) -> bool:

@@ -369,6 +369,7 @@ class RedisScheduler(Frontier):
         try:
             return request_from_dict(self._serializer.loads(data), spider=self.spider)
         except Exception as error:
+            self._trouble.unreadable += 1
             self._note_set_aside(None, f"it cannot be read: {error}")
             return None
 

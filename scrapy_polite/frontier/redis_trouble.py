@@ -17,6 +17,7 @@ class Trouble:
         self._context = context
         self._prefix = prefix
         self._before = Reply()
+        self.unreadable = 0
 
     def warn_of_eviction(self, policy: str) -> None:
         if policy.startswith("allkeys"):
@@ -31,7 +32,7 @@ class Trouble:
         if reply.reclaimed:
             logger.warning("Took back %d requests from a worker that fell silent", reply.reclaimed)
         if reply.repeated:
-            message = "Redis has fallen back to older data, so %d requests are queued again"
+            message = "Redis was flushed or has older data, so %d requests are queued again"
             logger.warning(message, reply.repeated)
         if reply.is_mending and not before.is_mending:
             logger.warning("Redis has lost track of some requests, which are being queued again")
@@ -66,4 +67,11 @@ class Trouble:
                 "SCHEDULER_FLUSH_ON_START. To accept the loss, give Redis the command "
                 f"HDEL {self._prefix}meta lost",
             )
-        return self._before.is_lost
+        elif self.unreadable:
+            self._context.stop(
+                QUEUE_LOST,
+                f"{self.unreadable} queued requests could not be read, perhaps since their "
+                f"callback was renamed. They are kept in {self._prefix}set_aside. To fetch "
+                "those pages, start over with SCHEDULER_FLUSH_ON_START",
+            )
+        return self._before.is_lost or bool(self.unreadable)

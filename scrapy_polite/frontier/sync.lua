@@ -20,6 +20,7 @@
 --   deaths          hash   id -> how many workers died holding it
 --   suspects        list   ids that each worker takes only one of at a time
 --   set_aside       hash   id -> serialized request
+--   ended           text   when a queue was born that has since been finished and cleared
 
 local FORMAT = 2 -- format 1 kept no count, and is taken over as it is
 local SUSPECT_AT, SET_ASIDE_AT = 2, 3 -- deaths
@@ -31,8 +32,8 @@ local message = cjson.decode(ARGV[1])
 local P, me = KEYS[1], message.worker
 
 -- A script that is refused halfway leaves its work half done, so all rights are checked first.
-local COMMANDS = [[DEL EXISTS HDEL HEXISTS HGET HINCRBY HLEN HMGET HSCAN HSET LLEN LPOP LRANGE LREM
-  RPUSH SADD SCARD SISMEMBER SMEMBERS SREM TYPE UNLINK ZADD ZCARD ZCOUNT ZPOPMIN ZRANGE
+local COMMANDS = [[DEL EXISTS GET HDEL HEXISTS HGET HINCRBY HLEN HMGET HSCAN HSET LLEN LPOP LRANGE
+  LREM RPUSH SADD SCARD SET SISMEMBER SMEMBERS SREM TYPE UNLINK ZADD ZCARD ZCOUNT ZPOPMIN ZRANGE
   ZRANGEBYSCORE ZREM ZREVRANGE ZSCORE]]
 if message.number == 1 and redis.acl_check_cmd then
   local key, missing = P .. 'meta', {}
@@ -63,7 +64,9 @@ local last_id = math.max(tonumber(meta[3]) or 0, clock[1] * 1e6 + clock[2])
 local reply = {born = meta[2] or clock[1] .. '.' .. clock[2], leased = {}, dropped = {}, set_aside = {}}
 
 -- Every other key can be built again from the requests, so only their loss is final.
-local is_lost = meta[6] or message.is_lost or (message.born and message.born ~= reply.born)
+local was_emptied = message.born and message.born ~= reply.born
+  and message.born ~= call('GET', P .. 'ended')
+local is_lost = meta[6] or message.is_lost or was_emptied
   or call('HLEN', P .. 'requests') < (tonumber(meta[5]) or call('HLEN', P .. 'places'))
 
 local function respond(json)
@@ -147,6 +150,7 @@ local function clear()
   end
   for _, worker in ipairs(call('ZRANGE', P .. 'workers', 0, -1)) do
     call('UNLINK', P .. 'leased:' .. worker)
+    call('HDEL', P .. 'meta', 'pushed:' .. worker) -- so one that is running queues its requests again
   end
   for name in string.gmatch('requests places free waiting given_up probes delayed deaths suspects', '%S+') do
     call('UNLINK', P .. name)
@@ -261,6 +265,7 @@ local function bury_dead_workers()
         end
       end
       dismiss(worker)
+      call('HSET', P .. 'meta', 'buried', 1)
     end
   end
 end
@@ -353,6 +358,10 @@ local function leave()
   message.held = {}
   return_forgotten_leases()
   if not message.persist and live_peers() == 0 then
+    -- A worker that was taken for dead may wake up, and must not take this for a loss.
+    if not is_lost and call('HEXISTS', P .. 'meta', 'buried') > call('EXISTS', P .. 'requests') then
+      call('SET', P .. 'ended', reply.born, 'EX', 86400)
+    end
     clear()
     call('DEL', P .. 'meta', P .. 'workers')
   end

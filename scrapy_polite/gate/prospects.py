@@ -127,6 +127,7 @@ class Prospects:
         if (state := self._store.peek(key)) is None:
             return _FREE
         now = self._store.now()
+        state = turns.without_ended_overrides(rule, state, now) if state.overrides else state
         is_held = state.hold.until > now
         if is_held and (given_up := turns.given_up(rule, state, now, self._uptime())):
             return Prospect(given_up.retry_in, given_up.reason, True)

@@ -180,8 +180,10 @@ def _after_failure(
     # Where a refusal begins a long lockout, the next request fails whichever page it is.
     if reading.is_rate_limit and learning.climb.burst:
         fails_again = False
+    # On a site with a known limit, even a retry's 429 is more likely the limiter's than the page's.
+    may_be_the_limit = reading.is_rate_limit and learning.taught_by == 429 and learning.interval > 0
     if answer.was_outlived or (fails_again and not answer.has_canary):
-        return evidence, Diagnosis(Blame.PAGE)
+        return evidence, Diagnosis(Blame.PAGE, holds=may_be_the_limit)
 
     # A site that only says "slow down" does so for any page, so one page makes a run too.
     was_on_test = evidence.on_test > 0
@@ -203,7 +205,7 @@ def _after_failure(
         holds = reading.is_rate_limit or bool(evidence.score)
         return evidence, Diagnosis(Blame.CHANCE, holds, unlearns=True)
     if fails_again or evidence.vouched:
-        holds = reading.is_rate_limit and not fails_again
+        holds = may_be_the_limit or (reading.is_rate_limit and not fails_again)
         return _doubting(evidence, now), Diagnosis(Blame.PAGE, holds)
     # Where slowing down has ended a site's 503s, each further one is taken at its word.
     is_learned_limit = reading.status == learning.taught_by and learning.interval > 0

@@ -19,9 +19,8 @@ from scrapy_polite.policy import (
 from scrapy_polite.policy.answers import Answer, Kind, heeding
 from scrapy_polite.policy.diagnosis import FLAWLESS, NO_FAILURE, Blame, Diagnosis, diagnose
 from scrapy_polite.policy.learning import Learning
-from scrapy_polite.policy.overrides import Override
 from scrapy_polite.policy.rule import Rule
-from scrapy_polite.policy.state import Hold, KeyState, Lane, Pace, longer
+from scrapy_polite.policy.state import Hold, KeyState, Lane, longer
 from scrapy_polite.policy.trial import Trial
 from scrapy_polite.policy.turns import given_up, quota_hold, steady_pace
 
@@ -230,23 +229,6 @@ def _counted(
 
 def impose_hold(state: KeyState, seconds: float, now: float) -> KeyState:
     return state._replace(hold=longer(state.hold, Hold(now + seconds, "operator")))
-
-
-def override(rule: Rule, state: KeyState, changes: Sequence[Override], now: float) -> KeyState:
-    """Replace the key's overrides. A wait that only the old rule asked for ends."""
-    old = overrides.apply(rule, state.overrides, now)
-    new = overrides.apply(rule, changes, now)
-    spacing, rests, hold = state.spacing, state.rests, state.hold
-    if new.interval != old.interval and spacing.cause in ("interval", ""):
-        spacing = Pace(new.interval, "interval") if new.interval else Pace()
-    if (new.max_load, new.extra_rest) != (old.max_load, old.extra_rest):
-        rests = tuple(min(until, now + new.rest_after(state.latency)) for until in rests)
-    if old.quota != new.quota and old.quota and hold.until == quota_hold(old, state, now).until:
-        hold = Hold()
-    pace = steady_pace(new, spacing, state.latency)
-    return state._replace(
-        overrides=tuple(changes), spacing=spacing, rests=rests, hold=hold, pace=pace
-    )
 
 
 def forget(state: KeyState) -> KeyState:

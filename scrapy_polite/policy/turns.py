@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from scrapy_polite.policy import allowances, overrides, quota
 from scrapy_polite.policy.capacity import rule_in_force
+from scrapy_polite.policy.overrides import Override
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import Hold, KeyState, Lane, Pace, Turn, longer
 
@@ -97,7 +98,37 @@ def steady_pace(rule: Rule, spacing: Pace, latency: float) -> Pace:
 
 def outlook(rule: Rule, state: KeyState, now: float, exits: Sequence[str] = ()) -> Outlook:
     """When the key is next free, and why not sooner."""
-    return _outlook(current_rule(rule, state, now), state, now, exits)
+    if not state.overrides:
+        return _outlook(current_rule(rule, state, now), state, now, exits)
+    state = without_ended_overrides(rule, state, now)
+    found = _outlook(current_rule(rule, state, now), state, now, exits)
+    if (ends := min((each.until for each in state.overrides), default=inf)) < found.free_at:
+        return found._replace(free_at=max(ends, outlook(rule, state, ends, exits).free_at))
+    return found
+
+
+def with_overrides(
+    rule: Rule, state: KeyState, changes: Sequence[Override], now: float
+) -> KeyState:
+    """Replace the key's overrides. A wait that only the old rule asked for ends."""
+    old, new = overrides.apply(rule, state.overrides, 0), overrides.apply(rule, changes, now)
+    spacing, rests, hold = state.spacing, state.rests, state.hold
+    if new.interval != old.interval and spacing.cause in ("interval", ""):
+        spacing = Pace(new.interval, "interval") if new.interval else Pace()
+    if (new.max_load, new.extra_rest) != (old.max_load, old.extra_rest):
+        rests = tuple(min(until, now + new.rest_after(state.latency)) for until in rests)
+    if old.quota != new.quota and old.quota and hold.until == quota_hold(old, state, now).until:
+        hold = Hold()
+    pace = steady_pace(new, spacing, state.latency)
+    return state._replace(
+        overrides=tuple(changes), spacing=spacing, rests=rests, hold=hold, pace=pace
+    )
+
+
+def without_ended_overrides(rule: Rule, state: KeyState, now: float) -> KeyState:
+    ended = [each.until for each in state.overrides if each.until <= now]
+    left = overrides.running(state.overrides, now)
+    return with_overrides(rule, state, left, max(ended)) if ended else state
 
 
 def current_rule(rule: Rule, state: KeyState, now: float) -> Rule:
@@ -157,6 +188,10 @@ def depart(
     bind it under any key.
     """
     state, *others = states
+    ends_in = inf  # the first of its overrides, after which a wait may be over
+    if state.overrides:
+        states = (state := without_ended_overrides(rule, state, now), *others)
+        ends_in = min((each.until for each in state.overrides), default=inf) - now
     rule = current_rule(rule, state, now)
     if give_up := given_up(rule, state, now, ask.uptime):
         return states, give_up
@@ -197,6 +232,8 @@ def depart(
         else:
             least = 0.0 if cause == "load" else free_at - now - lead
             again = max(_poll_in(rule, state, in_flight, ask.worker, now), least) + behind
+        if ends_in < turn_in:
+            again = min(again, ends_in)
         if ask.lease != inf:
             needed = now + (ask.lease if again == inf else again) + TURN_SLACK
             # Most looks write nothing, and so cost no other worker a second attempt.

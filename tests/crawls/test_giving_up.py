@@ -6,7 +6,7 @@ from scrapy import Request
 from scrapy.exceptions import IgnoreRequest
 
 from scrapy_polite import Throttled
-from scrapy_polite.stores.memory import STATE_FILE
+from scrapy_polite.stores.state_file import NAME as STATE_FILE
 from tests.support.site import Reply, come_back_in
 
 OBEY = {"ROBOTSTXT_OBEY": True}

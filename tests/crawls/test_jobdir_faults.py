@@ -79,6 +79,7 @@ async def save_queue(crawl, site, job):
         ("newer", "in format 2"),
         ("in use", "another crawl"),
         ("empty", "is empty.*start over"),
+        ("no journal", "-wal file is gone.*start over"),
         ("no database", "damaged.*start over"),
         ("cut short", "damaged.*start over"),
         ("overwritten", "damaged.*start over"),
@@ -102,6 +103,9 @@ async def test_a_refused_start_changes_nothing(site, crawl, job, folder, fault, 
         if fault == "newer":
             db.execute("PRAGMA user_version = 2")
             db.close()
+        elif fault == "no journal":  # which leaves a file with no tables
+            db.executescript("DROP TABLE requests; PRAGMA user_version = 0")
+            db.close()
         elif fault == "in use":
             db.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT")
         names = "spider.state", "polite-state.jsonl", "requests.seen"
@@ -110,6 +114,20 @@ async def test_a_refused_start_changes_nothing(site, crawl, job, folder, fault, 
             await crawl.run(site.pages("b", 1), **job)
     assert [(folder / name).read_bytes() for name in names] == before
     assert (pickle.loads(before[0]), site.hits) == ({"page": 7}, [])
+
+
+@ensureDeferred
+async def test_a_start_on_a_full_disk_leaves_no_stub(site, crawl, job, monkeypatch):
+    """The next start would take it for a queue that has lost its requests."""
+    await crawl.run(site.pages("a", 1), **job)
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            "scrapy_polite.frontier.disk_queues._SCHEMA",
+            "PRAGMA query_only = 1; CREATE TABLE t (x)",
+        )
+        with pytest.raises(FormatError, match="cannot be opened"):
+            await crawl.run(**job)
+    assert len((await crawl.run(site.pages("b", 1), **job)).pages) == 1
 
 
 @ensureDeferred

@@ -5,6 +5,8 @@ import time
 import pytest
 from pytest_twisted import ensureDeferred
 
+from scrapy_polite.crawl.runtime import Runtime
+from scrapy_polite.crawl.trips import Phase, Trips
 from tests.support.crawls import PAIR
 from tests.support.site import Reply, script
 
@@ -51,3 +53,21 @@ async def test_a_crawl_delay_binds_a_worker_that_could_not_read_it(site, crawl, 
     await crawl.run(site.pages("a", 3), **settings, RETRY_TIMES=0)
     assert [hit.status for hit in site.hits] == [200, 200, 502, 200, 200, 200]
     assert sum(site.gaps()[2:]) > 0.7
+
+
+@ensureDeferred
+async def test_a_permit_that_is_taken_back_at_once_is_asked_for_again(site, crawl, monkeypatch):
+    """A stalled loop can cause that. The request must not then leave with no lane."""
+    wake = Trips.wake
+
+    def wake_and_lose_the_permit(trips, trip, *args, **kwargs):
+        wake(trips, trip, *args, **kwargs)
+        if trip.phase is Phase.CLEARED and trip.ticket.has_waited and not taken:
+            taken.append(trip)
+            trips.move(trip, Phase.ASIDE)
+            Runtime.of(crawler).crawl.transfers.release(trip, None)
+
+    taken = []
+    monkeypatch.setattr(Trips, "wake", wake_and_lose_the_permit)
+    crawler, done = crawl.start(site.pages("a", 3), DOWNLOAD_DELAY=0.2)
+    assert (await done).stats["polite/answers"] == len(site.hits) == 3

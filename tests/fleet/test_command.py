@@ -190,6 +190,7 @@ async def test_the_commands_work_on_a_stopped_jobdir(site, crawl, polite, tmp_pa
         ("hold a soon", 1, "SECONDS is 'soon'"),
         ("explain http://", 1, "not a URL with a host"),
         ("explain a.test --spider none", 1, "no spider 'none'"),
+        ('set * rate=1/s -sPOLITE_KEYS={"*":{"per":"host"}}', 1, "a key of its own"),
         ("set a rate", 1, "FIELD=VALUE"),
         ("set a rate=fast", 1, "a rate such as"),
         ("set a rate=1/s --for soon", 1, "--for is 'soon'"),

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import signal
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -332,3 +333,36 @@ async def test_a_distant_redis_makes_no_request_early(site, crawl, redis_server)
         spiders = [await run for run in runs]
     assert {page for spider in spiders for page in spider.pages} == set(site.pages("a", 15))
     assert keeps_interval(site.hits, 0.1)
+
+
+@ensureDeferred
+async def test_a_queue_that_cannot_be_read_is_not_finished(site, crawl, fleet, caplog):
+    """Its errback has been renamed since it was saved."""
+    await save_queue(crawl, site, fleet)
+    renamed = type("Renamed", (scrapy.Spider,), {"name": "recorder"})
+    assert (await crawl.run([], renamed, **fleet)).crawler.stats.get_value(
+        "finish_reason"
+    ) == "polite_queue_lost"
+    assert f"{PREFIX}set_aside" in caplog.text
+
+
+@ensureDeferred
+async def test_a_late_workers_flush_costs_its_peer_no_page(site, crawl, fleet):
+    """The peer queues its requests again."""
+    settings = {**fleet, "SCHEDULER_FLUSH_ON_START": True, "DOWNLOAD_DELAY": 0.1}
+    crawler, done = crawl.start(two_hosts(site), **settings)
+    await crawl.until(lambda: crawl.stat(crawler, "scheduler/enqueued") == 20)
+    late = await crawl.run(**settings)
+    assert {*late.pages, *(await done).pages} == set(two_hosts(site))
+
+
+def test_a_worker_that_slept_through_the_end_reports_no_loss(site, worker, redis_server):
+    """Its peer took it for dead, finished the queue and cleared it."""
+    settings = fleet_at(redis_server.url, POLITE_LEASE=1)
+    sleeper = worker(urls := site.pages("a", 4), **settings, DOWNLOAD_DELAY=2)
+    wait_until(lambda: sleeper.pages and redis_server.client.scard("job:dupefilter") == 4)
+    sleeper.process.send_signal(signal.SIGSTOP)
+    peer = worker(**settings).finish()
+    sleeper.process.send_signal(signal.SIGCONT)
+    assert {*sleeper.finish().pages, *peer.pages} == set(urls)
+    assert sleeper.summary["reason"] == "finished"

@@ -39,6 +39,20 @@ def test_a_faster_rule_ends_the_wait_of_the_old_one(monkeypatch, settings, field
     assert len(fleet.visits) <= 5
 
 
+@pytest.mark.parametrize(
+    "fields", [{"rate": "1/h"}, {"quota": "1/h"}, {"extra_rest": 600}], ids=str
+)
+def test_no_wait_outlives_the_change_that_caused_it(monkeypatch, fields):
+    """The key goes on when the change's time is up, and the handle says so beforehand."""
+    fleet = Fleet(monkeypatch, 2, DOWNLOAD_DELAY=1)
+    fleet.handle().set(seconds=30, **fields)
+    fleet.send_each(2)
+    fleet.run(10)
+    assert fleet.handle().next_free_in() == pytest.approx(20, abs=0.1)
+    fleet.run(30)
+    assert fleet.starts() == pytest.approx([0, 30, 31, 32], abs=0.2)
+
+
 def test_changes_add_up_and_outlast_a_forget(monkeypatch):
     """A second set keeps the fields of the first. Neither shortens what the site has asked."""
     fleet = Fleet(monkeypatch, 2)
