@@ -369,9 +369,11 @@ class Gate:
         """Whether a hold or a brake may have come since a shared store gave the lane."""
         assert permit.nest
         states = filter(None, map(self.store.peek, permit.nest.keys))
+        # A rule's quota that is spent has already counted this very request.
+        holds = (state.hold for state in states if not state.hold.is_own_quota)
         return (
             self.store.now() - go.departed > STALE_AFTER + 2 * self.store.delay()
-            or any(state.hold.until > go.departed + CLOCK_ROUNDING for state in states)
+            or any(hold.until > go.departed + CLOCK_ROUNDING for hold in holds)
             or (self._downloader.is_braking() and not permit.ticket.is_direct)
         )
 

@@ -45,6 +45,11 @@ class Hold(NamedTuple):
     status: int = 0
     stated: float = 0.0  # how much of it the site asked for
 
+    @property
+    def is_own_quota(self) -> bool:
+        """Whether it is for the quota in the key's rule, which no answer has stated."""
+        return self.cause == "quota" and not self.status
+
 
 class Pace(NamedTuple):
     """Seconds from one departure to the next, and the limit that sets them."""

@@ -147,6 +147,16 @@ def test_a_hold_cancels_a_departure_that_was_booked_ahead(monkeypatch):
     assert fleet.visits[2].start >= fleet.visits[1].end + 30
 
 
+def test_a_booked_departure_keeps_the_last_of_a_quota(monkeypatch):
+    """An answer that comes meanwhile finds the quota spent, but by that very request."""
+    rules = {"a.test": {"quota": "3/h", "interval": 0.5, "max_load": 0}}
+    fleet = Fleet(monkeypatch, 1, trips=[0.04], POLITE_KEYS=rules)
+    fleet.latency = lambda _: 0.44
+    fleet[0].send(4)
+    fleet.run(60)
+    assert len(fleet.visits) == 3
+
+
 def test_a_slow_store_still_lets_requests_go(monkeypatch):
     """Its lanes always come late, and are not all taken for stale."""
     fleet = Fleet(monkeypatch, 1, trips=[2.0])
