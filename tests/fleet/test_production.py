@@ -288,7 +288,8 @@ def documented_acl():
     [
         (None, None),
         ("+zpopmin", "+zpopmin"),
-        ("+set", "(at SET polite:key:"),
+        ("+set", "+set"),
+        ("+time", "(at TIME"),
         ("+evalsha", "evalsha"),
         ("~recorder:*", "~recorder:dupefilter"),
         ("~polite:*", "~polite:"),
