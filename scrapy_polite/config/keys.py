@@ -68,7 +68,7 @@ class Keys:
         self._obeys_robots = settings.getbool("ROBOTSTXT_OBEY")
         self._addresses = Recent[str, Source](MAX_ADDRESSES)  # by host
         self._used: set[str | None] = set()
-        # The keys that requests have named, and that could be mistaken for a path's or a host's.
+        # Keys that requests have named. By its name alone, one could pass for a path or a host.
         self._independent = Recent[str, Route](CACHED_ROUTES)
         self._outer_route = lru_cache(CACHED_ROUTES)(self._find_outer_route)
         self._inner_route = lru_cache(CACHED_ROUTES)(self._build)
@@ -111,7 +111,7 @@ class Keys:
         if address is None or address.key in route.nest.keys:
             return route.nest
         keys, rules, _ = route.nest
-        # A host without a rule is only the way to its address, which then takes every refusal.
+        # If the host has no rule of its own, its refusals hold the whole address.
         is_plain_host = len(keys) == 1 and route.sources[0].rule is None
         rule = self.rules.terms(address.rule, address.key).rule
         return Nest((*keys, address.key), (*rules, rule), owner=int(is_plain_host))
@@ -123,7 +123,7 @@ class Keys:
             self._used.add(source.rule)
 
     def unused_rules(self) -> list[str]:
-        """Nothing is unused in a crawl that has had no request."""
+        """Empty if the crawl has had no request, since every rule would then be listed."""
         return [rule for rule in self.rules if rule not in self._used] if self._used else []
 
     def _find_outer_route(

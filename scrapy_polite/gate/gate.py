@@ -203,7 +203,7 @@ class Gate:
         return min(now - ticket.arrived + DRAINING_GAP, self._uptime())
 
     def _settled(self, key: str) -> None:
-        # A line that was asking when the answer came has only since begun to wait for this key.
+        # `release` could not wake a line that was still waiting for the store's reply.
         if key in self._siblings.by_key:
             self._wake_soon(key)
         self._tell(key)
