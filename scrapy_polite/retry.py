@@ -83,7 +83,7 @@ class BackoffRetryMiddleware:
     async def process_request(self, request: Request) -> Request | None:
         crawl = self._runtime.attach()
         # The throttle does the waiting if there is one, because a cache hit never gets that far.
-        return None if self._runtime.throttle else await crawl.admit(request)
+        return None if self._runtime.throttle else await crawl.admission.admit(request)
 
     async def process_response(self, request: Request, response: Response) -> Request | Response:
         crawl, config = self._runtime.attach(), self._runtime.config

@@ -48,7 +48,7 @@ class ThrottleMiddleware:
         return Observer(crawler)
 
     async def process_request(self, request: Request) -> Request | Response | None:
-        return await self._runtime.attach().admit(request)
+        return await self._runtime.attach().admission.admit(request)
 
     async def process_response(self, request: Request, response: Response) -> Request | Response:
         crawl = self._runtime.attach()

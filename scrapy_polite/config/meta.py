@@ -102,6 +102,10 @@ def exit_faults(request: Request) -> int:
     return int(request.meta.get(_EXIT_FAULTS, 0))
 
 
+def has_notes(request: Request) -> bool:
+    return not _NOTES.isdisjoint(request.meta)
+
+
 def take_notes(request: Request) -> None:
     meta = request.meta
     if not _NOTES.isdisjoint(meta):

@@ -18,6 +18,7 @@ from scrapy_polite.crawl.refresh import Refresher
 from scrapy_polite.crawl.robots import Robots
 from scrapy_polite.crawl.transfers import Transfers
 from scrapy_polite.crawl.trips import Phase, Trip, Trips
+from scrapy_polite.crawl.unsent import Unsent
 from scrapy_polite.errors import Throttled
 from scrapy_polite.gate.gate import Gate
 from scrapy_polite.gate.line import RECALLED, UNTHROTTLED, Permit, Ticket
@@ -38,6 +39,7 @@ class Admission:
         cache: Cache,
         reader: Reader,
         transfers: Transfers,
+        unsent: Unsent,
     ) -> None:
         self._context = context
         self._clock = context.clock
@@ -48,37 +50,61 @@ class Admission:
         self._cache = cache
         self._reader = reader
         self._transfers = transfers
+        self._unsent = unsent
         self._engine = engine
         self._enter = context.guard.wrap(gate.enter)
         self._refresher = Refresher(context, engine)
 
-    async def admit(self, trip: Trip) -> None:
-        """Return when the request may leave. Raises Throttled if it cannot be sent."""
+    async def admit(self, request: Request) -> Request | None:
+        """Return None when the request may leave, or else a request for the scheduler."""
+        trip = self._trips.get(request) or self._trips.begin(request, is_scheduled=False)
+        try:
+            has_slept = False
+            if trip.robots_error or self._reader.url_waits or meta.has_notes(request):
+                has_slept = await self._heed_notes(trip)
+            permit = self._join_line(trip) or await self._wait_in_line(trip)
+            while permit.go and permit.go.is_probe and await self._send_canary_first(trip):
+                permit, has_slept = await self.readmit(trip), True
+            if has_slept or permit.ticket.has_waited:
+                await self._refresh(trip, request)
+                if self._context.config.keys.rules.splits:
+                    await self._follow_new_value(trip)
+                self._trips.move(trip, Phase.CLEARED)
+        except Throttled as error:
+            return await self._unsent.turned_away(trip, error)
+        if self._context.throttle:
+            self._transfers.open_slot(trip)
+        return None
+
+    async def readmit(self, trip: Trip, route: Route | None = None) -> Permit:
+        """Get a new permit for a request that has given one back. Raises Throttled."""
+        return self._join_line(trip, at_front=True, route=route) or await self._wait_in_line(trip)
+
+    async def _heed_notes(self, trip: Trip) -> bool:
+        """Act on what is known of this one request, and return whether it has slept for it."""
         request = trip.request
         trip.was_deprioritized = meta.was_deprioritized(request)
-        if error := self._robots.take_error(trip):
-            raise error
-        if (url_wait := self._reader.url_wait(request)) > 0:
-            meta.delay_until(request, self._clock.seconds() + url_wait)
+        if trip.robots_error:
+            raise trip.robots_error
+        if until := self._reader.url_waits.get(meta.page_id(request)):
+            meta.delay_until(request, until)
         has_slept = meta.has_delay(request) and await self._sleep(trip)
         trip.exit_faults = meta.exit_faults(request)
         meta.take_notes(request)
-        ticket = await self._stand_in_line(trip)
-        while ticket.route and self._gate.prospects.is_canary_due(ticket.route, ticket.tries):
-            canary = self._transfers.canaries.copy(ticket.key)
-            # It needs fresh cookies like any request, or an old session would look like a block.
-            await self._refresh(trip, canary)
-            await self._transfers.send_canary(trip, canary, self._engine.send_unseen)
-            ticket, has_slept = await self._stand_in_line(trip, at_front=True), True
-        if has_slept or ticket.has_waited:
-            await self._refresh(trip, request)
-            if self._context.config.keys.rules.splits:
-                await self._follow_new_value(trip)
-            self._trips.move(trip, Phase.CLEARED)
+        return has_slept
 
-    async def readmit(self, trip: Trip) -> None:
-        """Get a new permit for a request that has stood aside. Raises Throttled."""
-        await self._stand_in_line(trip, at_front=True)
+    async def _send_canary_first(self, trip: Trip) -> bool:
+        """Spend the trip's permit on its key's canary if that is due, and say whether it was."""
+        ticket = trip.ticket
+        assert ticket
+        assert ticket.route
+        if not self._gate.prospects.is_canary_due(ticket.route, ticket.tries):
+            return False
+        canary = self._transfers.canaries.copy(ticket.key)
+        # It needs fresh cookies like any request, or an old session would look like a block.
+        await self._refresh(trip, canary)
+        await self._transfers.send_canary(trip, canary, self._engine.send_unseen)
+        return True
 
     async def _refresh(self, trip: Trip, request: Request) -> None:
         """Run the earlier middlewares again. If that costs the trip its permit, get a new one."""
@@ -94,7 +120,7 @@ class Admission:
         route = self._context.route(trip.request)
         if route and trip.ticket.route and route.key != trip.ticket.key:
             self._gate.release(trip.permit)
-            await self._stand_in_line(trip, at_front=True, route=route)
+            await self.readmit(trip, route)
 
     async def _sleep(self, trip: Trip) -> bool:
         """Wait out the request's own delay, and return whether there was any."""
@@ -112,11 +138,12 @@ class Admission:
             raise Throttled(key, "closing", max(due - self._clock.seconds(), 0))
         return True
 
-    async def _stand_in_line(
+    def _join_line(
         self, trip: Trip, *, at_front: bool = False, route: Route | None = None
-    ) -> Ticket:
-        request, now, earlier = trip.request, self._clock.seconds(), trip.ticket
-        if self._robots.must_check_again(trip):
+    ) -> Permit | None:
+        """Give the gate a ticket for the request, and return the permit if it comes at once."""
+        request, earlier = trip.request, trip.ticket
+        if trip.lacks_robots and self._robots.must_check_again(trip):
             raise Throttled(self._context.key_of(request), RECALLED, 0)
         if earlier:
             route = route or earlier.route  # its meta may name our own slot by now
@@ -130,25 +157,30 @@ class Admission:
             request.priority,
             meta.tries(request),
             not trip.is_scheduled,
-            # A saved queue keeps it anyway, and a direct download holds up its caller.
-            waits_for_probe=trip.is_scheduled and not self._context.is_queue_saved,
+            # It waits for a probe, unless a saved queue keeps it anyway or a caller waits for it.
+            trip.is_scheduled and not self._context.is_queue_saved,
         )
         if route:
             self._add_limits(trip, ticket, route)
         if earlier:
             ticket.deadline, ticket.deadline_reason = earlier.deadline, earlier.deadline_reason
         if (last_moment := self._closing.last_moment(trip)) < ticket.deadline:
-            if last_moment <= now:
+            if last_moment <= self._clock.seconds():
                 raise Throttled(self._context.key_of(request), "closing", 0)
             ticket.deadline, ticket.deadline_reason = last_moment, "closing"
         self._enter(ticket, at_front)
+        return trip.permit
+
+    async def _wait_in_line(self, trip: Trip) -> Permit:
+        ticket = trip.ticket
+        assert ticket
         if ticket.is_in_line:
             await self._trips.park(trip, Phase.IN_LINE)
             if trip.phase is Phase.ASIDE:  # the permit was taken back before this task resumed
-                return await self._stand_in_line(trip, at_front=True)
+                return await self.readmit(trip)
         if trip.permit is None:
             raise ticket.error or Throttled(ticket.key, "closing", 0)
-        return ticket
+        return trip.permit
 
     def _decided(self, trip: Trip, permit: Permit | None) -> None:
         trip.permit = permit
@@ -161,12 +193,11 @@ class Admission:
             floors[route.slot] = Pace(route.slot_delay, "interval")
         elif spider_delay and not route.slot_delay:
             floors[route.nest.keys[-1]] = Pace(spider_delay, "interval")
-        is_robots = self._robots.fetch_of(trip)
         if pace := self._robots.floor(trip):
             floors[route.host] = max(floors.get(route.host, pace), pace)
         if terms.exits and not has_own_proxy(request):
             ticket.exits = terms.exits
             if terms.pool:
                 self._context.exit_sender.check_request(request)
-        if terms.rule.max_wait and not is_robots:
+        if terms.rule.max_wait and not self._robots.fetch_of(trip):
             ticket.deadline = self._clock.seconds() + terms.rule.max_wait

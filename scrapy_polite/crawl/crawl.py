@@ -58,8 +58,17 @@ class Crawl:
         self.transfers = Transfers(
             context, trips, gate, self.reader, robots, closing, self._inheritance
         )
-        self._admission = Admission(
-            context, engine, trips, gate, robots, closing, self.cache, self.reader, self.transfers
+        self.admission = Admission(
+            context,
+            engine,
+            trips,
+            gate,
+            robots,
+            closing,
+            self.cache,
+            self.reader,
+            self.transfers,
+            self.unsent,
         )
         self._stalls = Stalls(clock, trips, gate)
         self.snapshots = Snapshots(context, engine, trips, gate)
@@ -76,17 +85,6 @@ class Crawl:
             engine.track_queue()
         context.crawler.signals.connect(self._spider_idle, signals.spider_idle)
         context.crawler.signals.connect(self._spider_closed, signals.spider_closed)
-
-    async def admit(self, request: Request) -> Request | None:
-        """Return None when the request may leave, or else a request for the scheduler."""
-        trip = self.trips.get(request) or self.trips.begin(request, is_scheduled=False)
-        try:
-            await self._admission.admit(trip)
-        except Throttled as error:
-            return await self.unsent.turned_away(trip, error)
-        if self._context.throttle:
-            self.transfers.open_slot(trip)
-        return None
 
     def is_full(self) -> bool:
         """Whether CONCURRENT_REQUESTS is used up, not counting the requests that are parked."""
@@ -118,7 +116,7 @@ class Crawl:
             raise error
         if trip.phase is Phase.ASIDE:
             try:
-                await self._admission.readmit(trip)
+                await self.admission.readmit(trip)
             except Throttled:
                 self.trips.move(trip, Phase.ASIDE)  # `Unsent.failed` takes it from here
                 raise
@@ -155,7 +153,6 @@ class Crawl:
             self.trips.move(trip, Phase.ENDED)
         if trip.ticket and trip.ticket.is_in_line:
             self.gate.turn_away(trip.ticket, "cancelled")
-        self.robots.take_error(trip)
         meta.take_notes(request)
 
     def done(self, request: Request) -> None:

@@ -6,6 +6,7 @@ import logging
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from scrapy import Request
@@ -45,13 +46,10 @@ class Reader:
         self._judge = getattr(context.crawler.spider, "polite_verdict", None)
         self._has_judge_failed = False
         self._clocks = SiteClocks()
-        self._url_waits = Recent[int, float](MAX_URL_WAITS)  # until when, by page id
-
-    def url_wait(self, request: Request) -> float:
-        """The seconds that are left of a wait which the site asked of this one URL."""
-        if not self._url_waits:
-            return 0.0
-        return self._url_waits.get(meta.page_id(request), 0.0) - self._context.clock.seconds()
+        # Until when the site has asked us to leave one URL alone, by page id.
+        self.url_waits = Recent[int, float](MAX_URL_WAITS)
+        # Most responses say nothing but their status.
+        self._plain_reading = lru_cache(self._read)
 
     def decoded(self, request: Request, response: Response) -> Response:
         """The response as the spider's verdict needs it: at our position it is still compressed."""
@@ -67,22 +65,16 @@ class Reader:
         if trip.reading is None or trip.reading.status != response.status:
             is_judged = self._judge and not self._robots.fetch_of(trip)
             verdict = self._verdict(trip.request, response) if is_judged else None
-            config = self._config
             if is_cached(response):  # its Date is old, and it has been counted before
                 hints = read_hints(
                     dict(dict.items(response.headers)), self._context.clock.seconds()
                 )
             else:
                 hints = self.hints(trip, response.headers)
-                self._context.journal.unreadable(hints.unreadable)
-            trip.reading = read(
-                response.status, hints, config.overload_codes, config.retry_codes, verdict
-            )
-            wait = 0.0 if is_cached(response) else trip.reading.url_wait
-            if wait and not self.rule_of(trip).is_too_long(wait):
-                self._url_waits.put(
-                    meta.page_id(trip.request), self._context.clock.seconds() + wait
-                )
+            if hints is NO_HINTS and verdict is None:
+                trip.reading = self._plain_reading(response.status)
+            else:
+                trip.reading = self._reading(trip, response, hints, verdict)
         return trip.reading
 
     def of_result(self, trip: Trip, result: Response | Exception) -> Reading:
@@ -123,6 +115,22 @@ class Reader:
     def is_retryable(self, error: Exception) -> bool:
         is_ours = isinstance(error, Throttled | TransferAbandoned)
         return isinstance(error, self._config.retry_exceptions) and not is_ours
+
+    def _read(
+        self, status: int, hints: Hints = NO_HINTS, verdict: Verdict | None = None
+    ) -> Reading:
+        return read(status, hints, self._config.overload_codes, self._config.retry_codes, verdict)
+
+    def _reading(
+        self, trip: Trip, response: Response, hints: Hints, verdict: Verdict | None
+    ) -> Reading:
+        reading = self._read(response.status, hints, verdict)
+        if not is_cached(response):
+            self._context.journal.unreadable(hints.unreadable)
+            if reading.url_wait and not self.rule_of(trip).is_too_long(reading.url_wait):
+                until = self._context.clock.seconds() + reading.url_wait
+                self.url_waits.put(meta.page_id(trip.request), until)
+        return reading
 
     def _verdict(self, request: Request, response: Response) -> Verdict | None:
         assert self._judge

@@ -51,7 +51,6 @@ class Robots:
         self._journal = context.journal
         self._agent: str | None = context.crawler.settings["ROBOTSTXT_USER_AGENT"]
         self._fetches: dict[str, Fetch] = {}
-        self._errors: dict[Trip, Throttled] = {}
         self._delays: dict[str, dict[str, RobotsDelays]] = {}  # by host, then by port
         self._to_ask_again: set[str] = set()
         # For each netloc whose robots.txt has failed, how many requests have failed with it.
@@ -74,13 +73,8 @@ class Robots:
         """The fetch, if the trip is Scrapy's own request for a robots.txt or a redirect of it."""
         return self._fetch_of(trip.request) if self._fetches and not trip.is_scheduled else None
 
-    def take_error(self, trip: Trip) -> Throttled | None:
-        return self._errors.pop(trip, None)
-
     def must_check_again(self, trip: Trip) -> bool:
-        """Whether the page got past a robots.txt that is now being asked for again."""
-        if not trip.lacks_robots:
-            return False
+        """Whether the robots.txt that the page lacks is now being asked for again."""
         url = urlparse_cached(trip.request)
         is_asked = url.netloc in self._to_ask_again or url.netloc in self._fetches
         return is_asked or url.hostname not in self.unread_hosts
@@ -100,7 +94,7 @@ class Robots:
         self._to_ask_again.add(netloc)
         self._asked_again.add(netloc)
         for waiting in self._trips.in_phase(Phase.IN_LINE):
-            if waiting.ticket and self.must_check_again(waiting):
+            if waiting.ticket and waiting.lacks_robots and self.must_check_again(waiting):
                 self._gate.turn_away(waiting.ticket, RECALLED)
 
     def _fetch_of(self, request: Request) -> Fetch | None:
@@ -175,5 +169,5 @@ class Robots:
         for trip in fetch.pages:
             trip.lacks_robots = fetch.netloc in self._failures
             if fetch.error and trip.phase is Phase.ROBOTS:
-                self._errors[trip] = Throttled(*fetch.error.args)
+                trip.robots_error = Throttled(*fetch.error.args)
             self._trips.wake(trip, result=failure or parser)

@@ -28,6 +28,7 @@ from twisted.internet.defer import Deferred
 
 from scrapy_polite._scrapy.engine import Engine
 from scrapy_polite._util.clock import Clock, after
+from scrapy_polite.errors import Throttled
 from scrapy_polite.gate.line import Permit, Ticket
 from scrapy_polite.policy.answers import Reading
 
@@ -66,6 +67,7 @@ class Trip:
     exit_faults: int = 0  # how often a proxy has failed it
     was_deprioritized: bool = False  # it has come back from the end of a shared queue
     lacks_robots: bool = False  # it was let through because its robots.txt could not be had
+    robots_error: Throttled | None = None  # why that robots.txt was not sent
     own_slot: tuple[Any] | None = None  # its download_slot, while ours stands in meta
     own_validators: tuple[bytes, ...] = ()  # its conditional headers before the cache added any
     headers: Headers | None = None  # of the response, as soon as they have arrived

@@ -4,16 +4,16 @@ A request needs a place in CONCURRENT_REQUESTS and, if it is throttled, a lane o
 head of a line asks the store, and only while a place is free. The store gives a lane, a time to
 ask again, or word that the key is given up. Anything that changes a key wakes its line, and the
 first of the lines that wait for it from within.
+
+A line exists only while a request waits in it. One that finds nobody ahead, a free place and a free
+lane needs none.
 """
 
 from __future__ import annotations
 
-import random
-import secrets
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from itertools import count
 from math import inf
 from typing import Protocol
 
@@ -22,22 +22,18 @@ from scrapy_polite._util.recent import Recent
 from scrapy_polite.config import Config
 from scrapy_polite.errors import Throttled
 from scrapy_polite.exits import ExitHealth
-from scrapy_polite.gate.lanes import NOTABLE_LATENESS, Events, Lanes
+from scrapy_polite.gate.asker import Asker, Reply
+from scrapy_polite.gate.lanes import Events, Lanes
 from scrapy_polite.gate.line import Line, Permit, Ticket
 from scrapy_polite.gate.prospects import Prospects
 from scrapy_polite.gate.siblings import Siblings
 from scrapy_polite.gate.watch import LOOK_EVERY, Watch
-from scrapy_polite.policy import nesting, turns
 from scrapy_polite.policy.answers import Answer, Kind, Reading
 from scrapy_polite.policy.nesting import Nest
 from scrapy_polite.policy.settling import Notice
-from scrapy_polite.policy.state import Pace
-from scrapy_polite.policy.turns import Ask, GiveUp, Go, Wait
+from scrapy_polite.policy.turns import GiveUp, Wait
 from scrapy_polite.stores.base import Store
 
-# A lane whose news took this much longer than usual may predate a hold, so it is asked for again.
-STALE_AFTER = 0.5
-CLOCK_ROUNDING = 1e-5
 # Scrapy does not say when it releases its brakes, so the gate looks this often.
 BRAKE_CHECK_EVERY = 0.05
 # Forecasting turns walks a whole line, so a long line rests this long per request in between.
@@ -77,9 +73,7 @@ class Gate:
         self._clock = clock
         self._events = events
         self._downloader = downloader
-        self._worker = secrets.token_hex(4)
-        self._lane_numbers = count()
-        self._lanes_asked_for: set[str] = set()
+        self._asker = Asker(store, clock, self.lanes, config.lease)
         self._started = clock.seconds()
         self._ready: deque[Line] = deque()
         self._braked: dict[Line, None] = {}
@@ -102,6 +96,11 @@ class Gate:
             ticket.decide(Permit(ticket))
             return
         if (line := self.lines.get(key := ticket.key)) is None:
+            if permit := self._permit_at_once(ticket):
+                self._places_taken += 1
+                ticket.decide(permit)
+                self._tell(key)
+                return
             line = self.lines[key] = Line(key)
         ticket.arrived = self._clock.seconds()
         ticket.has_waited = bool(line) or self.spare_places() <= 0
@@ -120,8 +119,9 @@ class Gate:
         permit.reading, ticket, go = reading, permit.ticket, permit.go
         self._places_taken -= 1
         # Not at once: the cookies in this answer must be in the jar before the next request goes.
-        for key in reversed(permit.nest.keys) if permit.nest else (ticket.key,):
-            self._wake_soon(key)
+        if self.lines:
+            for key in reversed(permit.nest.keys) if permit.nest else (ticket.key,):
+                self._wake_soon(key)
         if ticket.route and go and permit.nest:
             exits, terms = ticket.exits, ticket.route.terms
             if reading.kind is Kind.REFUSED and terms.pool:
@@ -174,17 +174,22 @@ class Gate:
         self._brake_check.cancel()
         self.watch.close()
         self.lanes.close()
-        for line in self.lines.values():
-            if line.booking:
-                line.booking.cancel()
-        # The store may yet grant a lane that a line has asked for, with no one left to return it.
         keys = self._config.keys
-        for key in {key for line in self.lines for key in keys.nest(keys.route_of_key(line)).keys}:
-            self.store.edit(key, lambda state, _: turns.leave(state, self._worker))
+        self._asker.close(
+            {key for line in self.lines for key in keys.nest(keys.route_of_key(line)).keys}
+        )
         await self.store.close()
 
     def _uptime(self) -> float:
         return self._clock.seconds() - self._started
+
+    def _permit_at_once(self, ticket: Ticket) -> Permit | None:
+        downloader = self._downloader
+        if self._ready or self._places_taken >= downloader.concurrency() or downloader.is_braking():
+            return None
+        if ticket.route is None:
+            return Permit(ticket)
+        return self._asker.take_if_free(ticket, self._config.keys.nest(ticket.route))
 
     def _watch_for(self, key: str, outer: str) -> None:
         self._stopped_within.put(outer, within := self._stopped_within.get(outer, set()))
@@ -286,65 +291,29 @@ class Gate:
         if line.alarm:
             line.alarm.cancel()
         line.is_asking = True
-        terms, lane = ticket.route.terms, f"{self._worker}.{next(self._lane_numbers)}"
-        nest = self._config.keys.nest(ticket.route)
+        terms, nest = ticket.route.terms, self._config.keys.nest(ticket.route)
+        then = partial(self._on_reply, line, ticket, nest)
         exits = self.exits.usable(terms, ticket.exits) if terms.pool else ticket.exits
         if isinstance(exits, Wait | GiveUp):
-            self._on_reply(line, ticket, nest, lane, exits)
+            then(exits)
             return
         exits = self.exits.trusted(line.key, exits) if terms.pool else exits
-        floors = dict.fromkeys(nest.keys, Pace()) | ticket.floors if ticket.floors else None
-        ask = Ask(
-            lane,
-            self._worker,
-            self._config.lease if self.store.is_shared else inf,
-            self._time_to_judge_by(ticket),
-            tuple(floors.values()) if floors else (),
-            exits,
-            random.random(),
-            asked=tuple(self._lanes_asked_for),
-            round_trip=self.store.round_trip(),
-        )
-        self._lanes_asked_for.add(lane)
-        held = self.lanes.leased(nest)
-        self.store.update(
-            tuple(floors) if floors else nest.keys,
-            lambda states, now: nesting.depart(nest, states, ask, held, now),
-            partial(self._on_time if ask.round_trip else self._on_reply, line, ticket, nest, lane),
-        )
+        self._asker.ask(ticket, nest, exits, self._time_to_judge_by(ticket), then)
 
-    def _on_time(
-        self, line: Line, asker: Ticket, nest: Nest, lane: str, reply: Go | Wait | GiveUp
-    ) -> None:
-        """Pass a distant store's reply on, but a lane that was booked ahead only once it is due."""
-        pass_on = partial(self._on_reply, line, asker, nest, lane, reply)
-        early_by = reply.departed - self.store.now() if isinstance(reply, Go) else 0
-        if early_by <= 0 or self.store.is_closed:
-            pass_on()
-            return
-        asker.has_waited |= early_by > NOTABLE_LATENESS
-        line.booking = Alarm(self._clock, pass_on)
-        line.booking.ring_within(early_by)
-
-    def _on_reply(
-        self, line: Line, asker: Ticket, nest: Nest, lane: str, reply: Go | Wait | GiveUp
-    ) -> None:
+    def _on_reply(self, line: Line, ticket: Ticket, nest: Nest, reply: Reply) -> None:
         asks_again = line.has_news or not isinstance(reply, Wait)
-        line.is_asking, line.has_news, line.booking = False, False, None
-        self._lanes_asked_for.discard(lane)
+        line.is_asking, line.has_news = False, False
         if not isinstance(reply, Wait) and self._siblings.awaited:
             self._siblings.leave(line.key)
-        if isinstance(reply, Go):
-            if reply.is_overridden:
-                nest = nest.overridden([*map(self.store.peek, nest.keys)], self.store.now())
-            self._on_go(line, Permit(asker, lane, reply, nest), reply)
+        if isinstance(reply, Permit):
+            self._on_permit(line, reply)
         else:
             self._places_taken -= 1
-            asker.has_waited = True
+            ticket.has_waited = True
             if isinstance(reply, Wait):
-                self._on_wait(line, asker, nest.keys[reply.level], reply)
+                self._on_wait(line, ticket, nest.keys[reply.level], reply)
             else:
-                self._on_give_up(line, asker, nest.keys[reply.level], reply)
+                self._on_give_up(line, ticket, nest.keys[reply.level], reply)
         if not line:
             self._drop(line)
         elif asks_again:
@@ -353,41 +322,34 @@ class Gate:
         if self._ready:
             self._pump()
 
-    def _on_go(self, line: Line, permit: Permit, go: Go) -> None:
+    def _on_permit(self, line: Line, permit: Permit) -> None:
         ticket = permit.ticket
-        if not ticket.is_in_line or (self.store.is_shared and self._is_outdated(permit, go)):
+        if not ticket.is_in_line or (self.store.is_shared and self._is_outdated(permit)):
             self.release(permit)
             return
         if ticket.has_waited:
             waited = self._clock.seconds() - ticket.arrived
             self._events.waited(line.key, line.cause or "concurrency", waited)
         if self.store.is_shared:
-            self.lanes.lease(permit, self._worker, go.departed)
+            self.lanes.lease(permit, self._asker.worker)
         self._decide(line, ticket, permit)
 
-    def _is_outdated(self, permit: Permit, go: Go) -> bool:
+    def _is_outdated(self, permit: Permit) -> bool:
         """Whether a hold or a brake may have come since a shared store gave the lane."""
-        assert permit.nest
-        states = filter(None, map(self.store.peek, permit.nest.keys))
-        # A rule's quota that is spent has already counted this very request.
-        holds = (state.hold for state in states if not state.hold.is_own_quota)
-        return (
-            self.store.now() - go.departed > STALE_AFTER + 2 * self.store.delay()
-            or any(hold.until > go.departed + CLOCK_ROUNDING for hold in holds)
-            or (self._downloader.is_braking() and not permit.ticket.is_direct)
-        )
+        is_braked = self._downloader.is_braking() and not permit.ticket.is_direct
+        return is_braked or self._asker.is_outdated(permit)
 
-    def _on_wait(self, line: Line, asker: Ticket, key: str, wait: Wait) -> None:
+    def _on_wait(self, line: Line, ticket: Ticket, key: str, wait: Wait) -> None:
         """*key* is the one that binds: the line's own, or one around it."""
         line.turn_on = key
         if key != line.key or key in self._siblings.by_key:
-            self._siblings.join(line.key, key, asker.priority)
+            self._siblings.join(line.key, key, ticket.priority)
         else:
             self._siblings.leave(line.key)
         line.cause, turn_in, ask_in = wait.cause, wait.turn_in, wait.ask_again_in
-        if wait.cause == "lockout" and asker.route:
+        if wait.cause == "lockout" and ticket.route:
             # The store was not told of the exits that are set aside, and one may be back sooner.
-            back_in = self.exits.first_back_in(asker.route.terms, asker.exits)
+            back_in = self.exits.first_back_in(ticket.route.terms, ticket.exits)
             turn_in, ask_in = min(turn_in, back_in), min(ask_in, back_in)
         if line.deadlines:
             self._turn_away_the_hopeless(line, turn_in, wait.step)
@@ -409,20 +371,20 @@ class Gate:
             else:
                 turn_in += step
 
-    def _on_give_up(self, line: Line, asker: Ticket, key: str, given_up: GiveUp) -> None:
+    def _on_give_up(self, line: Line, ticket: Ticket, key: str, given_up: GiveUp) -> None:
         if given_up.news:
             self._events.notice(key, Notice("give_up", given_up.news, given_up.retry_in))
         self.watch.add(key)
         if key != line.key:
             self._watch_for(line.key, key)
-        if asker.waits_for_probe:
+        if ticket.waits_for_probe:
             self._turned_away_at.put(line.key, self._clock.seconds())
         # A request with a proxy of its own does not depend on the pool.
         is_for_all = given_up.reason == "max_hold" or (
-            given_up.reason != "no_exit" and asker.waits_for_probe
+            given_up.reason != "no_exit" and ticket.waits_for_probe
         )
-        for ticket in line.in_order() if is_for_all else [asker]:
-            self.turn_away(ticket, given_up.reason, given_up.retry_in)
+        for waiting in line.in_order() if is_for_all else [ticket]:
+            self.turn_away(waiting, given_up.reason, given_up.retry_in)
 
     def _arm_deadline(self, line: Line, ticket: Ticket) -> None:
         if ticket.alarm is None:
@@ -451,7 +413,5 @@ class Gate:
             del self.lines[line.key]
             self._siblings.leave(line.key)
         # A worker has one turn on a key, which it keeps while another of its lines waits for that.
-        key = line.turn_on
-        state = self.store.peek(key) if key and key not in self._siblings.by_key else None
-        if state and any(turn.worker == self._worker for turn in state.turns):
-            self.store.edit(key, lambda state, _: turns.withdraw(state, self._worker))
+        if line.turn_on and line.turn_on not in self._siblings.by_key:
+            self._asker.withdraw(line.turn_on)

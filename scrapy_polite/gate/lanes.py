@@ -50,9 +50,10 @@ class Lanes:
         self._is_closing = False
         self._renewal = Alarm(clock, self._renew)
 
-    def lease(self, permit: Permit, worker: str, departed: float) -> None:
+    def lease(self, permit: Permit, worker: str) -> None:
         assert permit.nest
-        lane = Lane(permit.lane, worker, departed, departed + self._lease)
+        assert permit.go
+        lane = Lane(permit.lane, worker, permit.go.departed, permit.go.departed + self._lease)
         for key in permit.nest.keys:
             self._leased.setdefault(key, {})[lane.id] = lane
         self._renewal.ring_within(self._lease / 3)

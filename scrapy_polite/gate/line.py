@@ -83,7 +83,6 @@ class Line:
 
     key: str
     alarm: Alarm | None = None  # rings when it is to ask again
-    booking: Alarm | None = None  # rings when the lane that it has booked ahead is due
     is_ready: bool = False  # queued to ask the store
     is_asking: bool = False
     has_news: bool = False  # something changed while it was asking

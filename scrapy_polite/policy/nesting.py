@@ -58,9 +58,8 @@ def depart(
     if (departed := max(go.departed for go in goes)) > min(go.departed for go in goes):
         after, _ = _ask_each(nest, states, ask._replace(not_before=departed), held, now)
     pace, spacing = max(go.pace for go in goes), max(go.spacing for go in goes)
-    return after, Go(
-        departed, pace, goes[nest.owner].exit, spacing, any(go.is_overridden for go in goes)
-    )
+    is_overridden, is_probe = any(go.is_overridden for go in goes), any(go.is_probe for go in goes)
+    return after, Go(departed, pace, goes[nest.owner].exit, spacing, is_overridden, is_probe)
 
 
 def _ask_each(

@@ -57,6 +57,7 @@ class Go(NamedTuple):
     exit: str | None = None
     spacing: float = 0.0  # the longest gap that is counted from this departure
     is_overridden: bool = False  # an operator has changed the rule
+    is_probe: bool = False  # the site is down or in doubt
 
 
 class Wait(NamedTuple):
@@ -139,16 +140,17 @@ def current_rule(rule: Rule, state: KeyState, now: float) -> Rule:
 
 
 def _outlook(rule: Rule, state: KeyState, now: float, exits: Sequence[str]) -> Outlook:
-    in_flight = [lane for lane in state.lanes if lane.expires > now]
+    needs_probe, in_flight, working = state.needs_probe, [], 0
+    for lane in state.lanes:
+        if lane.expires > now:
+            in_flight.append(lane)
+            working += needs_probe or not lane.is_stalled
     goes_alone = (
-        not state.health.answered
-        or state.needs_probe
+        needs_probe
+        or not state.health.answered
         or (state.quota and quota.is_unknown(state.quota, now))
     )
-    working = in_flight
-    if in_flight and not state.needs_probe:
-        working = [lane for lane in in_flight if not lane.is_stalled]
-    spare = (1 if goes_alone else rule.lanes) - len(working)
+    spare = (1 if goes_alone else rule.lanes) - working
     spare = max(min(spare, rule.concurrency - len(in_flight)), 0)
 
     spacing = max(state.spacing, _spacing(rule, state))
@@ -193,7 +195,7 @@ def depart(
         states = (state := without_ended_overrides(rule, state, now), *others)
         ends_in = min((each.until for each in state.overrides), default=inf) - now
     rule = current_rule(rule, state, now)
-    if give_up := given_up(rule, state, now, ask.uptime):
+    if state.hold.until > now and (give_up := given_up(rule, state, now, ask.uptime)):
         return states, give_up
     if UNREAD_DELAY in ask.floors:
         ask = ask._replace(floors=tuple(map(_known_floor, states, ask.floors)))
@@ -256,14 +258,13 @@ def depart(
         turns=tuple(turns),
         spent=allowances.spend(rule.quota, state.spent, now) if rule.quota else state.spent,
     )
-    floored_states = (
-        other._replace(departed=now, spacing=floor)
-        for other, floor in zip(others, ask.floors[1:], strict=True)
-    )
-    exit = _pick_exit(state, ask, now)
-    return (state, *floored_states), Go(
-        now, pace.seconds, exit, max((spacing, *ask.floors)).seconds, bool(state.overrides)
-    )
+    after, longest = [state], spacing.seconds
+    if ask.floors:
+        for other, floor in zip(others, ask.floors[1:], strict=True):
+            after.append(other._replace(departed=now, spacing=floor))
+        longest = max(spacing, *ask.floors).seconds
+    exit = _pick_exit(state, ask, now) if ask.exits else None
+    return after, Go(now, pace.seconds, exit, longest, bool(state.overrides), state.needs_probe)
 
 
 def note_departure(state: KeyState, at: float) -> KeyState:
@@ -363,5 +364,5 @@ def _poll_in(
 
 
 def _pick_exit(state: KeyState, ask: Ask, now: float) -> str | None:
-    free = state.exits.free(ask.exits, now) if ask.exits else ()
+    free = state.exits.free(ask.exits, now)
     return free[min(int(ask.random_draw * len(free)), len(free) - 1)] if free else None

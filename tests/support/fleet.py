@@ -161,7 +161,7 @@ class Fleet:
         # No clock of a worker's is anywhere near the store's.
         time = SimpleNamespace(monotonic=self.clock.seconds, time=lambda: 3 * EPOCH)
         monkeypatch.setattr(swapping, "time", time)
-        monkeypatch.setattr("scrapy_polite.gate.gate.random", random.Random(1))
+        monkeypatch.setattr("scrapy_polite.gate.asker.random", random.Random(1))
         self.workers = [
             Member(self, n, skews[n] if skews else 0, trips[n] if trips else 0) for n in range(size)
         ]
