@@ -86,16 +86,16 @@ class BackoffRetryMiddleware:
         return None if self._runtime.throttle else await crawl.admission.admit(request)
 
     async def process_response(self, request: Request, response: Response) -> Request | Response:
-        crawl, config = self._runtime.attach(), self._runtime.config
+        crawl = self._runtime.attach()
         trip = crawl.trips.of(request)
-        if not _may_retry(crawl, trip):
-            return response
         reading = crawl.reader.of_response(trip, response)
-        kind, status = reading.kind, reading.status
+        if reading.kind is Kind.FINE or not _may_retry(crawl, trip):
+            return response
+        kind, status, config = reading.kind, reading.status, self._runtime.config
         is_listed = status in config.retry_codes
         # A 4xx with a wait, or a spider's verdict: the status alone would not have said so.
         is_rate_limit = kind is Kind.OVERLOADED and status not in config.overload_codes
-        if kind is Kind.FINE or not (is_listed or is_rate_limit or kind is Kind.REFUSED):
+        if not (is_listed or is_rate_limit or kind is Kind.REFUSED):
             return response
         reason = response_status_message(status) if status >= 400 else kind.name.lower()
         is_final = kind is Kind.REFUSED and not is_listed

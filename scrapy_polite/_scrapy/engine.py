@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sized
 from functools import partial, wraps
 from math import inf
 from operator import attrgetter
@@ -57,10 +57,10 @@ class Listener(Protocol):
     """What the hooks call. `crawl.Crawl` implements each method, and explains it."""
 
     has_frontier: bool  # without one, nothing is ever backlogged
+    shelved: Sized
 
     def is_full(self) -> bool: ...
     def is_backlogged(self) -> bool: ...
-    def shelved(self) -> int: ...
     def is_handed_back(self, request: Request) -> bool: ...
     def entered(self, request: Request, is_scheduled: bool) -> None: ...
     def transfer(self, request: Request, send: Send) -> Awaitable[Response]: ...
@@ -99,7 +99,7 @@ class Engine:
         self._slot = engine._slot
         self._downloader = engine.downloader
         self._handed_out: set[Request] = set()  # by the scheduler, and not yet in the downloader
-        self._interrupted: WeakSet[Request] = WeakSet()
+        self._interrupted: WeakSet[Request] | None = None
         # Weak, since a scheduler that serializes a request hands out another object for it.
         self._queued: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
         self.scheduler: Any = self._slot.scheduler
@@ -159,15 +159,22 @@ class Engine:
                     setattr(client, flag, False)
 
     def track_queue(self) -> None:
-        """Make `queued` work: no scheduler can list its requests."""
-        enqueue_request = self.scheduler.enqueue_request
+        """Make `queued` work, as no scheduler can list its requests. Call it before `install`."""
+        enqueue_request, next_request = self.scheduler.enqueue_request, self.scheduler.next_request
 
         def enqueue_and_track(request: Request) -> bool:
             if is_queued := bool(enqueue_request(request)):
                 self._queued[request] = self._queued.get(request, 0) + 1
             return is_queued
 
+        def next_and_untrack() -> Request | None:
+            request: Request | None = next_request()
+            if request is not None and (count := self._queued.pop(request, 0)) > 1:
+                self._queued[request] = count - 1
+            return request
+
         self.scheduler.enqueue_request = enqueue_and_track
+        self.scheduler.next_request = next_and_untrack
 
     def queued(self) -> list[Request]:
         return [request for request, count in self._queued.items() for _ in range(count)]
@@ -193,13 +200,11 @@ class Engine:
         def hand_out() -> Request | None:
             request: Request | None = next_request()
             if request is not None:
-                if self._queued and (count := self._queued.pop(request, 0)) > 1:
-                    self._queued[request] = count - 1
                 self._handed_out.add(request := self.distinct(request))
             return request
 
         def is_idle_but_for_shelved() -> bool:
-            if not (shelved := listener.shelved()):
+            if not (shelved := len(listener.shelved)):
                 return bool(is_idle())
             return (
                 len(downloader.active) == shelved
@@ -241,6 +246,7 @@ class Engine:
             try:
                 result = await download(to_slot, request)
             except asyncio.CancelledError:
+                self._interrupted = self._interrupted or WeakSet()
                 self._interrupted.add(request)
                 raise
             except Exception as error:

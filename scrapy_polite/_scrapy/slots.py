@@ -17,11 +17,12 @@ class Slots:
         self._downloader: Any = attrgetter("engine.downloader")(crawler)
         self._is_usable = True
 
-    def open_for(self, request: Request, pace: float, lanes: int) -> None:
+    def open_for(self, request: Request, name: str, pace: float, lanes: int) -> None:
+        """*name* is the slot that the request's meta asks for."""
         if not self._is_usable:
             return
         try:
-            _, slot = self._downloader._get_slot(request)
+            slot = self._downloader.slots.get(name) or self._downloader._get_slot(request)[1]
             if hasattr(slot, "jitter"):
                 slot.jitter = 0.0
             else:  # before 2.19
@@ -31,7 +32,8 @@ class Slots:
             slot.concurrency = max(slot.concurrency, len(slot.active) + lanes)
             # The gate has done the waiting. The slot's timer was set with an older delay.
             slot.lastseen -= pace
-            slot.close()
+            if slot.latercall:
+                slot.close()
         except (AttributeError, TypeError) as error:
             self._do_without(error)
 

@@ -69,6 +69,31 @@ class Alarm:
         self._function()
 
 
+class Patrol:
+    """Calls *look* a fixed time after it is asked to, however often it is asked meanwhile."""
+
+    __slots__ = ("_alarm", "_is_due", "_look", "_seconds")
+
+    def __init__(self, clock: Clock, seconds: float, look: Callable[[], object]) -> None:
+        self._alarm = Alarm(clock, self._ring)
+        self._seconds = seconds
+        self._look = look
+        self._is_due = False
+
+    def ask(self, _reason: object = None) -> None:
+        if not self._is_due:
+            self._is_due = True
+            self._alarm.ring_within(self._seconds)
+
+    def close(self) -> None:
+        self._is_due = True  # so that no later `ask` sets a timer
+        self._alarm.cancel()
+
+    def _ring(self) -> None:
+        self._is_due = False
+        self._look()
+
+
 def guarded(clock: Clock, function: Callable[..., Any]) -> Callable[..., Any]:
     """The function, with the guard of a real clock around it. A virtual clock has none."""
     guard: Guard | None = getattr(clock, "guard", None)

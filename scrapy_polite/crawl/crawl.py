@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Sized
+
 from scrapy import Request, signals
 from scrapy.exceptions import CloseSpider, IgnoreRequest
 from scrapy.http import Response
@@ -22,7 +24,7 @@ from scrapy_polite.crawl.snapshots import Snapshots
 from scrapy_polite.crawl.stalls import Stalls
 from scrapy_polite.crawl.start_urls import StartUrlFeed
 from scrapy_polite.crawl.transfers import Transfers
-from scrapy_polite.crawl.trips import Phase, Trips
+from scrapy_polite.crawl.trips import Phase, Trip, Trips
 from scrapy_polite.crawl.unsent import Unsent
 from scrapy_polite.errors import Throttled
 from scrapy_polite.gate.gate import Gate
@@ -47,6 +49,7 @@ class Crawl:
         if context.pops_blindly:
             max_parked = min(max_parked, engine.concurrency())  # or one worker would hoard them
         self.trips = trips = Trips(engine, clock, max_parked, caps_shelf=context.pops_blindly)
+        self.shelved: Sized = trips.shelved
         self.gate = gate = Gate(config, context.store or MemoryStore(clock), clock, journal, engine)
         self.robots = robots = Robots(context, engine, trips, gate)
         self.reader = Reader(context, engine, robots)
@@ -94,9 +97,6 @@ class Crawl:
         """Whether so much waits in our scheduler that a lazy start() should not add to it."""
         return self._frontier is not None and self._frontier.is_backlogged()
 
-    def shelved(self) -> int:
-        return len(self.trips.shelved)
-
     def is_handed_back(self, request: Request) -> bool:
         """Called for each request that is about to be scheduled."""
         self._inheritance.drop_inherited(request)
@@ -107,7 +107,7 @@ class Crawl:
             self._inheritance.drop_inherited(request)
         self.cache.note_validators(self.trips.begin(request, is_scheduled))
 
-    async def transfer(self, request: Request, send: Send) -> Response:
+    def transfer(self, request: Request, send: Send) -> Awaitable[Response]:
         """Scrapy's slot is about to give the request to its download handler."""
         trip = self.trips.of(request)
         if meta.lacks_headers(request):  # only by now has every middleware had its say
@@ -115,12 +115,8 @@ class Crawl:
             self._context.journal.throttled(request, error := Throttled(key, "no_secret", 0))
             raise error
         if trip.phase is Phase.ASIDE:
-            try:
-                await self.admission.readmit(trip)
-            except Throttled:
-                self.trips.move(trip, Phase.ASIDE)  # `Unsent.failed` takes it from here
-                raise
-        return await self.transfers.send(trip, send)
+            return self._readmit_and_send(trip, send)
+        return self.transfers.send(trip, send)
 
     def downloaded(self, request: Request, result: Response | Request | Exception) -> None:
         """The last middleware has made *result* of the request."""
@@ -168,8 +164,16 @@ class Crawl:
         self._context.journal.advice.name_unused_rules()
         self.leftovers.account()
 
+    async def _readmit_and_send(self, trip: Trip, send: Send) -> Response:
+        try:
+            await self.admission.readmit(trip)
+        except Throttled:
+            self.trips.move(trip, Phase.ASIDE)  # `Unsent.failed` takes it from here
+            raise
+        return await self.transfers.send(trip, send)
+
     def _spider_idle(self) -> None:
-        if self.shelved():
+        if self.shelved:
             raise CloseSpider(GAVE_UP)
 
     async def _spider_closed(self) -> None:

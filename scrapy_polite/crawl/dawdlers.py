@@ -1,6 +1,6 @@
 """Keeps a request that another middleware holds on to from blocking what that one waits for."""
 
-from scrapy_polite._util.clock import Alarm, Clock
+from scrapy_polite._util.clock import Clock, Patrol
 from scrapy_polite.crawl.transfers import Transfers
 from scrapy_polite.crawl.trips import Phase, Trip, Trips
 from scrapy_polite.gate.gate import Gate
@@ -23,23 +23,15 @@ class Dawdlers:
         self._trips = trips
         self._gate = gate
         self._transfers = transfers
-        self._is_watching = False
-        self._alarm = Alarm(clock, self._look)
+        self._patrol = Patrol(clock, DAWDLING_AFTER, self._look)
 
     def start(self) -> None:
-        self._trips.listen(self._watch, *_IN_A_MIDDLEWARE)
-
-    def _watch(self, _: Trip) -> None:
-        if not self._is_watching:
-            self._is_watching = True
-            self._alarm.ring_within(DAWDLING_AFTER)
+        self._trips.listen(self._patrol.ask, *_IN_A_MIDDLEWARE)
 
     def close(self) -> None:
-        self._is_watching = True
-        self._alarm.cancel()
+        self._patrol.close()
 
     def _look(self) -> None:
-        self._is_watching = False
         for trip in self._trips.in_phase(*_IN_A_MIDDLEWARE):
             lasted, permit = self._clock.seconds() - trip.since, trip.permit
             if trip.phase is Phase.APPROACHING and lasted >= DAWDLING_AFTER:
@@ -49,7 +41,7 @@ class Dawdlers:
                     self._trips.move(trip, Phase.ASIDE)
                 self._transfers.release(trip, None)
             elif not (permit and permit.reading):
-                self._watch(trip)
+                self._patrol.ask()
 
     def _is_in_the_way(self, trip: Trip, permit: Permit, lasted: float) -> bool:
         if lasted < DAWDLING_AFTER or trip.phase not in _IN_A_MIDDLEWARE:

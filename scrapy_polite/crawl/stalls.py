@@ -1,6 +1,6 @@
 """Keeps one page that hangs from stopping the rest of its site until it times out."""
 
-from scrapy_polite._util.clock import Alarm, Clock
+from scrapy_polite._util.clock import Clock, Patrol
 from scrapy_polite.crawl.trips import Phase, Trips
 from scrapy_polite.gate.gate import Gate
 from scrapy_polite.policy import turns
@@ -15,13 +15,13 @@ class Stalls:
         self._clock = clock
         self._trips = trips
         self._gate = gate
-        self._alarm = Alarm(clock, self._look)
+        self._patrol = Patrol(clock, LOOK_EVERY, self._look)
 
     def start(self) -> None:
-        self._trips.listen(lambda _: self._alarm.ring_within(LOOK_EVERY), Phase.SENDING)
+        self._trips.listen(self._patrol.ask, Phase.SENDING)
 
     def close(self) -> None:
-        self._alarm.cancel()
+        self._patrol.close()
 
     def _look(self) -> None:
         for trip in self._trips.in_phase(Phase.SENDING):
@@ -32,6 +32,6 @@ class Stalls:
             if state and any(
                 lane.id == permit.lane and not lane.is_stalled for lane in state.lanes
             ):
-                self._alarm.ring_within(LOOK_EVERY)
+                self._patrol.ask()
                 if self._clock.seconds() - trip.since > turns.stalls_after(state):
                     self._gate.lanes.note_stall(permit, self._gate.changed)

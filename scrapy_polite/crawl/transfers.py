@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from operator import attrgetter
 
 from scrapy import Request, signals
 from scrapy.http import Headers, Response
@@ -30,6 +31,8 @@ from scrapy_polite.policy.answers import FAILURES, Kind, Reading, Timing, read
 from scrapy_polite.policy.lockout import DIRECT
 from scrapy_polite.policy.settling import Settlement
 
+_finds_load = attrgetter("finds_load")
+
 
 class Transfers:
     """The engine's hook calls `send`, and the throttle calls `open_slot` and `settle`."""
@@ -54,6 +57,7 @@ class Transfers:
         self.loop_lag = LoopLag(context.clock)
         self._closing = closing
         self._inheritance = inheritance
+        self._groups_by_ip = context.config.keys.group_by == "ip"
         self._slots = Slots(context.crawler)
         gate.prospects.has_canary = self.canaries.__contains__
         gate.on_change.append(self._show_pace)
@@ -69,7 +73,7 @@ class Transfers:
             name, pace, lanes = f"{self._context.key_of(request)} (unthrottled)", 0.0, 0
         trip.own_slot = (request.meta.get(meta.SLOT),)
         request.meta[meta.SLOT] = name
-        self._slots.open_for(request, pace, lanes)
+        self._slots.open_for(request, name, pace, lanes)
 
     async def send_canary(self, trip: Trip, canary: Request, send: Send) -> None:
         """Spend the trip's permit on the canary. No middleware and no callback sees the answer."""
@@ -88,8 +92,8 @@ class Transfers:
         exit = None
         if permit := trip.permit:
             self._gate.lanes.note_sending(permit)
-            if permit.ticket.route and permit.go:
-                exit = permit.ticket.route.terms.pool.get(permit.go.exit or "")
+            if permit.go and permit.go.exit and permit.ticket.route:
+                exit = permit.ticket.route.terms.pool.get(permit.go.exit)
         try:
             if exit is None:
                 response = await self._closing.transfer(request, send)
@@ -126,42 +130,40 @@ class Transfers:
             trip.took = max(self._gate.store.now() - permit.go.departed, 0)
         if permit.is_canary and isinstance(result, Response):
             result = self._reader.decoded(trip.request, result)
-        reading, key = self._reader.of_result(trip, result), permit.ticket.key
+        reading = self._reader.of_result(trip, result)
         if permit.go.exit and self._blames_exit(trip, permit, result, reading):
             self._gate.release(permit)
             faults = trip.exit_faults + 1
             is_hopeless = faults > len(permit.ticket.exits) + 1
             return None if is_hopeless else meta.copy_to_requeue(trip.request, exit_faults=faults)
+        kind = reading.kind
+        if isinstance(result, Response):
+            if reading.hints.quotas:
+                self._context.journal.advice.quota_seen(route, trip.request, result, reading.hints)
+            if self._groups_by_ip:
+                self._note_address(trip, route, result)
+        self._robots.page_ended(trip, has_failed=kind in FAILURES)
+        if isinstance(result, Response) and kind is Kind.FINE:
+            self._release_success(trip, permit, result, reading)
+            return None
+        if isinstance(result, Response) and kind in (Kind.OVERLOADED, Kind.REFUSED):
+            self._note_refusal(trip, route, result, reading)
+        self._gate.release(permit, reading, trip.took, meta.page_id(trip.request))
+        return None
+
+    def _note_address(self, trip: Trip, route: Route, response: Response) -> None:
+        if address := _address_of(trip, response):
+            self._context.config.keys.note_address(route.host, address)
+
+    def _note_refusal(self, trip: Trip, route: Route, response: Response, reading: Reading) -> None:
+        """Tell what may call for a hint to the user, such as that of another kind of key."""
+        journal = self._context.journal
         if reading.status == 403 and reading.kind is Kind.REFUSED:
             state = self._gate.store.peek(route.nest.keys[-1])
             if not (state and state.health.answered):
-                self._context.journal.first_answer_refused(key, trip.request)
-        if isinstance(result, Response):
-            self._note_site(trip, permit, route, result, reading)
-        self._robots.page_ended(trip, has_failed=reading.kind in FAILURES)
-        if isinstance(result, Response) and reading.kind is Kind.FINE:
-            self._release_success(trip, permit, result, reading)
-        else:
-            self._gate.release(permit, reading, trip.took, meta.page_id(trip.request))
-        return None
-
-    def _note_site(
-        self, trip: Trip, permit: Permit, route: Route, response: Response, reading: Reading
-    ) -> None:
-        """Learn the host's address, and tell what might call for another kind of key."""
-        keys, advice = self._context.config.keys, self._context.journal.advice
-        if reading.hints.quotas:
-            advice.quota_seen(route, trip.request, response, reading.hints)
-        if keys.group_by != "ip" and reading.kind not in (Kind.OVERLOADED, Kind.REFUSED):
-            return
-        # Through a proxy, the address that we know is the proxy's.
-        exit = permit.go and permit.go.exit
-        is_direct = exit in (None, DIRECT) and not trip.request.meta.get("proxy")
-        address = str(response.ip_address) if is_direct and response.ip_address else None
-        if keys.group_by != "ip":
-            advice.refused(route, address)
-        elif address:
-            keys.note_address(route.host, address)
+                journal.first_answer_refused(route.key, trip.request)
+        if not self._groups_by_ip:
+            journal.advice.refused(route, _address_of(trip, response))
 
     def _release_success(
         self, trip: Trip, permit: Permit, response: Response, reading: Reading
@@ -176,7 +178,7 @@ class Transfers:
         # A robots.txt is often served by a front server that outlives the site.
         elif rule.canary and not from_cdn and not self._robots.fetch_of(trip):
             self.canaries.offer(key, trip.request, response)
-        if permit.nest and any(each.finds_load for each in permit.nest.rules):
+        if permit.nest and any(map(_finds_load, permit.nest.rules)):
             sent_at = permit.sent_at
             first_byte = trip.headers_at - sent_at if trip.headers_at and sent_at else None
             permit.timing = Timing(first_byte, self.loop_lag.read(), from_cdn)
@@ -251,3 +253,10 @@ class Transfers:
     def _show_pace(self, key: str) -> None:
         if state := self._gate.store.peek(key):
             self._slots.show(key, state.pace.seconds)
+
+
+def _address_of(trip: Trip, response: Response) -> str | None:
+    """The host's address. Through a proxy it is unknown, since the response has the proxy's."""
+    exit = trip.permit and trip.permit.go and trip.permit.go.exit
+    is_direct = exit in (None, DIRECT) and not trip.request.meta.get("proxy")
+    return str(response.ip_address) if is_direct and response.ip_address else None

@@ -104,8 +104,12 @@ class Frontier(BaseScheduler):
         gate.on_change.append(self.key_changed)
         if self._runtime.config.keys.rules.splits:
             gate.on_change.append(self._recall_strays)
-        trips.listen(lambda trip: self._passed(trip.request), *_AFTER_THE_GATE)
+        trips.listen(self._trip_passed, *_AFTER_THE_GATE)
         trips.listen(self._trip_waits, Phase.DAWDLING, Phase.IN_LINE)
+
+    def _trip_passed(self, trip: Trip) -> None:
+        if trip.request in self._out:
+            self._passed(trip.request)
 
     def _trip_waits(self, trip: Trip) -> None:
         if (key := self._out.get(trip.request)) is None:

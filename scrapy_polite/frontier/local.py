@@ -20,7 +20,7 @@ from twisted.internet.defer import Deferred
 
 from scrapy_polite._util.clock import Alarm
 from scrapy_polite._util.key_heap import KeyHeap
-from scrapy_polite.config import mode
+from scrapy_polite.config import meta, mode
 from scrapy_polite.crawl.context import QUEUE_LOST
 from scrapy_polite.frontier.base import Frontier
 from scrapy_polite.frontier.disk_queues import AFTER_THE_REST, DiskQueues, Unserializable
@@ -86,7 +86,7 @@ class Scheduler(Frontier):
         return self.df.close(reason)
 
     def __len__(self) -> int:
-        return sum(map(len, self._queues))
+        return len(self._memory) if self._disk is None else len(self._memory) + len(self._disk)
 
     def has_pending_requests(self) -> bool:
         """Not counting the requests of given-up keys, which stay for another run."""
@@ -102,7 +102,7 @@ class Scheduler(Frontier):
             return False
         self._runtime.attach()
         key, due = self._key_of(request), None
-        if delay := self._take_delay(request, key):
+        if meta.has_delay(request) and (delay := self._take_delay(request, key)):
             due = self._clock.seconds() + delay
         self._count("enqueued", self._push(key, request, due))
         if self._jobdir:
@@ -145,16 +145,21 @@ class Scheduler(Frontier):
         if self._is_stuck():
             return False
         now = self._clock.seconds()
-        for queues in self._queues:
-            for key in queues.release(now):
-                self._queue_grew(key)
-        self._place_the_unplaced()
-        for key in list(self._waiting.pop_up_to(now)):
-            self._place(key)
+        if (next_due := self._next_due()) <= now:
+            for queues in self._queues:
+                for key in queues.release(now):
+                    self._queue_grew(key)
+            next_due = self._next_due()
+        if self._unplaced:
+            self._place_the_unplaced()
+        if (next_free := self._waiting.lowest_score()) <= now:
+            for key in list(self._waiting.pop_up_to(now)):
+                self._place(key)
+            next_free = self._waiting.lowest_score()
         if self._free and not self._is_stuck() and self._crawl.gate.spare_places() > 0:
             return True
-        if (next_free := min(self._waiting.lowest_score(), self._next_due())) != inf:
-            self._alarm.ring_within(next_free - now)
+        if (soonest := min(next_free, next_due)) != inf:
+            self._alarm.ring_within(soonest - now)
         return False
 
     def _hand_out(self) -> Request | None:
@@ -186,7 +191,9 @@ class Scheduler(Frontier):
         return self._directions[place, False] * number
 
     def _pop(self, key: str) -> Request | None:
-        queues = min(self._queues, key=lambda queues: queues.best_rank(key))
+        queues: MemoryQueues | DiskQueues = self._memory
+        if self._disk is not None and self._disk.best_rank(key) < queues.best_rank(key):
+            queues = self._disk
         request = queues.pop(key, self._probe_position(key))
         if request is not None:
             request = self._crawl.engine.distinct(request)
@@ -240,7 +247,8 @@ class Scheduler(Frontier):
         return rank if self._disk is None else min(rank, self._disk.best_rank(key))
 
     def _next_due(self) -> float:
-        return min(queues.next_due() for queues in self._queues)
+        due = self._memory.next_due()
+        return due if self._disk is None else min(due, self._disk.next_due())
 
 
 def _direction(queue_class: str | type | None) -> int:

@@ -99,7 +99,6 @@ class Gate:
             if permit := self._permit_at_once(ticket):
                 self._places_taken += 1
                 ticket.decide(permit)
-                self._tell(key)
                 return
             line = self.lines[key] = Line(key)
         ticket.arrived = self._clock.seconds()
@@ -124,7 +123,7 @@ class Gate:
                 self._wake_soon(key)
         if ticket.route and go and permit.nest:
             exits, terms = ticket.exits, ticket.route.terms
-            if reading.kind is Kind.REFUSED and terms.pool:
+            if terms.pool and reading.kind is Kind.REFUSED:
                 exits = self.exits.not_set_aside(terms, exits)  # no retry waits for those
             tries = 0 if permit.is_canary else ticket.tries
             answer = Answer(

@@ -65,14 +65,14 @@ class Lanes:
         return [tuple(self._leased.get(key, {}).values()) for key in nest.keys]
 
     def note_sending(self, permit: Permit) -> None:
-        go, nest, floors, now = permit.go, permit.nest, permit.ticket.floors, self._store.now()
+        go, nest, floors = permit.go, permit.nest, permit.ticket.floors
         permit.sent_at = self._clock.seconds()
-        if not (go and nest) or now - go.departed <= NOTABLE_LATENESS:
+        # A robots.txt has a floor and no spacing yet, but its Crawl-delay will count from now.
+        if not (go and nest and (go.spacing or floors or go.spends_quota)):
+            return
+        if (now := self._store.now()) - go.departed <= NOTABLE_LATENESS:
             return
         counted = {key for key, rule in zip(nest.keys, nest.rules, strict=True) if rule.quota}
-        # A robots.txt has a floor and no spacing yet, but its Crawl-delay will count from now.
-        if not (go.spacing or floors or counted):
-            return
         if len(nest.keys) == nest.rules[0].most_lanes == 1 and not (floors or counted):
             permit.left_late_at = now  # nothing can leave before its answer, which will tell
             return
@@ -108,9 +108,10 @@ class Lanes:
                 leased.pop(permit.lane, None)
                 if not leased:
                     del self._leased[key]
-        self._unsettled.add(permit)
-        if self._is_closing and self._store.is_shared:
-            permit.settlement = Settlement()
+        if self._store.is_shared:  # a private store replies before this returns
+            self._unsettled.add(permit)
+            if self._is_closing:
+                permit.settlement = Settlement()
         self._store.update(nest.keys, change, partial(self._settled, permit, nest, answer))
 
     def stop_waiting(self) -> None:
@@ -129,8 +130,8 @@ class Lanes:
         if answer.reading.kind is not Kind.UNSENT:
             state = self._slowest(nest) if is_nested else self._store.peek(nest.keys[0])
             self._events.answered(nest.keys[0], answer, state)
-        for key, settlement in zip(nest.keys, settlements, strict=True):
-            for notice in settlement.notices:
+        for level, key in enumerate(nest.keys):
+            for notice in settlements[level].notices:
                 self._events.notice(key, notice)
             self._on_settled(key)
         self._unsettled.discard(permit)

@@ -57,9 +57,15 @@ def depart(
     goes = [reply for reply in replies if isinstance(reply, Go)]
     if (departed := max(go.departed for go in goes)) > min(go.departed for go in goes):
         after, _ = _ask_each(nest, states, ask._replace(not_before=departed), held, now)
-    pace, spacing = max(go.pace for go in goes), max(go.spacing for go in goes)
-    is_overridden, is_probe = any(go.is_overridden for go in goes), any(go.is_probe for go in goes)
-    return after, Go(departed, pace, goes[nest.owner].exit, spacing, is_overridden, is_probe)
+    return after, Go(
+        departed,
+        max(go.pace for go in goes),
+        goes[nest.owner].exit,
+        max(go.spacing for go in goes),
+        any(go.is_overridden for go in goes),
+        any(go.is_probe for go in goes),
+        any(go.spends_quota for go in goes),
+    )
 
 
 def _ask_each(

@@ -55,7 +55,7 @@ class Settlement(NamedTuple):
 
 _UNEVENTFUL = Settlement()
 # What is known of a key that has only ever answered well. One more success teaches nothing.
-_UNTROUBLED = (FLAWLESS, health.Health(answered=True), Learning(), Trial())
+_UNTROUBLED = (FLAWLESS, health.Health(answered=True), KeyState().learning, KeyState().trial)
 _OURS_OR_THE_SITES = (Blame.PACE, Blame.SITE, Blame.BLOCK)
 
 
@@ -66,7 +66,7 @@ def settle(
     if before.overrides:
         rule = overrides.apply(rule, before.overrides, now)
     kind = answer.reading.kind
-    lanes = tuple([lane for lane in before.lanes if lane.id != answer.lane])
+    lanes = _other_lanes(before, answer)
     if kind is Kind.UNSENT:
         spent = before.spent
         # A lane that is no longer there has been given back before.
@@ -131,6 +131,16 @@ def _ends_by_itself(rule: Rule) -> bool:
     return rule.give_up_after is not None and rule.overload_pause > 0
 
 
+def _other_lanes(state: KeyState, answer: Answer) -> tuple[Lane, ...]:
+    """A success also shows that a stalled lane hangs for a reason of its own page."""
+    lanes = []
+    for lane in state.lanes:
+        if lane.id != answer.lane:
+            is_outlived = lane.is_stalled and answer.reading.kind is Kind.FINE
+            lanes.append(lane._replace(is_outlived=True) if is_outlived else lane)
+    return tuple(lanes)
+
+
 def _rested(
     rule: Rule, before: KeyState, lanes: tuple[Lane, ...], answer: Answer, now: float
 ) -> KeyState:
@@ -139,8 +149,6 @@ def _rested(
     if answer.reading.kind is not Kind.TIMED_OUT:
         latency = (latency or answer.took) * (1 - LATENCY_WEIGHT) + LATENCY_WEIGHT * answer.took
         rest = rule.rest_after(answer.took)
-    if lanes and answer.reading.kind is Kind.FINE:
-        lanes = tuple([x._replace(is_outlived=True) if x.is_stalled else x for x in lanes])
     departed, new_health = before.departed, before.health
     if not new_health.answered:
         departed = max(departed, min(answer.departed + CONNECT_ALLOWANCE, now))

@@ -58,6 +58,7 @@ class Go(NamedTuple):
     spacing: float = 0.0  # the longest gap that is counted from this departure
     is_overridden: bool = False  # an operator has changed the rule
     is_probe: bool = False  # the site is down or in doubt
+    spends_quota: bool = False  # the one in the key's rule
 
 
 class Wait(NamedTuple):
@@ -264,7 +265,8 @@ def depart(
             after.append(other._replace(departed=now, spacing=floor))
         longest = max(spacing, *ask.floors).seconds
     exit = _pick_exit(state, ask, now) if ask.exits else None
-    return after, Go(now, pace.seconds, exit, longest, bool(state.overrides), state.needs_probe)
+    flags = bool(state.overrides), state.needs_probe, bool(rule.quota)
+    return after, Go(now, pace.seconds, exit, longest, *flags)
 
 
 def note_departure(state: KeyState, at: float) -> KeyState:

@@ -24,7 +24,7 @@ from scrapy_polite.reporting.census import Census, SnapshotSource
 from scrapy_polite.reporting.endings import Endings
 from scrapy_polite.reporting.failures.recorder import Failure, Recorder
 from scrapy_polite.reporting.findings import Findings
-from scrapy_polite.reporting.tally import Tallies, found_load
+from scrapy_polite.reporting.tally import Tallies
 from scrapy_polite.reporting.text import cause_of, duration, printable, time_in
 from scrapy_polite.reporting.timeline import Timelines
 from scrapy_polite.reporting.volume import MAX_THROTTLED_LINES, Volume
@@ -126,7 +126,7 @@ class Journal:
         tally.busy += took
         tally.last_at = now
         if state:
-            tally.pace, tally.found_load = state.pace, found_load(state.capacity)
+            tally.pace, tally.capacity = state.pace, state.capacity
         is_refusal = is_error = False
         if kind is not _FINE:
             is_refusal = kind in (Kind.OVERLOADED, Kind.REFUSED)

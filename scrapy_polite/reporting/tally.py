@@ -43,7 +43,7 @@ class Tally:
     held_for: float = 0.0  # up to held_until, which may lie ahead
     held_until: float = 0.0
     pace: Pace = Pace()  # noqa: RUF009  (it is immutable)
-    found_load: tuple[float, str] | None = None  # under "auto", with what limits it
+    capacity: Capacity = Capacity()  # noqa: RUF009  (it is immutable)
 
     @property
     def trouble(self) -> int:
@@ -127,8 +127,8 @@ class Tallies(dict[str, Tally]):
 def _cells(tally: Tally) -> tuple[str, ...]:
     counts = map(str, (tally.refusals, tally.errors, tally.holds))
     limit = describe_pace(tally.pace)
-    if tally.found_load and tally.pace.cause == "load":
-        limit = describe_load(*tally.found_load)
+    if (found := found_load(tally.capacity)) and tally.pace.cause == "load":
+        limit = describe_load(*found)
     held = duration(tally.held_for)
     return str(tally.requests), tally.rate, tally.latency, *counts, held, str(tally.given_up), limit
 

@@ -13,7 +13,7 @@ from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import Pace
 from scrapy_polite.reporting.journal import Journal
 from scrapy_polite.reporting.report import charts
-from scrapy_polite.reporting.tally import Tally, describe_load
+from scrapy_polite.reporting.tally import Tally, describe_load, found_load
 from scrapy_polite.reporting.text import duration, printable, rate
 
 ROWS = 30
@@ -76,7 +76,8 @@ def _promise(rule: Rule, tally: Tally) -> str:
     lanes = rule.most_lanes
     parts = ["one request at a time" if lanes == 1 else f"up to {lanes} requests at once"]
     if rule.finds_load:
-        last = f", which was last {describe_load(*tally.found_load)}" if tally.found_load else ""
+        found = found_load(tally.capacity)
+        last = f", which was last {describe_load(*found)}" if found else ""
         parts.append(f"only what the site's response times show that it can spare{last}")
     elif rule.max_load:
         parts.append(f"a load of at most {rule.max_load:g}%")
