@@ -1,6 +1,7 @@
 """What earlier releases saved must open whole. Never edit a folder in formats/: add the next."""
 
 import json
+import re
 import shutil
 import sqlite3
 from contextlib import closing
@@ -13,9 +14,11 @@ from scrapy_polite import Throttle
 from scrapy_polite.stores import codec
 from tests.support.crawls import Recorder
 from tests.support.site import Site
+from tests.support.workers import ROOT
 
 SAVED = Path(__file__).parents[1] / "formats" / "1"
 HELD_UNTIL = 4102444800.0
+PREFIX = "polite:frontier:job:requests:"
 
 
 class Job(Recorder):
@@ -34,16 +37,17 @@ def restore_sqlite(name, path):
         db.executescript((SAVED / name).read_text())
 
 
-def restore_redis(server):
-    for line in (SAVED / "redis.jsonl").read_text().splitlines():
+def restore_redis(server, version="1"):
+    for line in (SAVED.with_name(version) / "redis.jsonl").read_text().splitlines():
         command, *arguments = json.loads(line)
         server.client.execute_command(command, *(part.encode("latin-1") for part in arguments))
 
 
-def check_queue(site, spider):
-    """Five requests were saved: plain, urgent, tried once, delayed, and in flight."""
+def check_queue(site, spider, *more):
+    """Every sample has five requests: plain, urgent, tried once, delayed, and in flight."""
     assert [hit.path for hit in site.hits if hit.host == "saved"] == ["/tried", "/urgent", "/plain"]
-    assert sorted(hit.path for hit in site.hits if hit.host != "saved") == ["/delayed", "/leased"]
+    others = [hit.path for hit in site.hits if hit.host != "saved"]
+    assert sorted(others) == sorted(["/delayed", "/leased", *more])
     tries = [response.url for response in spider.responses if response.meta.get("retry_times")]
     assert tries == ["http://saved.test/tried"]
     assert not [name for response in spider.responses for name in response.meta if "polite" in name]
@@ -115,6 +119,34 @@ async def test_redis_opens(proxied, crawl, redis_server):
     check_store({"POLITE_STORE": redis_server.url})
     fleet = {"SCHEDULER": "scrapy_polite.RedisScheduler", "REDIS_URL": redis_server.url}
     check_queue(site, await crawl.run([], Job, **settings, **fleet, POLITE_LEASE=1))
+
+
+def test_the_redis_queue_in_format_2_has_a_sample_of_every_key(redis_server):
+    """A key that is added to the list in sync.lua needs a new format, with a sample of its own."""
+    restore_redis(redis_server, "2")
+    script = (ROOT / "scrapy_polite" / "frontier" / "sync.lua").read_text("utf-8")
+    listed = re.findall(r"^--   ([a-z_]+)", script, re.MULTILINE)
+    saved = [key.decode().removeprefix(PREFIX) for key in redis_server.client.keys(f"{PREFIX}*")]
+    assert {name.partition(":")[0] for name in saved} == set(listed)
+
+
+@ensureDeferred
+async def test_the_redis_queue_in_format_2_opens(proxied, crawl, redis_server, caplog):
+    """Each request is fetched once, and what was seen, set aside or lost is still known."""
+    site, settings = proxied
+    restore_redis(redis_server, "2")
+    client = redis_server.client
+    set_aside = client.hgetall(f"{PREFIX}set_aside")
+    fleet = {"SCHEDULER": "scrapy_polite.RedisScheduler", "REDIS_URL": redis_server.url}
+    fleet |= {**settings, "POLITE_LEASE": 1, "SCHEDULER_PERSIST": True}
+    spider = await crawl.run(["http://killer.test/killer"], Job, **fleet)
+    check_queue(site, spider, "/free", "/given-up", "/stray", "/suspect")
+    assert spider.stats["finish_reason"] == "polite_queue_lost"
+    assert "Redis has lost track of some requests" in caplog.text
+    assert client.hgetall(f"{PREFIX}set_aside") == set_aside
+    client.hdel(f"{PREFIX}meta", "lost")
+    spider = await crawl.run([], Job, **fleet)
+    assert (spider.pages, spider.stats["finish_reason"]) == ([], "finished")
 
 
 @ensureDeferred
