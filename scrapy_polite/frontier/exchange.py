@@ -13,15 +13,14 @@ import secrets
 import time
 from collections import deque
 from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import Any
 
 from redis import RedisError
 from scrapy import Request
-from scrapy.settings import BaseSettings
-from scrapy_redis import defaults
 
 from scrapy_polite.errors import FormatError
 from scrapy_polite.frontier.messages import Done, Item, Leased, Push, Reply, Report
+from scrapy_polite.frontier.redis_names import Names
 from scrapy_polite.frontier.spares import History, Overflow
 from scrapy_polite.stores.redis import Connection
 
@@ -31,22 +30,6 @@ FORMAT = 2
 MAX_PUSHES = 500
 MAX_INHERITED = 200
 SURVEY_EVERY = 1.0
-
-
-class Names(NamedTuple):
-    """The Redis keys of one spider's frontier."""
-
-    prefix: str
-    inherited: str  # scrapy-redis's own queue
-    seen: str
-
-    @classmethod
-    def of(cls, settings: BaseSettings, store_prefix: str, spider: str) -> Names:
-        queue, seen = (
-            (settings.get(name) or getattr(defaults, name)) % {"spider": spider}
-            for name in ("SCHEDULER_QUEUE_KEY", "SCHEDULER_DUPEFILTER_KEY")
-        )
-        return cls(f"{store_prefix}frontier:{queue}:", queue, seen)
 
 
 class Exchange:
@@ -252,14 +235,11 @@ def read_queue_lengths(
 ) -> dict[str, int]:
     """How many requests each key has queued, over all the spiders that use this Redis. Blocks."""
     with connection.reaching() as client:
-        metas = client.scan_iter(match="*frontier:*:meta", count=1000)
-        prefixes = {name.decode(errors="replace").removesuffix("meta") for name in metas}
         lengths = dict.fromkeys(keys, 0)
-        for prefix in prefixes:
-            if prefix.startswith(f"{store_prefix}frontier:"):
-                pipeline = client.pipeline(transaction=False)
-                for key in keys:
-                    pipeline.zcard(f"{prefix}queue:{key}")
-                for key, length in zip(keys, pipeline.execute(), strict=True):
-                    lengths[key] += length
+        for names in Names.find_all(client, store_prefix):
+            pipeline = client.pipeline(transaction=False)
+            for key in keys:
+                pipeline.zcard(names.queue(key))
+            for key, length in zip(keys, pipeline.execute(), strict=True):
+                lengths[key] += length
     return lengths

@@ -33,10 +33,11 @@ from scrapy_polite.config import meta, values
 from scrapy_polite.crawl.context import STORE_LOST
 from scrapy_polite.crawl.trips import Phase, Trip, Trips
 from scrapy_polite.frontier.base import Frontier
-from scrapy_polite.frontier.exchange import Exchange, Names
+from scrapy_polite.frontier.exchange import Exchange
 from scrapy_polite.frontier.local import Scheduler
 from scrapy_polite.frontier.messages import Done, Leased, Push, Reply, Report
 from scrapy_polite.frontier.poller import POLL_EVERY, Poller
+from scrapy_polite.frontier.redis_names import Names
 from scrapy_polite.frontier.redis_trouble import Trouble
 from scrapy_polite.frontier.sampler import Sampler
 from scrapy_polite.gate.gate import Gate
@@ -115,10 +116,8 @@ class RedisScheduler(Frontier):
                 "lifo": issubclass(queue_class, LifoQueue),
             },
         )
-        self._trouble = Trouble(self._runtime, names.prefix)
-        self._sampler = Sampler(
-            self._connection, names.prefix, settings.getfloat("LOGSTATS_INTERVAL")
-        )
+        self._trouble = Trouble(self._runtime, names)
+        self._sampler = Sampler(self._connection, names, settings.getfloat("LOGSTATS_INTERVAL"))
         self._flush_feeds = feed_flusher(self.crawler)
         if isinstance(spider, RedisMixin) and spider.server is not None:
             self._start_urls = StartUrls(spider, is_only_reader=True)
@@ -374,7 +373,7 @@ class RedisScheduler(Frontier):
             return None
 
     def _note_set_aside(self, request: Request | None, why: str) -> None:
-        self._runtime.journal.set_aside(request, why, f"{self._exchange.names.prefix}set_aside")
+        self._runtime.journal.set_aside(request, why, self._exchange.names.set_aside)
 
     def _spider_idle(self) -> None:
         if self._trouble.close_if_lost():

@@ -6,6 +6,7 @@ import logging
 
 from scrapy_polite.crawl.context import QUEUE_FULL, QUEUE_LOST, Context
 from scrapy_polite.frontier.messages import Reply
+from scrapy_polite.frontier.redis_names import Names
 
 logger = logging.getLogger("scrapy_polite")
 
@@ -13,9 +14,9 @@ logger = logging.getLogger("scrapy_polite")
 class Trouble:
     """The Redis scheduler shows it each reply. A trouble is logged when it begins."""
 
-    def __init__(self, context: Context, prefix: str) -> None:
+    def __init__(self, context: Context, names: Names) -> None:
         self._context = context
-        self._prefix = prefix
+        self._names = names
         self._before = Reply()
         self.unreadable = 0
 
@@ -65,13 +66,13 @@ class Trouble:
                 "Pages may be missing, since Redis has lost requests. Run it with appendonly yes "
                 "and maxmemory-policy noeviction. To start over, run once with "
                 "SCHEDULER_FLUSH_ON_START. To accept the loss, give Redis the command "
-                f"HDEL {self._prefix}meta lost",
+                f"HDEL {self._names.meta} lost",
             )
         elif self.unreadable:
             self._context.stop(
                 QUEUE_LOST,
                 f"{self.unreadable} queued requests could not be read, perhaps since their "
-                f"callback was renamed. They are kept in {self._prefix}set_aside. To fetch "
+                f"callback was renamed. They are kept in {self._names.set_aside}. To fetch "
                 "those pages, start over with SCHEDULER_FLUSH_ON_START",
             )
         return self._before.is_lost or bool(self.unreadable)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from contextlib import suppress
 
+from scrapy_polite.frontier.redis_names import Names
 from scrapy_polite.stores.redis import Connection
 from scrapy_polite.stores.swapping import Unreachable
 
@@ -15,9 +16,9 @@ MIN_REST = 0.5
 class Sampler:
     """Runs in the link's thread, about twice for each `Waiting:` line."""
 
-    def __init__(self, connection: Connection, prefix: str, line_every: float) -> None:
+    def __init__(self, connection: Connection, names: Names, line_every: float) -> None:
         self._connection = connection
-        self._prefix = prefix
+        self._names = names
         self._rest = max(line_every / 2, MIN_REST) if line_every > 0 else None
         self._due = time.monotonic() + (self._rest or 0)
 
@@ -28,13 +29,13 @@ class Sampler:
         self._due = time.monotonic() + self._rest
         with suppress(Unreachable), self._connection.reaching() as client:
             calls = client.pipeline(transaction=False)
-            calls.zrevrange(f"{self._prefix}waiting", 0, KEYS - 1)
-            calls.zrange(f"{self._prefix}free", 0, KEYS - 1)
+            calls.zrevrange(self._names.waiting, 0, KEYS - 1)
+            calls.zrange(self._names.free, 0, KEYS - 1)
             keys = [
                 key.decode(errors="replace") for found in calls.execute() for key in found if key
             ]
             for key in keys:
-                calls.zcard(f"{self._prefix}queue:{key}")
+                calls.zcard(self._names.queue(key))
             return [
                 key for key, length in zip(keys, calls.execute(), strict=True) if length
             ] or keys
