@@ -14,13 +14,11 @@ from typing import Any
 
 from scrapy import Request, Spider, signals
 from scrapy.crawler import Crawler
-from scrapy.dupefilters import RFPDupeFilter as LocalDupeFilter
 from scrapy.exceptions import DontCloseSpider
-from scrapy.utils.defer import deferred_from_coro, ensure_awaitable
-from scrapy.utils.misc import build_from_crawler, load_object
-from scrapy.utils.request import RequestFingerprinter, request_from_dict
+from scrapy.utils.defer import deferred_from_coro
+from scrapy.utils.misc import load_object
+from scrapy.utils.request import request_from_dict
 from scrapy_redis import picklecompat
-from scrapy_redis.dupefilter import RFPDupeFilter
 from scrapy_redis.queue import LifoQueue
 from scrapy_redis.spiders import RedisMixin
 from twisted.internet.defer import Deferred
@@ -37,6 +35,7 @@ from scrapy_polite.frontier.exchange import Exchange
 from scrapy_polite.frontier.local import Scheduler
 from scrapy_polite.frontier.messages import Done, Leased, Push, Reply, Report
 from scrapy_polite.frontier.poller import POLL_EVERY, Poller
+from scrapy_polite.frontier.redis_duplicates import Duplicates
 from scrapy_polite.frontier.redis_names import Names
 from scrapy_polite.frontier.redis_trouble import Trouble
 from scrapy_polite.frontier.sampler import Sampler
@@ -57,8 +56,6 @@ MAX_AT_HAND = 0.5
 MAX_GATE_WAIT = 2.0
 # How long a key stays with this worker while it awaits an answer, unless it says more.
 AWAITING_ANSWER = 1.0
-# An idle worker believes for this long that a request which was a duplicate still is one.
-REMEMBER_DUPLICATES_FOR = 5.0
 
 
 class RedisScheduler(Frontier):
@@ -79,8 +76,6 @@ class RedisScheduler(Frontier):
         name = "SCHEDULER_IDLE_BEFORE_CLOSE"
         self._idle_before_close = values.seconds(name, crawler.settings[name] or 0)
         self._busy_at = self._clock.seconds()
-        self._idle_duplicates: set[bytes] = set()
-        self._duplicates_expire = 0.0
         self._start_urls: StartUrls | None = None
         self._is_open = False
         self._untaken = Alarm(self._clock, self._return_untaken)
@@ -100,15 +95,14 @@ class RedisScheduler(Frontier):
     def open(self, spider: Spider) -> Deferred[None] | None:
         settings, config = self.crawler.settings, self._runtime.config
         self.spider = spider
-        self.df = _dupefilter(self.crawler, spider)
-        # Only with this one can marking a request as seen and queueing it be one step.
-        self._is_df_in_script = type(self.df).request_seen is RFPDupeFilter.request_seen
+        self._duplicates = duplicates = Duplicates(self.crawler, spider, self._clock)
+        self.df = duplicates.dupefilter
         names = Names.of(settings, config.store_prefix, spider.name)
         queue_class = load_object(settings["SCHEDULER_QUEUE_CLASS"] or object)
         self._exchange = Exchange(
             self._connection,
-            names._replace(seen=self.df.key) if self._is_df_in_script else names,
-            None if self._is_df_in_script else self.df,
+            names._replace(seen=self.df.key) if duplicates.is_in_script else names,
+            None if duplicates.is_in_script else self.df,
             {
                 "lease": config.lease,
                 "persist": settings.getbool("SCHEDULER_PERSIST"),
@@ -130,7 +124,7 @@ class RedisScheduler(Frontier):
             partial(self._runtime.stop, STORE_LOST),
         )
         self._send = Alarm(self._clock, self._link.nudge)
-        return None if _is_for_scrapy_redis(self.df) else self.df.open()
+        return duplicates.open()
 
     def close(self, reason: str) -> Deferred[None]:
         return deferred_from_coro(self._close(reason))
@@ -151,7 +145,7 @@ class RedisScheduler(Frontier):
     def enqueue_request(self, request: Request) -> bool:
         """Whether it is a duplicate is known only later, and request_dropped is sent then."""
         self._runtime.attach()
-        if self._idle_duplicates and self._is_known_duplicate(request):
+        if self._duplicates.is_known(request):
             return False
         key = self._key_of(request)
         push = Push(request, b"", key, request.priority, self._take_delay(request, key))
@@ -161,9 +155,7 @@ class RedisScheduler(Frontier):
         except Exception as error:
             self._note_unserializable(request, error)
             meta.delay_until(request, self._clock.seconds() + push.delay)
-        if not request.dont_filter and self._is_df_in_script:
-            push.fingerprint = self.df.request_fingerprint(request)
-        push.needs_check = not request.dont_filter and not self._is_df_in_script
+        self._duplicates.ask_about(request, push)
         self._push(push)
         return True
 
@@ -174,18 +166,6 @@ class RedisScheduler(Frontier):
     def _note_answer(self, trip: Trip) -> None:
         if trip.request in self._leases:
             self._first_pushes.setdefault(trip.request, self._pushes + 1)
-
-    def _is_known_duplicate(self, request: Request) -> bool:
-        """A spider that schedules a duplicate whenever it is idle must be able to become idle."""
-        if self._clock.seconds() > self._duplicates_expire:
-            self._idle_duplicates.clear()
-        return not request.dont_filter and self._fingerprint(request) in self._idle_duplicates
-
-    def _fingerprint(self, request: Request) -> Any:
-        if hasattr(self.df, "request_fingerprint"):
-            return self.df.request_fingerprint(request)
-        assert self.crawler.request_fingerprinter
-        return self.crawler.request_fingerprinter.fingerprint(request)
 
     def _has_ready(self) -> bool:
         if self._at_hand:
@@ -231,8 +211,7 @@ class RedisScheduler(Frontier):
                 "callback will come again, since the request before them is not done.",
                 self._unconfirmed,
             )
-        if not _is_for_scrapy_redis(self.df):
-            await ensure_awaitable(self.df.close(reason))
+        await self._duplicates.close(reason)
 
     def _push(self, push: Push) -> None:
         self._unconfirmed += 1
@@ -302,7 +281,9 @@ class RedisScheduler(Frontier):
         self._unconfirmed -= len(reply.pushes)
         for push in reply.pushes:
             self._confirm(push)
-        self._note_idleness(reply)
+        self._duplicates.note(reply)
+        if reply.pending:
+            self._busy_at = self._clock.seconds()
         if not self._is_open:
             return
         if self._latest is None:
@@ -327,26 +308,12 @@ class RedisScheduler(Frontier):
         if self._start_urls is not None:
             self._start_urls.schedule()
 
-    def _note_idleness(self, reply: Reply) -> None:
-        if reply.pending:
-            self._busy_at = self._clock.seconds()
-            self._idle_duplicates.clear()
-        elif duplicates := [p.request for p in reply.pushes if p.is_duplicate and p.request]:
-            self._idle_duplicates.update(map(self._fingerprint, duplicates))
-            self._duplicates_expire = self._clock.seconds() + REMEMBER_DUPLICATES_FOR
-
     def _confirm(self, push: Push) -> None:
         request = push.request
         if push.inherited or request is None:
             self._exchange.wants_inherited = True
         elif push.is_duplicate:
-            try:
-                self.df.log(request, self.spider)
-            except Exception:  # or the requests leased in the same reply would be stranded
-                logger.exception("The dupefilter failed to log a duplicate")
-            self.crawler.signals.send_catch_log(
-                signals.request_dropped, request=request, spider=self.spider
-            )
+            self._duplicates.report(request)
         else:
             self._count("enqueued", "redis" if push.data else "memory")
             if not push.data:
@@ -379,20 +346,3 @@ class RedisScheduler(Frontier):
         if self._trouble.close_if_lost():
             raise DontCloseSpider
         super()._spider_idle()
-
-
-def _dupefilter(crawler: Crawler, spider: Spider) -> Any:
-    kind = load_object(crawler.settings["DUPEFILTER_CLASS"])
-    if kind is LocalDupeFilter:  # Scrapy's default, which each worker would keep to itself
-        shared, fingerprinter = RFPDupeFilter.from_spider(spider), crawler.request_fingerprinter
-        if type(fingerprinter) is not RequestFingerprinter:  # the project has its own
-            shared.request_fingerprint = fingerprinter.fingerprint
-        return shared
-    if _is_for_scrapy_redis(kind):
-        return kind.from_spider(spider)
-    return build_from_crawler(kind, crawler)
-
-
-def _is_for_scrapy_redis(dupefilter: object) -> bool:
-    """Such a one is neither opened nor closed: its close() would clear what the fleet has seen."""
-    return hasattr(dupefilter, "from_spider")
