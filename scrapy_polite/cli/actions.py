@@ -82,11 +82,7 @@ class Actions:
         _say(f"Held {counted(count, 'key')} for {duration(length)}, until {time_in(length)}.")
 
     def forget(self, key: str) -> None:
-        key = self._key_of(key)
-        if not self._is_known(key):
-            raise SettingError(f"The store has no key {printable(key)}, so nothing was forgotten.")
-        with self._handle(key) as throttle:
-            throttle.forget()
+        key = self._undo(key, Throttle.forget, "forgotten")
         _say(f"{_FORGOT} {printable(key)}.")
 
     def forget_all(self) -> None:
@@ -119,11 +115,7 @@ class Actions:
             _say(_UNSEEN)
 
     def unset(self, key: str) -> None:
-        key = self._key_of(key)
-        if not self._is_known(key):
-            raise SettingError(f"The store has no key {printable(key)}, so nothing was unset.")
-        with self._handle(key) as throttle:
-            throttle.unset()
+        key = self._undo(key, Throttle.unset, "unset")
         _say(f"{printable(key)} has the rule from the settings again.")
 
     def explain(self, url: str) -> None:
@@ -163,6 +155,17 @@ class Actions:
         except (ConnectionError, FormatError):
             return None
         return [running(state.overrides, now) for state in states]
+
+    def _undo(self, text: str, action: Callable[[Throttle], object], participle: str) -> str:
+        """Returns the key that *text* names. An unknown key is refused, as a likely typo."""
+        key = self._key_of(text)
+        if not self._is_known(key):
+            raise SettingError(
+                f"The store has no key {printable(key)}, so nothing was {participle}."
+            )
+        with self._handle(key) as throttle:
+            action(throttle)
+        return key
 
     def _edit_all(self, edit: Callable[[KeyState, float], KeyState]) -> int:
         def change(states: Sequence[KeyState], now: float) -> tuple[Sequence[KeyState], None]:
