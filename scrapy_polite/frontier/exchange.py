@@ -131,6 +131,7 @@ class Exchange:
             had_news=bool(self._taken),
             found_due="found_due" in told,
             is_lost="is_lost" in told,
+            has_set_aside="has_set_aside" in told,
             is_mending="is_mending" in told,
             full_for=self.overflow.stuck_for(told.get("total", 0)),
         )

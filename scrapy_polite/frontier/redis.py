@@ -14,7 +14,7 @@ from typing import Any
 
 from scrapy import Request, Spider, signals
 from scrapy.crawler import Crawler
-from scrapy.exceptions import DontCloseSpider
+from scrapy.exceptions import CloseSpider, DontCloseSpider
 from scrapy.utils.defer import deferred_from_coro
 from scrapy.utils.misc import load_object
 from scrapy.utils.request import request_from_dict
@@ -28,7 +28,7 @@ from scrapy_polite._scrapy.jobdir import feed_flusher
 from scrapy_polite._scrapy.start_urls import StartUrls
 from scrapy_polite._util.clock import Alarm
 from scrapy_polite.config import meta, values
-from scrapy_polite.crawl.context import STORE_LOST
+from scrapy_polite.crawl.context import QUEUE_LOST, STORE_LOST
 from scrapy_polite.crawl.trips import Phase, Trip, Trips
 from scrapy_polite.frontier.base import Frontier
 from scrapy_polite.frontier.exchange import Exchange
@@ -205,6 +205,7 @@ class RedisScheduler(Frontier):
         self._untaken.cancel()
         self._exchange.is_leaving = True
         await self._link.close()
+        self._trouble.explain_set_aside()
         if self._unconfirmed:
             logger.warning(
                 "Redis is away or full, and %d requests did not reach it. Those that came from a "
@@ -335,7 +336,6 @@ class RedisScheduler(Frontier):
         try:
             return request_from_dict(self._serializer.loads(data), spider=self.spider)
         except Exception as error:
-            self._trouble.unreadable += 1
             self._note_set_aside(None, f"it cannot be read: {error}")
             return None
 
@@ -346,3 +346,7 @@ class RedisScheduler(Frontier):
         if self._trouble.close_if_lost():
             raise DontCloseSpider
         super()._spider_idle()
+        if self._latest and self._latest.has_set_aside:
+            # This only takes the place of "finished". A spider that asks to stay open does, or one
+            # bad page would shut down a whole fleet that waits for start URLs.
+            raise CloseSpider(QUEUE_LOST)

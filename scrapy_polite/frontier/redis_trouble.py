@@ -18,7 +18,6 @@ class Trouble:
         self._context = context
         self._names = names
         self._before = Reply()
-        self.unreadable = 0
 
     def warn_of_eviction(self, policy: str) -> None:
         if policy.startswith("allkeys"):
@@ -68,11 +67,21 @@ class Trouble:
                 "SCHEDULER_FLUSH_ON_START. To accept the loss, give Redis the command "
                 f"HDEL {self._names.meta} lost",
             )
-        elif self.unreadable:
-            self._context.stop(
-                QUEUE_LOST,
-                f"{self.unreadable} queued requests could not be read, perhaps since their "
-                f"callback was renamed. They are kept in {self._names.set_aside}. To fetch "
-                "those pages, start over with SCHEDULER_FLUSH_ON_START",
+        return self._before.is_lost
+
+    def explain_set_aside(self) -> None:
+        """Called as the crawl closes, for whatever reason."""
+        if not self._before.has_set_aside:
+            return
+        advice = "run the crawl again"
+        if self._context.is_queue_saved:
+            advice = (
+                "start over with SCHEDULER_FLUSH_ON_START. To accept the loss instead, give Redis "
+                f"the command HDEL {self._names.meta} lost"
             )
-        return self._before.is_lost or bool(self.unreadable)
+        logger.error(
+            "Pages are missing, since requests that killed their workers or could not be read were "
+            "set aside in %s. Mend the cause, such as a renamed callback, and %s",
+            self._names.set_aside,
+            advice,
+        )

@@ -5,7 +5,8 @@
 --
 -- Keys, after the prefix:
 --   meta            hash   format, born, last id, last sync, the count of requests, whether any
---                          were lost, and for each worker its last message that queued one
+--                          were lost (1) or only set aside ("set_aside"), and for each worker its
+--                          last message that queued one
 --   requests        hash   id -> serialized request, until it is done
 --   places          hash   id -> "rank key"
 --   queue:KEY       zset   id by rank; ids sort in crawl order
@@ -66,7 +67,8 @@ local reply = {born = meta[2] or clock[1] .. '.' .. clock[2], leased = {}, dropp
 -- Every other key can be built again from the requests, so only their loss is final.
 local was_emptied = message.born and message.born ~= reply.born
   and message.born ~= call('GET', P .. 'ended')
-local is_lost = meta[6] or message.is_lost or was_emptied
+local has_set_aside = meta[6] == 'set_aside'
+local is_lost = (meta[6] and not has_set_aside) or message.is_lost or was_emptied
   or call('HLEN', P .. 'requests') < (tonumber(meta[5]) or call('HLEN', P .. 'places'))
 
 local function respond(json)
@@ -124,6 +126,7 @@ end
 local function set_aside(id)
   call('HSET', P .. 'set_aside', id, call('HGET', P .. 'requests', id) or '')
   remove(id)
+  has_set_aside = true
 end
 
 local function stop_waiting(key)
@@ -156,7 +159,7 @@ local function clear()
     call('UNLINK', P .. name)
   end
   call('UNLINK', KEYS[2], KEYS[3])
-  reply.cleared, is_lost = true, false
+  reply.cleared, is_lost, has_set_aside = true, false, false
   call('HDEL', P .. 'meta', 'lost', 'mending')
 end
 
@@ -359,7 +362,8 @@ local function leave()
   return_forgotten_leases()
   if not message.persist and live_peers() == 0 then
     -- A worker that was taken for dead may wake up, and must not take this for a loss.
-    if not is_lost and call('HEXISTS', P .. 'meta', 'buried') > call('EXISTS', P .. 'requests') then
+    local is_whole = not (is_lost or has_set_aside)
+    if is_whole and call('HEXISTS', P .. 'meta', 'buried') > call('EXISTS', P .. 'requests') then
       call('SET', P .. 'ended', reply.born, 'EX', 86400)
     end
     clear()
@@ -408,6 +412,10 @@ call('HSET', P .. 'meta', 'format', FORMAT, 'born', reply.born, 'id', last_id, '
 if is_lost then
   reply.is_lost = true
   call('HSET', P .. 'meta', 'lost', 1)
+elseif has_set_aside then
+  -- The hash of those requests cannot tell us this, since it outlasts the crawl that filled it.
+  reply.has_set_aside = true
+  call('HSET', P .. 'meta', 'lost', 'set_aside')
 end
 if message.leaves then
   leave()

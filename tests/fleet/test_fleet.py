@@ -357,12 +357,14 @@ def test_nothing_is_lost_when_a_worker_dies(site, worker, fleet, how):
 
 
 def test_a_request_that_keeps_killing_workers_is_set_aside(site, worker, fleet, redis_server):
-    """After three deaths it is reported and kept, and the other pages are all fetched."""
+    """After three deaths it is kept, the other pages are fetched, and the crawl says so."""
     urls = [site.url("a", "/poison"), *site.pages("a", 3), *site.pages("b", 3)]
     start = serve_links(site, urls, lambda hit: Reply(body="die" * (hit.path == "/poison")))
     workers = [worker(start, **fleet, POLITE_LEASE=0.5).finish() for _ in range(4)]
     assert site.paths().count("/poison") == 3
     assert "/poison> is set aside" in workers[-1].log
+    assert workers[-1].summary["reason"] == "polite_queue_lost"
+    assert "Pages are missing" in workers[-1].log
     assert {page for each in workers for page in each.pages} == {*start, *urls[1:]}
     assert redis_server.client.hlen("polite:frontier:job:requests:set_aside") == 1
 

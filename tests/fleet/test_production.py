@@ -16,7 +16,7 @@ from scrapy.exceptions import DontCloseSpider
 from benchmarks.harness.relay import Relay
 from scrapy_polite.frontier import spares
 from tests.fleet.test_fleet import FromRedis
-from tests.support.crawls import QUIET
+from tests.support.crawls import QUIET, Recorder
 from tests.support.servers import RedisServer, free_port
 from tests.support.site import Reply, keeps_interval
 from tests.support.workers import ROOT, wait_until
@@ -336,15 +336,74 @@ async def test_a_distant_redis_makes_no_request_early(site, crawl, redis_server)
     assert keeps_interval(site.hits, 0.1)
 
 
+@pytest.mark.parametrize("remedy", ["accept the loss", "start over"])
 @ensureDeferred
-async def test_a_queue_that_cannot_be_read_is_not_finished(site, crawl, fleet, caplog):
-    """Its errback has been renamed since it was saved."""
+async def test_a_queue_that_cannot_be_read_is_not_finished(
+    site, crawl, fleet, redis_server, caplog, remedy
+):
+    """Its errback was renamed, and every run says so until the user does as the log explains."""
     await save_queue(crawl, site, fleet)
     renamed = type("Renamed", (scrapy.Spider,), {"name": "recorder"})
-    assert (await crawl.run([], renamed, **fleet)).crawler.stats.get_value(
-        "finish_reason"
-    ) == "polite_queue_lost"
-    assert f"{PREFIX}set_aside" in caplog.text
+    for spider in renamed, Recorder:
+        caplog.clear()
+        stats = (await crawl.run([], spider, **fleet)).crawler.stats
+        assert stats.get_value("finish_reason") == "polite_queue_lost"
+        (advice,) = [line for line in caplog.messages if "SCHEDULER_FLUSH_ON_START" in line]
+        assert f"{PREFIX}set_aside" in advice
+        assert "Redis has lost" not in caplog.text
+    if remedy == "accept the loss":
+        redis_server.client.execute_command(*advice.split()[-3:])
+    again = await crawl.run(
+        two_hosts(site), **fleet, SCHEDULER_FLUSH_ON_START=remedy == "start over"
+    )
+    assert again.stats["finish_reason"] == "finished"
+    assert len(again.pages) == (20 if remedy == "start over" else 0)
+
+
+class Unreadable:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+@ensureDeferred
+async def test_every_worker_knows_of_a_request_that_was_set_aside(site, crawl, redis_server):
+    """They fetch the rest first, and a queue that is not persisted leaves the next crawl clean."""
+    settings = fleet_at(redis_server.url, DOWNLOAD_DELAY=0.1)
+    runs = [crawl.start(two_hosts(site), **settings, SCHEDULER_IDLE_BEFORE_CLOSE=1) for _ in "ab"]
+    await crawl.until(lambda: redis_server.client.zcard(f"{PREFIX}workers") == 2)
+    runs[0][0].engine.crawl(Request(site.url("c", "/"), meta={"odd": Unreadable()}))
+    spiders = [await done for _, done in runs]
+    assert [spider.stats["finish_reason"] for spider in spiders] == ["polite_queue_lost"] * 2
+    assert {page for spider in spiders for page in spider.pages} == set(two_hosts(site))
+    assert (await crawl.run(site.pages("a", 1), **settings)).stats["finish_reason"] == "finished"
+
+
+@ensureDeferred
+async def test_a_redis_spider_outlives_a_request_that_was_set_aside(
+    site, crawl, fleet, redis_server
+):
+    """It still takes start URLs, and gives our reason once it has been idle for its own limit."""
+    client, idles = redis_server.client, []
+    client.zadd("recorder:requests", {b"not a pickle": 0})
+    crawler, done = crawl.start(spider=FromRedis, **fleet)
+    on_idle = lambda: idles.append(client.exists(f"{PREFIX}set_aside"))  # noqa: E731
+    crawler.signals.connect(on_idle, scrapy.signals.spider_idle)
+    await crawl.until(lambda: any(idles))
+    client.rpush("recorder:start_urls", json.dumps({"url": site.url("a", "/")}))
+    await crawl.until(lambda: crawler.spider.pages)
+    crawler.spider.max_idle_time = 1
+    assert (await done).stats["finish_reason"] == "polite_queue_lost"
+
+
+@ensureDeferred
+async def test_a_request_that_is_set_aside_hides_no_loss(site, crawl, fleet, redis_server, caplog):
+    """The log still says that Redis has lost requests."""
+    await save_queue(crawl, site, fleet)
+    redis_server.client.unlink(f"{PREFIX}requests")
+    redis_server.client.zadd("recorder:requests", {b"not a pickle": 0})
+    await crawl.run(**fleet)
+    assert "is set aside" in caplog.text
+    assert "since Redis has lost requests" in caplog.text
 
 
 @ensureDeferred
