@@ -32,6 +32,7 @@ FORMAT = 1
 # As in Scrapy, start requests go after the others of their priority.
 AFTER_THE_REST = 2**60
 _MAX_RANK = 2**62
+_MAX_SEEN_LIMIT = 2**31 - 1  # SQLite's application_id, which holds it, has 32 bits
 # due is NULL in a key's queue, a time while the request is delayed, and 0 once it is handed out.
 _SCHEMA = f"""
 BEGIN;
@@ -58,7 +59,10 @@ class DiskQueues:
 
     place = "disk"
 
-    def __init__(self, path: Path, spider: Spider, may_be_new: bool = True) -> None:
+    def __init__(
+        self, path: Path, spider: Spider, may_be_new: bool = True, seen_size: int = 0
+    ) -> None:
+        """*seen_size* is given if no -wal file was found, to be checked against `vouch_for`."""
         self._path = path
         self._spider = spider
         self.writes = Writes()
@@ -69,7 +73,7 @@ class DiskQueues:
         self._lengths: Counter[str] = Counter()
         self._db = sqlite3.connect(path, isolation_level=None, timeout=0)
         try:
-            _prepare(self._db, path, may_be_new)
+            _prepare(self._db, path, may_be_new, seen_size)
             self._load()
         except (FormatError, sqlite3.Error) as error:
             self._db.close()
@@ -129,6 +133,19 @@ class DiskQueues:
     def done(self, request: Request) -> None:
         if (row_id := self._handed_out.pop(request, None)) is not None:
             self._write("DELETE FROM requests WHERE id = ?", row_id)
+
+    def vouch_for(self, seen_size: int | None) -> None:
+        """Note that the requests in that many bytes of requests.seen have been saved.
+
+        Without its -wal file the queue falls back to its last checkpoint, and looks whole. This
+        note falls back with it, and requests.seen is then longer than the note allows. None takes
+        the note away, since a release that does not keep it may be the next to use the file.
+        """
+        limit = 0 if seen_size is None else min(seen_size + 1, _MAX_SEEN_LIMIT)
+        self._write(f"PRAGMA application_id = {limit}")
+
+    def checkpoint(self) -> None:
+        self._write("PRAGMA wal_checkpoint")
 
     def all_requests(self) -> Iterator[Request]:
         """In the order of their coming. Raises FormatError for one that cannot be read."""
@@ -232,12 +249,13 @@ def _refusal(path: Path, error: Exception) -> Exception:
     return FormatError(f"{path} cannot be opened: {error}.{hint}")
 
 
-def _prepare(db: sqlite3.Connection, path: Path, may_be_new: bool) -> None:
+def _prepare(db: sqlite3.Connection, path: Path, may_be_new: bool, seen_size: int) -> None:
     db.execute("PRAGMA locking_mode = EXCLUSIVE")
     (version,) = db.execute("PRAGMA user_version").fetchone()
     if version not in (0, FORMAT):
         raise FormatError.newer(str(path), version, FORMAT)
-    if not (version or may_be_new):
+    (seen_limit,) = db.execute("PRAGMA application_id").fetchone()
+    if not (version or may_be_new) or 0 < seen_limit <= min(seen_size, _MAX_SEEN_LIMIT - 1):
         raise damaged(path, "its -wal file is gone")
     if (finding := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
         raise damaged(path, " ".join(finding.split()))

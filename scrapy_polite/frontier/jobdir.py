@@ -53,6 +53,9 @@ class JobDir:
         self._flush_feeds = jobdir.feed_flusher(runtime.crawler)
         self._stuck_at = 0.0
         self._retry = Alarm(runtime.clock, self._try_again)
+        self._seen_size = _size(folder / jobdir.SEEN_FILE) or 0
+        self.queues.vouch_for(self._seen_size if self._seen else None)
+        self.queues.checkpoint()  # or that note would be lost together with the -wal file
 
     @property
     def is_stuck(self) -> bool:
@@ -78,6 +81,7 @@ class JobDir:
 
     def close(self) -> None:
         self._write_marks()
+        self.queues.vouch_for(None)
         self._retry.cancel()
         if not self._writes.catch_up():
             logger.error(
@@ -117,6 +121,8 @@ class JobDir:
     def _write_marks(self) -> None:
         if (seen := self._seen) and seen.marks:
             marks, seen.marks = b"".join(seen.marks), []
+            self._seen_size += len(marks)
+            self.queues.vouch_for(self._seen_size)  # first, so that a kill here is no alarm
             self._writes.make(partial(seen.append, marks))
 
     def _got_stuck(self, error: Exception) -> None:
@@ -143,15 +149,18 @@ class JobDir:
 
 def open_queues(path: Path, spider: Spider) -> DiskQueues:
     # A queue with nothing left in it is deleted, so an empty file has lost its contents.
-    others = path.with_name(jobdir.SEEN_FILE), path.with_name(f"{path.name}-wal")
-    size, has_had_requests = _size(path), any(map(_size, others))
+    journal = path.with_name(f"{path.name}-wal")
+    seen_size, has_journal = _size(path.with_name(jobdir.SEEN_FILE)) or 0, bool(_size(journal))
+    size, has_had_requests = _size(path), bool(seen_size) or has_journal
     if size == 0 and has_had_requests:
         raise damaged(path, "it is empty")
+    may_be_new = size is None or not has_had_requests
     try:
-        return DiskQueues(path, spider, may_be_new=size is None or not has_had_requests)
+        # A power cut may take the end of the journal, and that is no reason to refuse the rest.
+        return DiskQueues(path, spider, may_be_new, seen_size=0 if has_journal else seen_size)
     except FormatError:
         if size is None:  # a full disk has left a stub, which the next start would take for damage
-            for stub in path, others[1]:
+            for stub in path, journal:
                 stub.unlink(missing_ok=True)
         raise
 

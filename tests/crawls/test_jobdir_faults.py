@@ -13,7 +13,7 @@ from scrapy import Request
 from twisted.internet.task import Clock
 
 from scrapy_polite.errors import FormatError
-from scrapy_polite.frontier.disk_queues import DiskQueues
+from scrapy_polite.frontier.disk_queues import DiskQueues, read_lengths
 from scrapy_polite.policy.settling import impose_hold
 from scrapy_polite.stores.memory import MemoryStore
 from tests.support.crawls import ADDON, Recorder
@@ -163,6 +163,50 @@ async def test_damage_during_the_crawl_closes_it(site, crawl, job, caplog):
     crawl.scheduler(crawler)._disk._db.execute("DELETE FROM requests")
     assert (await done).stats["finish_reason"] == "polite_queue_lost"
     assert "is damaged" in caplog.text
+
+
+def resume_and_kill(site, worker, job):
+    """A resumed crawl queues links, and is killed before it has fetched them. Returns those."""
+    links = site.pages("late", 5)
+    bodies = {"/": site.url("a", "/more"), "/more": "\n".join(links)}
+    site.behave = lambda hit: Reply(body=bodies.get(hit.path, "die"))
+    start = [site.url("a", "/")]
+    assert worker(start, **job, CLOSESPIDER_PAGECOUNT=1).finish().pages == start
+    assert worker(**job).finish().pages == [site.url("a", "/more")]
+    site.behave = lambda hit: Reply(body=bodies.get(hit.path, "ok"))
+    return links
+
+
+def test_a_lost_journal_is_noticed_late_in_a_crawl(site, worker, job, folder):
+    """The queue file looks whole without it. Each start is refused until the journal is back."""
+    links, journal = resume_and_kill(site, worker, job), folder / f"{QUEUE}-wal"
+    kept = journal.read_bytes()
+    journal.unlink()
+    for _ in range(2):
+        assert "its -wal file is gone" in worker(**job).finish().log
+    journal.write_bytes(kept)
+    assert sorted(worker(**job).finish().pages) == links
+
+
+@pytest.mark.parametrize("event", ["a look at the queue", "a power cut"])
+def test_a_journal_that_was_not_lost_raises_no_alarm(site, worker, job, folder, event):
+    """Any SQLite client merges the journal and deletes it, and a power cut may cut it short."""
+    links, journal = resume_and_kill(site, worker, job), folder / f"{QUEUE}-wal"
+    if event == "a power cut":
+        journal.write_bytes(journal.read_bytes()[:100])
+    else:
+        assert read_lengths(folder / QUEUE) == {"late.test": len(links)}
+        assert not journal.exists()
+    assert worker(**job).finish().pages
+
+
+@ensureDeferred
+async def test_marks_that_follow_an_orderly_close_raise_no_alarm(site, crawl, job, folder):
+    """An earlier release adds to requests.seen without telling the queue file."""
+    await save_queue(crawl, site, job)
+    seen = folder / "requests.seen"
+    seen.write_bytes(seen.read_bytes() * 2)
+    assert (await crawl.run(**job, CLOSESPIDER_PAGECOUNT=1)).pages
 
 
 def test_a_killed_crawl_remembers_its_last_departure(site, worker, job):
