@@ -78,6 +78,6 @@ class Reply:
     found_due: bool = False  # whether this call was the first since a wait ended
     is_lost: bool = False  # Redis has lost requests that no worker can queue again
     has_set_aside: bool = False  # some worker has set a request aside, and nothing else is lost
-    is_mending: bool = False  # Redis has lost track of some, which are being put back in their queues
+    is_mending: bool = False  # Redis has lost track of some, which are being queued again
     repeated: int = 0  # how many pushes it had lost, and is being sent again
     full_for: float | None = None  # while it has no room: how long the queue has not shrunk
