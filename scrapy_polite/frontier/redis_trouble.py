@@ -6,6 +6,7 @@ import logging
 
 from scrapy_polite.crawl.context import QUEUE_FULL, QUEUE_LOST, Context
 from scrapy_polite.frontier.messages import Reply
+from scrapy_polite.frontier.redis_names import Names
 
 logger = logging.getLogger("scrapy_polite")
 
@@ -13,11 +14,10 @@ logger = logging.getLogger("scrapy_polite")
 class Trouble:
     """The Redis scheduler shows it each reply. A trouble is logged when it begins."""
 
-    def __init__(self, context: Context, prefix: str) -> None:
+    def __init__(self, context: Context, names: Names) -> None:
         self._context = context
-        self._prefix = prefix
+        self._names = names
         self._before = Reply()
-        self.unreadable = 0
 
     def warn_of_eviction(self, policy: str) -> None:
         if policy.startswith("allkeys"):
@@ -65,13 +65,23 @@ class Trouble:
                 "Pages may be missing, since Redis has lost requests. Run it with appendonly yes "
                 "and maxmemory-policy noeviction. To start over, run once with "
                 "SCHEDULER_FLUSH_ON_START. To accept the loss, give Redis the command "
-                f"HDEL {self._prefix}meta lost",
+                f"HDEL {self._names.meta} lost",
             )
-        elif self.unreadable:
-            self._context.stop(
-                QUEUE_LOST,
-                f"{self.unreadable} queued requests could not be read, perhaps since their "
-                f"callback was renamed. They are kept in {self._prefix}set_aside. To fetch "
-                "those pages, start over with SCHEDULER_FLUSH_ON_START",
+        return self._before.is_lost
+
+    def explain_set_aside(self) -> None:
+        """Called as the crawl closes, for whatever reason."""
+        if not self._before.has_set_aside:
+            return
+        advice = "run the crawl again"
+        if self._context.is_queue_saved:
+            advice = (
+                "start over with SCHEDULER_FLUSH_ON_START. To accept the loss instead, give Redis "
+                f"the command HDEL {self._names.meta} lost"
             )
-        return self._before.is_lost or bool(self.unreadable)
+        logger.error(
+            "Pages are missing, since requests that killed their workers or could not be read were "
+            "set aside in %s. Mend the cause, such as a renamed callback, and %s",
+            self._names.set_aside,
+            advice,
+        )
