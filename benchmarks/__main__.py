@@ -35,6 +35,7 @@ CASES: dict[str, Measurement] = {
         costs.few_files,
         fleet.busy_fleet,
         fleet.one_key,
+        fleet.distant_redis,
     )
 }
 

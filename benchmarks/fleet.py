@@ -7,12 +7,14 @@ from contextlib import ExitStack
 from benchmarks.harness import servers
 from benchmarks.harness.contenders import FLEET, SCRAPY_REDIS
 from benchmarks.harness.crawl import Crawl, Job, Settings, release_together
+from benchmarks.harness.relay import Relay
 from benchmarks.harness.site import Hit, Reply, Site
 from benchmarks.report import Bench, Result, Target, spelled
 
 LATENCY = 0.02
 MAX_SECONDS = 120
 TRIPS, REDIS_CPU = "Round trips per request", "Redis CPU per request, µs"
+SHARE = "Share of the key's budget used"
 MAX_TRIPS = 4
 _COUNTING = (
     "Redis has `appendonly yes`, and `REDIS_URL` names it. A round trip is a reply that Redis "
@@ -47,7 +49,6 @@ def one_key(bench: Bench) -> Result:
     workers, pages, interval = 8, bench.size(200, 80), 0.1
     settings = {**FLEET, "DOWNLOAD_DELAY": interval}
     row, hits = _crawl(bench, settings, workers, 1, pages)
-    share = (len(hits) - 1) * interval / (hits[-1].start - hits[0].start)
     return Result(
         "A fleet on one key",
         f"{workers} workers fetch {pages} pages from one host that answers in {LATENCY} s. "
@@ -56,19 +57,47 @@ def one_key(bench: Bench) -> Result:
         [f"Fleet: {spelled(settings)}."],
         [
             Target(TRIPS, row[TRIPS], MAX_TRIPS),
-            Target("Share of the key's budget used", share, 0.9, True, "{:.1%}"),
+            Target(SHARE, _share(hits, interval), 0.9, True, "{:.1%}"),
         ],
     )
 
 
+def distant_redis(bench: Bench) -> Result:
+    pages, interval, round_trip = bench.size(300, 60), 0.1, 0.02
+    settings = {**FLEET, "DOWNLOAD_DELAY": interval}
+    crawls = {
+        name: _crawl(bench, settings, workers, 1, pages, round_trip)
+        for name, workers in {"one worker": 1, "three workers": 3}.items()
+    }
+    return Result(
+        "A distant Redis",
+        f"{pages} pages are fetched from one host that answers in {LATENCY} s. A relay adds "
+        f"{round_trip} s to each round trip to Redis.",
+        {name: row for name, (row, _) in crawls.items()},
+        [f"Fleet: {spelled(settings)}."],
+        [
+            Target(f"{SHARE}, {name}", _share(hits, interval), 0.92, True, "{:.1%}")
+            for name, (_, hits) in crawls.items()
+        ],
+    )
+
+
+def _share(hits: list[Hit], interval: float) -> float:
+    return (len(hits) - 1) * interval / (hits[-1].start - hits[0].start)
+
+
 def _crawl(
-    bench: Bench, settings: Settings, workers: int, hosts: int, pages: int
+    bench: Bench, settings: Settings, workers: int, hosts: int, pages: int, round_trip: float = 0
 ) -> tuple[dict[str, float], list[Hit]]:
     with ExitStack() as stack:
         redis = stack.enter_context(servers.redis(bench.folder))
         site = stack.enter_context(Site(lambda _: Reply(latency=LATENCY)))
         urls = [site.url(f"h{n % hosts}", f"/page/{n // hosts}") for n in range(hosts * pages)]
-        jobs = [Job({**settings, **redis.settings}, urls[n::workers]) for n in range(workers)]
+        settings = {**settings, **redis.settings}
+        if round_trip:
+            relay = stack.enter_context(Relay(redis.port, round_trip))
+            settings["REDIS_URL"] = f"redis://127.0.0.1:{relay.port}/0"
+        jobs = [Job(settings, urls[n::workers]) for n in range(workers)]
         crawls = [stack.enter_context(Crawl(bench.folder, job)) for job in jobs]
         for crawl in crawls:
             crawl.wait_until_ready()
