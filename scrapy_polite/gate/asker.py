@@ -41,12 +41,13 @@ class Asker:
         self._bookings: dict[str, Alarm] = {}  # by lane, each ringing when its lane is due
 
     def take_if_free(self, ticket: Ticket, nest: Nest) -> Permit | None:
-        """Take a lane that can be had this moment, or else change nothing."""
+        """Take a lane that can be had this moment, or else change nothing and leave it to `ask`."""
         store = self._private_store
+        # Floors bring in the states of other keys, and exits have to be checked by the gate first.
         if store is None or ticket.floors or ticket.exits:
             return None
         lane, now = f"{self.worker}.{next(self._lane_numbers)}", self._clock.seconds()
-        ask = Ask(lane, self.worker, inf, inf, (), (), random.random())
+        ask = Ask(lane, self.worker, random_draw=random.random())
         before = store.read(nest.keys, now)
         after, reply = nesting.depart(nest, before, ask, None, now)
         if not isinstance(reply, Go):

@@ -5,8 +5,8 @@ head of a line asks the store, and only while a place is free. The store gives a
 ask again, or word that the key is given up. Anything that changes a key wakes its line, and the
 first of the lines that wait for it from within.
 
-A line exists only while a request waits in it. One that finds nobody ahead, a free place and a free
-lane needs none.
+A line exists only while a request waits in it. With a store of its own, this worker learns at once
+whether a lane is free, so a request that has nobody ahead of it can leave without a line.
 """
 
 from __future__ import annotations
@@ -23,12 +23,13 @@ from scrapy_polite.config import Config
 from scrapy_polite.errors import Throttled
 from scrapy_polite.exits import ExitHealth
 from scrapy_polite.gate.asker import Asker, Reply
+from scrapy_polite.gate.deadlines import Deadlines
 from scrapy_polite.gate.lanes import Events, Lanes
 from scrapy_polite.gate.line import Line, Permit, Ticket
 from scrapy_polite.gate.prospects import Prospects
 from scrapy_polite.gate.siblings import Siblings
 from scrapy_polite.gate.watch import LOOK_EVERY, Watch
-from scrapy_polite.policy.answers import Answer, Kind, Reading
+from scrapy_polite.policy.answers import Kind, Reading
 from scrapy_polite.policy.nesting import Nest
 from scrapy_polite.policy.settling import Notice
 from scrapy_polite.policy.turns import GiveUp, Wait
@@ -36,8 +37,6 @@ from scrapy_polite.stores.base import Store
 
 # Scrapy does not say when it releases its brakes, so the gate looks this often.
 BRAKE_CHECK_EVERY = 0.05
-# Forecasting turns walks a whole line, so a long line rests this long per request in between.
-SHORT_LINE, REST_PER_FORECAST = 32, 0.0002
 # Requests for a given-up key that arrive this soon after each other are one queue being failed.
 DRAINING_GAP, MAX_DRAINING_KEYS = 1.0, 1000
 MAX_STOPPED_KEYS = 10_000
@@ -74,6 +73,7 @@ class Gate:
         self._events = events
         self._downloader = downloader
         self._asker = Asker(store, clock, self.lanes, config.lease)
+        self._deadlines = Deadlines(clock, self.turn_away)
         self._started = clock.seconds()
         self._ready: deque[Line] = deque()
         self._braked: dict[Line, None] = {}
@@ -105,7 +105,7 @@ class Gate:
         ticket.has_waited = bool(line) or self.spare_places() <= 0
         line.add(ticket, at_front=at_front)
         if ticket.deadline != inf:
-            self._arm_deadline(line, ticket)
+            self._deadlines.arm(line, ticket)
         if ticket.alarm or line.head(direct_only=ticket.is_direct) is ticket:
             self._wake_now(line)
 
@@ -115,34 +115,22 @@ class Gate:
         """Take a permit back, with what came of its request. A second call does nothing."""
         if permit.reading:
             return
-        permit.reading, ticket, go = reading, permit.ticket, permit.go
+        permit.reading, ticket = reading, permit.ticket
         self._places_taken -= 1
-        # Not at once: the cookies in this answer must be in the jar before the next request goes.
         if self.lines:
+            # Not at once: this answer's cookies must be in the jar before the next request goes.
             for key in reversed(permit.nest.keys) if permit.nest else (ticket.key,):
                 self._wake_soon(key)
-        if ticket.route and go and permit.nest:
+        if ticket.route and permit.nest:
             exits, terms = ticket.exits, ticket.route.terms
             if terms.pool and reading.kind is Kind.REFUSED:
                 exits = self.exits.not_set_aside(terms, exits)  # no retry waits for those
-            tries = 0 if permit.is_canary else ticket.tries
-            answer = Answer(
-                reading,
-                permit.lane,
-                go.departed,
-                took,
-                page,
-                tries,
-                go.exit,
-                permit.is_canary,
-                self.prospects.has_canary(ticket.key),
-                self._uptime(),
-                permit.timing,
-                was_sent=permit.sent_at is not None,
-            )
             nest = self._config.keys.nest(ticket.route)  # this answer may have told its address
             if nest is not permit.nest and nest.keys[: len(permit.nest.keys)] != permit.nest.keys:
                 nest = permit.nest
+            answer = permit.answer(
+                took, page, self.prospects.has_canary(ticket.key), self._uptime()
+            )
             self.lanes.settle(permit, nest, answer, exits)
 
     def turn_away(self, ticket: Ticket, reason: str, retry_in: float | None = None) -> None:
@@ -159,7 +147,7 @@ class Gate:
             if moment <= self._clock.seconds():
                 self.turn_away(ticket, reason)
             else:
-                self._arm_deadline(self.lines[ticket.key], ticket)
+                self._deadlines.arm(self.lines[ticket.key], ticket)
                 self._wake_soon(ticket.key)
 
     def changed(self, key: str) -> None:
@@ -183,6 +171,7 @@ class Gate:
         return self._clock.seconds() - self._started
 
     def _permit_at_once(self, ticket: Ticket) -> Permit | None:
+        """For a ticket whose key has no line. The lines that are ready come first for a place."""
         downloader = self._downloader
         if self._ready or self._places_taken >= downloader.concurrency() or downloader.is_braking():
             return None
@@ -350,25 +339,14 @@ class Gate:
             # The store was not told of the exits that are set aside, and one may be back sooner.
             back_in = self.exits.first_back_in(ticket.route.terms, ticket.exits)
             turn_in, ask_in = min(turn_in, back_in), min(ask_in, back_in)
-        if line.deadlines:
-            self._turn_away_the_hopeless(line, turn_in, wait.step)
+        if line.deadlines and (
+            rest := self._deadlines.turn_away_the_hopeless(line, turn_in, wait.step)
+        ):
+            self._wake_within(line, rest)
         if line and ask_in != inf and not self._siblings.is_behind_another(line.key):
             self._wake_within(line, ask_in)
             if ask_in > LOOK_EVERY:
                 self.watch.add(key)
-
-    def _turn_away_the_hopeless(self, line: Line, turn_in: float, step: float) -> None:
-        """A request whose turn is forecast to come after its deadline need not wait for that."""
-        now = self._clock.seconds()
-        if len(line) > SHORT_LINE and now < line.next_forecast:
-            self._wake_within(line, line.next_forecast - now)
-            return
-        line.next_forecast = now + len(line) * REST_PER_FORECAST
-        for ticket in line.in_order():
-            if now + turn_in > ticket.deadline:
-                self.turn_away(ticket, ticket.deadline_reason, turn_in)
-            else:
-                turn_in += step
 
     def _on_give_up(self, line: Line, ticket: Ticket, key: str, given_up: GiveUp) -> None:
         if given_up.news:
@@ -385,20 +363,9 @@ class Gate:
         for waiting in line.in_order() if is_for_all else [ticket]:
             self.turn_away(waiting, given_up.reason, given_up.retry_in)
 
-    def _arm_deadline(self, line: Line, ticket: Ticket) -> None:
-        if ticket.alarm is None:
-            ticket.alarm = Alarm(
-                self._clock, lambda: self.turn_away(ticket, ticket.deadline_reason)
-            )
-            line.deadlines += 1
-        ticket.alarm.ring_within(ticket.deadline - self._clock.seconds())
-
     def _decide(self, line: Line, ticket: Ticket, outcome: Permit | Throttled) -> None:
         line.remove(ticket)
-        if ticket.alarm:
-            ticket.alarm.cancel()
-            ticket.alarm = None
-            line.deadlines -= 1
+        self._deadlines.disarm(line, ticket)
         if not line.is_asking and not line:
             self._drop(line)
         ticket.decide(outcome)

@@ -11,7 +11,7 @@ from math import inf
 from scrapy_polite._util.clock import Alarm
 from scrapy_polite.config.keys import Route
 from scrapy_polite.errors import Throttled
-from scrapy_polite.policy.answers import Reading, Timing
+from scrapy_polite.policy.answers import Answer, Reading, Timing
 from scrapy_polite.policy.nesting import Nest
 from scrapy_polite.policy.probes import pick_probe
 from scrapy_polite.policy.settling import Settlement
@@ -72,6 +72,25 @@ class Permit:
     reading: Reading | None = None  # what it was given back with
     settlement: Settlement | None = None
     on_settled: Callable[[], None] | None = None
+
+    def answer(self, took: float, page: int, has_canary: bool, uptime: float) -> Answer:
+        """What the policy is to be told, once a permit with a lane has been given back."""
+        assert self.reading
+        assert self.go
+        return Answer(
+            self.reading,
+            self.lane,
+            self.go.departed,
+            took,
+            page,
+            0 if self.is_canary else self.ticket.tries,
+            self.go.exit,
+            self.is_canary,
+            has_canary,
+            uptime,
+            self.timing,
+            was_sent=self.sent_at is not None,
+        )
 
 
 _Entry = tuple[int, int, Ticket]

@@ -54,7 +54,8 @@ class Settlement(NamedTuple):
 
 
 _UNEVENTFUL = Settlement()
-# What is known of a key that has only ever answered well. One more success teaches nothing.
+# What is known of a key that has only ever answered well. One more success teaches nothing. The
+# last two are the very objects that a new state has, which makes comparing them quick.
 _UNTROUBLED = (FLAWLESS, health.Health(answered=True), KeyState().learning, KeyState().trial)
 _OURS_OR_THE_SITES = (Blame.PACE, Blame.SITE, Blame.BLOCK)
 
