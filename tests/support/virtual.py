@@ -92,9 +92,10 @@ class World:
         runtime = Runtime(crawler, self.clock)
         runtime.journal.notice = lambda _, notice: self.notices.append(notice)
         kinds = [BackoffRetryMiddleware, ThrottleMiddleware][: 1 + throttle]
+        self.middlewares = [kind(crawler) for kind in kinds]
         self.engine = crawler.engine = VirtualEngine(
             self.clock,
-            [kind(crawler) for kind in kinds],
+            self.middlewares,
             crawler.settings["CONCURRENT_REQUESTS"],
             self._transfer,
             self._ended,

@@ -97,6 +97,23 @@ def test_an_answer_wakes_one_of_many_siblings():
     assert len(updates) <= 300 * 7
 
 
+def test_a_key_within_a_host_has_a_canary():
+    """Two dead pages in a row put the host in doubt, and a good page of that key clears it."""
+    world = World(
+        lambda flight: Outcome(502) if flight.page in (3, 4) else OK, POLITE_KEYS={"a/items": {}}
+    )
+    world.send_many(8, "a/items").run()
+    assert [flight.page for flight in world.flights if flight.is_canary] == [2]
+
+
+def test_a_slots_delay_binds_keys_that_are_free():
+    """Each request has a key of its own with nobody ahead, but all share the host's slot."""
+    world = World([OK], DOWNLOAD_SLOTS={"a": {"delay": 2}})
+    for page in range(3):
+        world.send(page, polite_key=f"key {page}")
+    assert world.run().starts == pytest.approx([0, 2, 4], abs=0.11)
+
+
 def test_a_rate_spaces_only_its_own_path():
     """The slow endpoint uses all of its rate, and the other all that is left."""
     world = World(

@@ -1,0 +1,40 @@
+"""Time passes in other middlewares, both before a request's turn and after it."""
+
+import pytest
+from twisted.internet.task import deferLater
+
+from tests.support.virtual import Outcome, World
+
+OK = Outcome(200, 0.01)
+
+
+class Keeps:
+    """Keeps one page for two seconds."""
+
+    def __init__(self, world, page):
+        self._clock, self._page = world.clock, page
+
+    async def process_request(self, request):
+        if request.meta["page"] == self._page:
+            await deferLater(self._clock, 2)
+
+    async def process_response(self, request, response):
+        return response
+
+
+def test_a_pause_stops_a_request_that_is_on_its_way_to_the_gate():
+    """Its key is free and nobody is ahead of it, and still it leaves only after the pause."""
+    world = World([OK])
+    world.middlewares.insert(0, Keeps(world, 0))
+    world.send(0).at(1, world.engine.pause).at(9, world.engine.unpause).run()
+    assert world.starts == pytest.approx([9], abs=0.06)
+
+
+@pytest.mark.parametrize("key", ["a", "a/search"])
+def test_a_quota_counts_from_a_late_departure(key):
+    """The next window begins when the request really left, for a host and for a key within it."""
+    world = World([OK], POLITE_KEYS={key: {"quota": "1/min"}})
+    world.middlewares.append(Keeps(world, 0))
+    first, second = world.send_many(2, key).run().starts
+    assert first == 2
+    assert 62 <= second < 64
