@@ -6,6 +6,7 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Sized
 from functools import partial, wraps
+from itertools import count
 from math import inf
 from operator import attrgetter
 from typing import Any, Protocol
@@ -22,6 +23,11 @@ from scrapy_polite._util.guard import Guard
 
 Send = Callable[[Request], Coroutine[Any, Any, Response]]
 Hook = Callable[[Request], Any]
+
+# While requests wait with us, the engine reads on in start(), and its loop never sleeps. Python
+# then lets no other thread run, not even the name resolver, so the very transfer that they wait
+# for cannot begin. The loop therefore takes a nap after this many reads.
+READS_PER_NAP = 8
 
 # Without any one of these a promise would be broken, so the crawl does not start.
 _REQUIRED = (
@@ -61,6 +67,7 @@ class Listener(Protocol):
 
     def is_full(self) -> bool: ...
     def is_backlogged(self) -> bool: ...
+    def nap_if_any_wait(self) -> Awaitable[None]: ...
     def is_handed_back(self, request: Request) -> bool: ...
     def entered(self, request: Request, is_scheduled: bool) -> None: ...
     def transfer(self, request: Request, send: Send) -> Awaitable[Response]: ...
@@ -169,15 +176,15 @@ class Engine:
 
         def next_and_untrack() -> Request | None:
             request: Request | None = next_request()
-            if request is not None and (count := self._queued.pop(request, 0)) > 1:
-                self._queued[request] = count - 1
+            if request is not None and (copies := self._queued.pop(request, 0)) > 1:
+                self._queued[request] = copies - 1
             return request
 
         self.scheduler.enqueue_request = enqueue_and_track
         self.scheduler.next_request = next_and_untrack
 
     def queued(self) -> list[Request]:
-        return [request for request, count in self._queued.items() for _ in range(count)]
+        return [request for request, copies in self._queued.items() for _ in range(copies)]
 
     def queue_length(self, *, in_memory_only: bool = False) -> int:
         queue = getattr(self.scheduler, "mqs", None) if in_memory_only else self.scheduler
@@ -188,6 +195,7 @@ class Engine:
         next_request, is_idle = self.scheduler.next_request, engine.spider_is_idle
         needs_backout, read_start = downloader.needs_backout, engine._process_start_next
         is_backlogged, crawl = guard.wrap(listener.is_backlogged), engine.crawl
+        has_frontier, reads = listener.has_frontier, count(1)
 
         def schedule(request: Request) -> None:
             # A handler of request_scheduled might drop a request that it sees for a second time.
@@ -220,16 +228,18 @@ class Engine:
             await read_start()
             # While it needs to back out, the engine reads start() without letting the loop run.
             # A backlog can last for the whole crawl, so the loop gets its turn here.
-            if is_backlogged() and not self._slot.closing:
+            if has_frontier and is_backlogged() and not self._slot.closing:
                 self.wake()
                 await self._slot.nextcall.wait()
+            if next(reads) % READS_PER_NAP == 0 and not engine.needs_backout():
+                await listener.nap_if_any_wait()
 
         self.scheduler.next_request = hand_out
         engine.crawl = schedule
         engine.spider_is_idle = is_idle_but_for_shelved
         downloader.needs_backout = is_full
-        if listener.has_frontier:
-            engine._process_start_next = read_start_and_yield
+        engine._process_start_next = read_start_and_yield
+        if has_frontier:
             downloader.needs_backout = lambda: bool(is_full() or is_backlogged())
 
     def _hook_downloader(self, listener: Listener, guard: Guard) -> None:

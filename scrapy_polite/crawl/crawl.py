@@ -7,9 +7,11 @@ from collections.abc import Awaitable, Sized
 from scrapy import Request, signals
 from scrapy.exceptions import CloseSpider, IgnoreRequest
 from scrapy.http import Response
+from scrapy.utils.defer import maybe_deferred_to_future
 from twisted.internet.defer import CancelledError
 
 from scrapy_polite._scrapy.engine import Engine, Send
+from scrapy_polite._util.clock import after
 from scrapy_polite.config import meta
 from scrapy_polite.crawl.admission import Admission
 from scrapy_polite.crawl.cache import Cache
@@ -34,6 +36,7 @@ from scrapy_polite.stores.memory import MemoryStore
 
 # No retry helps these statuses, but a replay with the right login does.
 _NEEDS_LOGIN = (401, 407)
+NAP = 0.001  # the shortest sleep that a loop can take
 
 
 class Crawl:
@@ -96,6 +99,11 @@ class Crawl:
     def is_backlogged(self) -> bool:
         """Whether so much waits in our scheduler that a lazy start() should not add to it."""
         return self._frontier is not None and self._frontier.is_backlogged()
+
+    async def nap_if_any_wait(self) -> None:
+        """Let the loop sleep for a moment, if a request waits at the gate or in our scheduler."""
+        if self.gate.lines or (self._frontier is not None and len(self._frontier) > 1):
+            await maybe_deferred_to_future(after(self._context.clock, NAP))
 
     def is_handed_back(self, request: Request) -> bool:
         """Called for each request that is about to be scheduled."""
