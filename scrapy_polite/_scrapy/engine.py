@@ -67,7 +67,8 @@ class Listener(Protocol):
 
     def is_full(self) -> bool: ...
     def is_backlogged(self) -> bool: ...
-    def nap_if_any_wait(self) -> Awaitable[None]: ...
+    def is_any_waiting(self) -> bool: ...
+    def nap(self) -> Awaitable[None]: ...
     def is_handed_back(self, request: Request) -> bool: ...
     def entered(self, request: Request, is_scheduled: bool) -> None: ...
     def transfer(self, request: Request, send: Send) -> Awaitable[Response]: ...
@@ -195,6 +196,7 @@ class Engine:
         next_request, is_idle = self.scheduler.next_request, engine.spider_is_idle
         needs_backout, read_start = downloader.needs_backout, engine._process_start_next
         is_backlogged, crawl = guard.wrap(listener.is_backlogged), engine.crawl
+        is_any_waiting = guard.wrap(listener.is_any_waiting)
         has_frontier, reads = listener.has_frontier, count(1)
 
         def schedule(request: Request) -> None:
@@ -231,8 +233,8 @@ class Engine:
             if has_frontier and is_backlogged() and not self._slot.closing:
                 self.wake()
                 await self._slot.nextcall.wait()
-            if next(reads) % READS_PER_NAP == 0 and not engine.needs_backout():
-                await listener.nap_if_any_wait()
+            if next(reads) % READS_PER_NAP == 0 and is_any_waiting() and not engine.needs_backout():
+                await listener.nap()
 
         self.scheduler.next_request = hand_out
         engine.crawl = schedule

@@ -100,10 +100,12 @@ class Crawl:
         """Whether so much waits in our scheduler that a lazy start() should not add to it."""
         return self._frontier is not None and self._frontier.is_backlogged()
 
-    async def nap_if_any_wait(self) -> None:
-        """Let the loop sleep for a moment, if a request waits at the gate or in our scheduler."""
-        if self.gate.lines or (self._frontier is not None and len(self._frontier) > 1):
-            await maybe_deferred_to_future(after(self._context.clock, NAP))
+    def is_any_waiting(self) -> bool:
+        """Whether a request waits at the gate, or in our scheduler besides the one just added."""
+        return bool(self.gate.lines) or (self._frontier is not None and len(self._frontier) > 1)
+
+    def nap(self) -> Awaitable[None]:
+        return maybe_deferred_to_future(after(self._context.clock, NAP))
 
     def is_handed_back(self, request: Request) -> bool:
         """Called for each request that is about to be scheduled."""

@@ -10,6 +10,7 @@ from __future__ import annotations
 import logging
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
+from functools import cache, cached_property
 from math import inf
 
 from scrapy import Request, Spider, signals
@@ -36,6 +37,11 @@ _BEFORE_DEPARTURE = (Phase.APPROACHING, Phase.DAWDLING, Phase.ROBOTS, Phase.ASLE
 _AFTER_THE_GATE = tuple(phase for phase in Phase if phase not in _BEFORE_DEPARTURE)
 
 
+@cache
+def _stat_names(event: str, place: str) -> tuple[str, str]:
+    return f"scheduler/{event}/{place}", f"scheduler/{event}"
+
+
 class Frontier(BaseScheduler):
     """Scrapy calls the scheduler's methods, and `crawl/` calls the other public ones."""
 
@@ -53,6 +59,7 @@ class Frontier(BaseScheduler):
         self._waits: dict[str, tuple[str, float]] = {}  # each key's cause, and since when
         # Those of them that a middleware has moved to another key, by that key.
         self._strays: dict[str, dict[Request, None]] = {}
+        self._backlog = max(self._runtime.config.max_parked, 1)
         self._obeys_robots = crawler.settings.getbool("ROBOTSTXT_OBEY")
         self._logs_unserializable = crawler.settings.getbool("SCHEDULER_DEBUG")
         assert crawler.stats
@@ -92,7 +99,7 @@ class Frontier(BaseScheduler):
 
     def is_backlogged(self) -> bool:
         """Whether POLITE_MAX_PARKED requests wait here, and none of them can go now."""
-        if len(self) < max(self._runtime.config.max_parked, 1):
+        if len(self) < self._backlog:
             return False
         return not self._has_ready() and self.has_pending_requests()
 
@@ -139,7 +146,7 @@ class Frontier(BaseScheduler):
             else:
                 self._strays.setdefault(key, {})[request] = None
 
-    @property
+    @cached_property
     def _crawl(self) -> Crawl:
         assert self._runtime.crawl
         return self._runtime.crawl
@@ -214,8 +221,8 @@ class Frontier(BaseScheduler):
             self.key_changed(key)
 
     def _count(self, event: str, place: str) -> None:
-        self._inc_stat(f"scheduler/{event}/{place}")
-        self._inc_stat(f"scheduler/{event}")
+        for name in _stat_names(event, place):
+            self._inc_stat(name)
 
     def _note_unserializable(self, request: Request, error: Exception) -> None:
         self._inc_stat("scheduler/unserializable")

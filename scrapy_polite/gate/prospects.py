@@ -67,8 +67,9 @@ class Prospects:
         Where several lines share a key's pace, they take their turns at the gate. A queue that
         waited for that key to be free would always find it taken.
         """
-        (_, own), *around = each = self._of_each(key)
-        if not around and key not in self._siblings.by_key:
+        each = self._of_each(key)
+        own = each[0][1]
+        if len(each) == 1 and key not in self._siblings.by_key:
             return own
         if key in self._siblings.by_key and not self._is_stop(key, own):
             own = _FREE
@@ -104,7 +105,9 @@ class Prospects:
     def probe_position(self, key: str) -> float | None:
         """None unless one of the key's waiting requests is to be sent as a probe."""
         route = self._keys.route_of_key(key)
-        position = probes.probe_position(self.probed_state(route))
+        if (state := self.probed_state(route)) is None:
+            return None
+        position = probes.probe_position(state)
         is_sent = position is not None and not self.of(key).is_given_up
         return position if is_sent and not self.is_canary_due(route) else None
 

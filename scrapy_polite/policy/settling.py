@@ -85,7 +85,11 @@ def settle(
     state, diagnosis, flat = _diagnosed(
         rule, _rested(rule, before, lanes, answer, now), answer, now
     )
-    state, answer = _counted(state, before, answer, now)
+    hints = answer.reading.hints
+    if (
+        state.quota or state.allowances or hints.quotas or hints.rates
+    ) and not answer.has_other_quota:
+        state, answer = _counted(state, before, answer, now)
     if flat is not None or answer.reading.hints.wait:
         hold = _hold(rule, answer, diagnosis, flat, now)
         state = state._replace(hold=longer(before.hold, hold))
@@ -219,9 +223,6 @@ def _counted(
 ) -> tuple[KeyState, Answer]:
     """Spend the quotas. Those that we count ourselves are added to what the answer states."""
     hints = answer.reading.hints
-    has_any = state.quota or state.allowances or hints.quotas or hints.rates
-    if not has_any or answer.has_other_quota:
-        return state, answer
     # Newly stated rates replace those that were stated before.
     counted = allowances.under(hints.rates, state.allowances) if hints.rates else state.allowances
     counted = () if hints.quotas else tuple(allowance.spend(now) for allowance in counted)

@@ -247,7 +247,8 @@ def depart(
 
     del turns[ahead : ahead + 1]
     # From here on, now is the moment at which the request is to leave.
-    now = max(now + max(turn_in, min(ask.round_trip, lead)), ask.not_before)
+    if lead or ask.not_before:
+        now = max(now + max(turn_in, min(ask.round_trip, lead)), ask.not_before)
     if rule.jitter:
         spacing = max(
             spacing, Pace(rule.interval * (1 + rule.jitter * ask.random_draw), "interval")

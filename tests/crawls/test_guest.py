@@ -2,7 +2,8 @@
 
 import logging
 import marshal
-from itertools import count
+import time
+from itertools import count, pairwise
 
 import pytest
 import scrapy
@@ -13,6 +14,7 @@ from scrapy.utils.defer import deferred_from_coro, maybe_deferred_to_future
 from scrapy.utils.test import get_crawler
 
 from scrapy_polite import get_retry_request
+from scrapy_polite._scrapy.engine import READS_PER_NAP
 from scrapy_polite.crawl.crawl import Crawl
 from scrapy_polite.crawl.runtime import Runtime
 from scrapy_polite.gate.gate import Gate
@@ -142,6 +144,28 @@ async def test_a_lazy_start_is_read_only_so_far_ahead(site, crawl, request, set_
     await deferred_from_coro(crawler.stop_async())
     await done
     assert ahead <= 10 + 2 + 2
+
+
+@either_set_up
+@ensureDeferred
+async def test_the_loop_naps_while_it_reads_start_past_waiting_requests(
+    site, crawl, monkeypatch, set_up
+):
+    """A loop that never sleeps would keep the resolver's thread from running."""
+    monkeypatch.setattr("scrapy_polite.crawl.crawl.NAP", 0.2)
+    read_at = []
+
+    class Spider(Recorder):
+        async def start(self):
+            for url in site.pages("a", 3 * READS_PER_NAP + 1):
+                read_at.append(time.monotonic())
+                yield Request(url)
+
+    crawler, done = crawl.start([], Spider, **set_up, DOWNLOAD_DELAY=60)
+    await crawl.until(lambda: len(read_at) > 3 * READS_PER_NAP)
+    await crawl.close(crawler)
+    await done
+    assert sum(later - earlier > 0.19 for earlier, later in pairwise(read_at)) >= 3
 
 
 @ensureDeferred
