@@ -6,6 +6,7 @@ from bisect import bisect
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from scrapy_polite.hints import NO_HINTS
 from scrapy_polite.policy import (
     allowances,
     capacity,
@@ -17,7 +18,7 @@ from scrapy_polite.policy import (
     trial,
 )
 from scrapy_polite.policy.answers import Answer, Kind, heeding
-from scrapy_polite.policy.diagnosis import FLAWLESS, NO_FAILURE, Blame, Diagnosis, diagnose
+from scrapy_polite.policy.diagnosis import NO_FAILURE, Blame, Diagnosis, diagnose
 from scrapy_polite.policy.learning import Learning
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import Hold, KeyState, Lane, longer
@@ -54,9 +55,6 @@ class Settlement(NamedTuple):
 
 
 _UNEVENTFUL = Settlement()
-# What is known of a key that has only ever answered well. One more success teaches nothing. The
-# last two are the very objects that a new state has, which makes comparing them quick.
-_UNTROUBLED = (FLAWLESS, health.Health(answered=True), KeyState().learning, KeyState().trial)
 _OURS_OR_THE_SITES = (Blame.PACE, Blame.SITE, Blame.BLOCK)
 
 
@@ -66,7 +64,7 @@ def settle(
     """Free the answer's lane, and take in all that it says."""
     if before.overrides:
         rule = overrides.apply(rule, before.overrides, now)
-    kind = answer.reading.kind
+    kind, _, hints, _ = answer.reading
     lanes = _other_lanes(before, answer)
     if kind is Kind.UNSENT:
         spent = before.spent
@@ -75,6 +73,12 @@ def settle(
             spent = tuple(each.refund(answer.departed, now) for each in spent)
         return before._replace(lanes=lanes, spent=spent), _UNEVENTFUL
     own_rule, rule = rule, capacity.rule_in_force(rule, before.capacity)
+    is_routine = kind is Kind.FINE and hints is NO_HINTS and answer.exit is None
+    if is_routine and before.is_plain and not rule.quota:  # it tells only how long it took
+        state = _rested(rule, before, lanes, answer, now)
+        if own_rule.finds_load:
+            state = _with_capacity(own_rule, state, before, answer, NO_FAILURE, now)
+        return state, _UNEVENTFUL
     if kind is Kind.TIMED_OUT:
         was_outlived = any(lane.id == answer.lane and lane.is_outlived for lane in before.lanes)
         answer = answer._replace(was_outlived=was_outlived)
@@ -85,11 +89,7 @@ def settle(
     state, diagnosis, flat = _diagnosed(
         rule, _rested(rule, before, lanes, answer, now), answer, now
     )
-    hints = answer.reading.hints
-    if (
-        state.quota or state.allowances or hints.quotas or hints.rates
-    ) and not answer.has_other_quota:
-        state, answer = _counted(state, before, answer, now)
+    state, answer = _counted(state, before, answer, now)
     if flat is not None or answer.reading.hints.wait:
         hold = _hold(rule, answer, diagnosis, flat, now)
         state = state._replace(hold=longer(before.hold, hold))
@@ -172,9 +172,7 @@ def _diagnosed(
     rule: Rule, state: KeyState, answer: Answer, now: float
 ) -> tuple[KeyState, Diagnosis, float | None]:
     """Holds, outages and learning all follow from one diagnosis."""
-    is_untroubled = (state.evidence, state.health, state.learning, state.trial) == _UNTROUBLED
-    is_no_news = is_untroubled and answer.reading.kind is Kind.FINE
-    if is_no_news or state.health.is_same_incident(answer):
+    if state.health.is_same_incident(answer):
         return state, NO_FAILURE, None
     is_down, learned, tried = state.health.down_since is not None, state.learning, state.trial
     evidence, diagnosis = diagnose(rule, state.evidence, learned, is_down, answer, now)
@@ -223,6 +221,9 @@ def _counted(
 ) -> tuple[KeyState, Answer]:
     """Spend the quotas. Those that we count ourselves are added to what the answer states."""
     hints = answer.reading.hints
+    has_any = state.quota or state.allowances or hints.quotas or hints.rates
+    if not has_any or answer.has_other_quota:
+        return state, answer
     # Newly stated rates replace those that were stated before.
     counted = allowances.under(hints.rates, state.allowances) if hints.rates else state.allowances
     counted = () if hints.quotas else tuple(allowance.spend(now) for allowance in counted)

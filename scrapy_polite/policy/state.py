@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from scrapy_polite.policy.allowances import Allowance
 from scrapy_polite.policy.capacity import Capacity
-from scrapy_polite.policy.diagnosis import Evidence
+from scrapy_polite.policy.diagnosis import FLAWLESS, Evidence
 from scrapy_polite.policy.health import Health
 from scrapy_polite.policy.learning import Learning
 from scrapy_polite.policy.lockout import Exits
@@ -67,6 +67,8 @@ class KeyState(NamedTuple):
     latency: float = 0.0  # smoothed
     pace: Pace = Pace()  # the steady pace, with load counted and holds left out
     turns: tuple[Turn, ...] = ()
+    capacity: Capacity = Capacity()
+    # The fields from here to `overrides` are its record, which `is_plain` looks at.
     hold: Hold = Hold()
     health: Health = Health()
     evidence: Evidence = Evidence()
@@ -75,10 +77,17 @@ class KeyState(NamedTuple):
     spent: tuple[Allowance, ...] = ()  # for the quota in the key's rule
     learning: Learning = Learning()
     trial: Trial = Trial()
-    capacity: Capacity = Capacity()
     exits: Exits = Exits()
     overrides: tuple[Override, ...] = ()
     revision: int = 0  # counts a shared store's writes, to tell when it fell back to a snapshot
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the key has only ever answered well, and has nothing else on its record.
+
+        Most keys are plain for a whole crawl, and this one comparison saves a look at each field.
+        """
+        return self[_RECORD] == _PLAIN_RECORD
 
     @property
     def needs_probe(self) -> bool:
@@ -108,6 +117,10 @@ class KeyState(NamedTuple):
     def expires_at(self) -> float:
         is_worth_keeping = self.learning.interval or self.health.gave_up_at is not None
         return self.quiet_at + (KEEP_LEARNED_FOR if is_worth_keeping else KEEP_FOR)
+
+
+_RECORD = slice(KeyState._fields.index("hold"), KeyState._fields.index("revision"))
+_PLAIN_RECORD = KeyState(health=Health(answered=True), evidence=FLAWLESS)[_RECORD]
 
 
 def longer(first: Hold, second: Hold) -> Hold:

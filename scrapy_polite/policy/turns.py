@@ -141,33 +141,44 @@ def current_rule(rule: Rule, state: KeyState, now: float) -> Rule:
 
 
 def _outlook(rule: Rule, state: KeyState, now: float, exits: Sequence[str]) -> Outlook:
-    needs_probe, in_flight, working = state.needs_probe, [], 0
+    is_plain = state.is_plain
+    in_flight, working = [], 0
     for lane in state.lanes:
         if lane.expires > now:
             in_flight.append(lane)
-            working += needs_probe or not lane.is_stalled
-    goes_alone = (
-        needs_probe
-        or not state.health.answered
-        or (state.quota and quota.is_unknown(state.quota, now))
-    )
-    spare = (1 if goes_alone else rule.lanes) - working
-    spare = max(min(spare, rule.concurrency - len(in_flight)), 0)
+            working += not lane.is_stalled or state.needs_probe
+    most = rule.lanes if is_plain or not _goes_alone(state, now) else 1
+    spare = max(min(most - working, rule.concurrency - len(in_flight)), 0)
 
-    spacing = max(state.spacing, _spacing(rule, state))
-    limits = [(state.departed + spacing.seconds, spacing.cause), state.hold[:2]]
+    seconds, cause = max(state.spacing, _spacing(rule, state))
+    limits = [(state.departed + seconds, cause)]
     if not spare:
         ends = max(in_flight[0].departed + state.latency, now)
         limits.append((ends + rule.rest_after(state.latency), "load"))
     elif len(state.rests) >= spare:
         limits.append((state.rests[-spare], "load"))
+    if not is_plain:
+        limits += _limits_on_record(rule, state, now, len(in_flight), exits)
+    return Outlook(*max(limits), in_flight, spare)
+
+
+def _goes_alone(state: KeyState, now: float) -> bool:
+    if state.needs_probe or not state.health.answered:
+        return True
+    return bool(state.quota) and quota.is_unknown(state.quota, now)
+
+
+def _limits_on_record(
+    rule: Rule, state: KeyState, now: float, in_flight: int, exits: Sequence[str]
+) -> list[tuple[float, str]]:
+    limits = [state.hold[:2]]
     if state.quota:
-        limits.append((quota.spent_until(state.quota, len(in_flight)), "quota"))
+        limits.append((quota.spent_until(state.quota, in_flight), "quota"))
     if rule.quota:
         limits.append((allowances.free_at(rule.quota, state.spent), "quota"))
     if state.exits.lockouts:
         limits.append((state.exits.first_free_at(exits, now), "lockout"))
-    return Outlook(*max(limits), in_flight, spare)
+    return limits
 
 
 def given_up(rule: Rule, state: KeyState, now: float, uptime: float = inf) -> GiveUp | None:
