@@ -117,7 +117,7 @@ class Gate:
             return
         permit.reading, ticket = reading, permit.ticket
         self._places_taken -= 1
-        if self.lines:
+        if self.lines or self._ready:  # a line that has emptied may still be among the ready
             # Not at once: this answer's cookies must be in the jar before the next request goes.
             for key in reversed(permit.nest.keys) if permit.nest else (ticket.key,):
                 self._wake_soon(key)

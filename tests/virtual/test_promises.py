@@ -3,7 +3,7 @@
 from itertools import pairwise
 from unittest.mock import patch
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from scrapy_polite.gate.gate import Gate
@@ -94,6 +94,13 @@ def test_no_retry_is_early(chosen, answers, sent, throttle):
 
 
 @given(settings, *answers_and_arrivals, st.booleans(), st.none() | moments)
+@example(  # the last line is empty, and still queued for the only place
+    {"POLITE_MAX_PARKED": 3, "CONCURRENT_REQUESTS": 1, "RETRY_TIMES": 1},
+    [Outcome(403, 0.01, 2)],
+    [("a", False, 0, 0)] * 5,
+    False,
+    None,
+)
 def test_never_lost(chosen, answers, sent, throttle, closes_at):
     """Each request ends once or is back in the scheduler, and nothing stays in the downloader."""
     world = prepare(chosen, answers, sent, throttle=throttle)
@@ -112,7 +119,10 @@ def test_a_pause_stops_scheduled_requests(chosen, answers, sent, throttle, pause
     """None leaves while the engine is paused, and all of them end once it goes on."""
     world = prepare(chosen, answers, sent, throttle=throttle)
     world.at(paused_at, world.engine.pause).at(paused_at + 5, world.engine.unpause).run()
-    scheduled = [flight.start for flight in world.flights if not flight.is_direct]
+    # A direct download goes on, and so does the canary that is sent ahead of it.
+    has_direct = any(is_direct for _, is_direct, *_ in sent)
+    flights = world.pages if has_direct else world.flights
+    scheduled = [flight.start for flight in flights if not flight.is_direct]
     assert not [start for start in scheduled if SLACK < start - paused_at < 5 - SLACK]
     assert len(world.endings) == len(sent)
 
