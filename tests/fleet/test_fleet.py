@@ -261,8 +261,10 @@ async def test_a_given_up_key_stays_in_a_persisted_queue(site, crawl, fleet):
 async def test_an_idle_worker_stays_while_a_peer_holds_a_lease(site, crawl, fleet, redis_server):
     """A late worker shares in what the slow page yields, and only the last one out clears."""
     urls = [url for number in range(4) for url in site.pages(f"h{number}", 15)]
-    site.behave = lambda hit: Reply(body="\n".join(urls), latency=1) if hit.path == "/" else Reply()
-    first = crawl.run([site.url("index", "/")], **fleet, DOWNLOAD_DELAY=0.1)
+    index, page = Reply(body="\n".join(urls), latency=1), Reply(latency=0.1)
+    site.behave = lambda hit: index if hit.path == "/" else page
+    # With one place it leaves keys free, so the late worker has no race to win.
+    first = crawl.run([site.url("index", "/")], **fleet, DOWNLOAD_DELAY=0.1, CONCURRENT_REQUESTS=1)
     await crawl.until(lambda: site.hits)
     late = await crawl.run(**fleet, DOWNLOAD_DELAY=0.1)
     assert late.pages
