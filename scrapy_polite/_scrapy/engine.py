@@ -107,6 +107,7 @@ class Engine:
         self._slot = engine._slot
         self._downloader = engine.downloader
         self._handed_out: set[Request] = set()  # by the scheduler, and not yet in the downloader
+        # None until a download is cancelled, since every page would pay to look in a WeakSet.
         self._interrupted: WeakSet[Request] | None = None
         # Weak, since a scheduler that serializes a request hands out another object for it.
         self._queued: WeakKeyDictionary[Request, int] = WeakKeyDictionary()

@@ -68,7 +68,8 @@ class KeyState(NamedTuple):
     pace: Pace = Pace()  # the steady pace, with load counted and holds left out
     turns: tuple[Turn, ...] = ()
     capacity: Capacity = Capacity()
-    # The fields from here to `overrides` are its record, which `is_plain` looks at.
+    # The fields from here to `overrides` are the key's record. `is_plain` compares them as one
+    # slice, so a new field that can make a request wait belongs among them.
     hold: Hold = Hold()
     health: Health = Health()
     evidence: Evidence = Evidence()
