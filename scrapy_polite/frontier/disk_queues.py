@@ -29,8 +29,6 @@ from scrapy_polite.reporting.text import printable
 logger = logging.getLogger("scrapy_polite")
 
 FORMAT = 1
-# As in Scrapy, start requests go after the others of their priority.
-AFTER_THE_REST = 2**60
 _MAX_RANK = 2**62
 _MAX_SEEN_LIMIT = 2**31 - 1  # SQLite's application_id, which holds it, has 32 bits
 # due is NULL in a key's queue, a time while the request is delayed, and 0 once it is handed out.

@@ -19,7 +19,8 @@ from scrapy_polite._util.clock import Alarm
 from scrapy_polite.crawl.context import QUEUE_FULL, QUEUE_LOST
 from scrapy_polite.crawl.runtime import QUEUE_FILE, Runtime
 from scrapy_polite.errors import FormatError
-from scrapy_polite.frontier.disk_queues import AFTER_THE_REST, DiskQueues, damaged
+from scrapy_polite.frontier.disk_queues import DiskQueues, damaged
+from scrapy_polite.frontier.order import AFTER_THE_REST
 from scrapy_polite.gate.line import UNTHROTTLED
 
 logger = logging.getLogger("scrapy_polite")

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Iterable
-from itertools import count
 from math import inf
 from pathlib import Path
 from typing import Any
@@ -23,10 +22,11 @@ from scrapy_polite._util.key_heap import KeyHeap
 from scrapy_polite.config import meta, mode
 from scrapy_polite.crawl.context import QUEUE_LOST
 from scrapy_polite.frontier.base import Frontier
-from scrapy_polite.frontier.disk_queues import AFTER_THE_REST, DiskQueues, Unserializable
 from scrapy_polite.frontier.hand_back import stock_scheduler
 from scrapy_polite.frontier.jobdir import JobDir
 from scrapy_polite.frontier.memory_queues import MemoryQueues
+from scrapy_polite.frontier.order import Order
+from scrapy_polite.frontier.saved_queues import SavedQueues
 from scrapy_polite.gate.watch import LOOK_EVERY
 
 logger = logging.getLogger("scrapy_polite")
@@ -43,15 +43,8 @@ class Scheduler(Frontier):
         )
         self._folder = job_dir(settings)
         self._jobdir: JobDir | None = None
-        self._directions = {
-            (place, is_start): _direction(settings[f"SCHEDULER_{start}{place.upper()}_QUEUE"])
-            for place in ("memory", "disk")
-            for is_start, start in ((False, ""), (True, "START_"))
-        }
-        self._memory = MemoryQueues()
-        self._disk: DiskQueues | None = None
-        self._queues: list[MemoryQueues | DiskQueues] = [self._memory]
-        self._numbers = count(1)
+        self._memory = MemoryQueues(Order(settings, "memory"))
+        self._queues: MemoryQueues | SavedQueues = self._memory
         # A key changes several times for each page, so it is looked at only when that matters.
         self._unplaced: OrderedDict[str, None] = OrderedDict()
         # A key with requests is in at most one of these two. If in neither, it awaits an answer.
@@ -70,13 +63,12 @@ class Scheduler(Frontier):
         if self._folder:
             folder = Path(self._folder)
             self._jobdir = JobDir(self._runtime, folder, spider, self.df, self._wake_engine)
-            self._disk = disk = self._jobdir.queues
-            self._queues.append(disk)
-            self._numbers = count(disk.last_number + 1)
-            self._unplaced.update((key, None) for key, _ in disk.lengths())
+            order = Order(self.crawler.settings, "disk")
+            self._queues = SavedQueues(self._jobdir, order, self._memory, self._note_unserializable)
+            self._unplaced.update((key, None) for key, _ in self._queues.lengths())
             self._keys.update(self._unplaced)
-            if len(disk):
-                logger.info("Resuming crawl (%d requests scheduled)", len(disk))
+            if len(self):
+                logger.info("Resuming crawl (%d requests scheduled)", len(self))
         return self.df.open()
 
     def close(self, reason: str) -> Deferred[None] | None:
@@ -86,15 +78,15 @@ class Scheduler(Frontier):
         return self.df.close(reason)
 
     def __len__(self) -> int:
-        return len(self._memory) if self._disk is None else len(self._memory) + len(self._disk)
+        return self._queues.size
 
     def has_pending_requests(self) -> bool:
         """Not counting the requests of given-up keys, which stay for another run."""
-        if self._is_stuck():
+        if self._queues.is_stuck:
             return True
         if self._given_up:
             self._place_the_unplaced()
-        return len(self._keys) > len(self._given_up) or self._next_due() != inf
+        return len(self._keys) > len(self._given_up) or self._queues.next_due() != inf
 
     def enqueue_request(self, request: Request) -> bool:
         if not request.dont_filter and self.df.request_seen(request):
@@ -104,20 +96,16 @@ class Scheduler(Frontier):
         key, due = self._key_of(request), None
         if meta.has_delay(request) and (delay := self._take_delay(request, key)):
             due = self._clock.seconds() + delay
-        self._count("enqueued", self._push(key, request, due))
-        if self._jobdir:
-            self._jobdir.queued()
+        self._count("enqueued", self._queues.push(key, request, due))
         if due is None:
             self._queue_grew(key)
         return True
 
     def unsaved_count(self) -> int:
-        return len(self._memory)
+        return self._memory.size
 
     def queue_lengths(self) -> Iterable[tuple[str, int]]:
-        if self._disk is None or not len(self._memory):
-            return self._queues[-1].lengths()
-        return (Counter(dict(self._memory.lengths())) + Counter(dict(self._disk.lengths()))).items()
+        return self._queues.lengths()
 
     def key_changed(self, key: str) -> None:
         if key in self._keys:
@@ -129,9 +117,6 @@ class Scheduler(Frontier):
         if self._jobdir:
             self._jobdir.done(request)
 
-    def _is_stuck(self) -> bool:
-        return self._jobdir is not None and self._jobdir.is_stuck
-
     def _wake_engine(self) -> None:
         self._crawl.engine.wake()
 
@@ -142,21 +127,21 @@ class Scheduler(Frontier):
             raise DontCloseSpider
 
     def _has_ready(self) -> bool:
-        if self._is_stuck():
+        queues = self._queues
+        if queues.is_stuck or not queues.size:
             return False
         now = self._clock.seconds()
-        if (next_due := self._next_due()) <= now:
-            for queues in self._queues:
-                for key in queues.release(now):
-                    self._queue_grew(key)
-            next_due = self._next_due()
+        if (next_due := queues.next_due()) <= now:
+            for key in queues.release(now):
+                self._queue_grew(key)
+            next_due = queues.next_due()
         if self._unplaced:
             self._place_the_unplaced()
         if (next_free := self._waiting.lowest_score()) <= now:
             for key in list(self._waiting.pop_up_to(now)):
                 self._place(key)
             next_free = self._waiting.lowest_score()
-        if self._free and not self._is_stuck() and self._crawl.gate.spare_places() > 0:
+        if self._free and not queues.is_stuck and self._crawl.gate.spare_places() > 0:
             return True
         if (soonest := min(next_free, next_due)) != inf:
             self._alarm.ring_within(soonest - now)
@@ -164,7 +149,7 @@ class Scheduler(Frontier):
 
     def _hand_out(self) -> Request | None:
         while self._has_ready():
-            if self._crawl.gate.prospects.is_crowded(key := self._free.pop()):
+            if self._crawl.gate.prospects.wait_in_crowd(key := self._free.pop()):
                 self._place(key)
                 if key not in self._free:
                     continue
@@ -173,33 +158,13 @@ class Scheduler(Frontier):
                 return request
         return None
 
-    def _push(self, key: str, request: Request, due: float | None) -> str:
-        number = next(self._numbers)
-        if self._disk is not None:
-            try:
-                self._disk.push(key, request, self._order("disk", request, number), due, number)
-            except Unserializable as error:
-                self._note_unserializable(request, error)
-            else:
-                return self._disk.place
-        self._memory.push(key, request, self._order("memory", request, number), due)
-        return self._memory.place
-
-    def _order(self, place: str, request: Request, number: int) -> int:
-        if request.meta.get("is_start_request") and (direction := self._directions[place, True]):
-            return AFTER_THE_REST + direction * number
-        return self._directions[place, False] * number
-
     def _pop(self, key: str) -> Request | None:
-        queues: MemoryQueues | DiskQueues = self._memory
-        if self._disk is not None and self._disk.best_rank(key) < queues.best_rank(key):
-            queues = self._disk
-        request = queues.pop(key, self._probe_position(key))
+        request, place = self._queues.pop(key, self._probe_position)
         if request is not None:
             request = self._crawl.engine.distinct(request)
-            self._count("dequeued", queues.place)
+            self._count("dequeued", place)
             self._mark_out(request, key)
-        if self._best_rank(key) == inf:
+        if self._queues.best_rank(key) == inf:
             self._keys.discard(key)
         self._place(key)
         return request
@@ -209,7 +174,7 @@ class Scheduler(Frontier):
             self._keys.add(key)
             self._place(key)
         elif key in self._free:
-            self._free.put(key, self._best_rank(key))
+            self._free.put(key, self._queues.best_rank(key))
 
     def _place_the_unplaced(self) -> None:
         while self._unplaced:
@@ -230,7 +195,7 @@ class Scheduler(Frontier):
         # No one tells us of another worker's answer, so that wait is left to the gate.
         if free_in <= 0 or (free_in == inf and gate.store.is_shared):
             self._waiting.discard(key)
-            self._free.put(key, self._best_rank(key))
+            self._free.put(key, self._queues.best_rank(key))
             return
         self._free.discard(key)
         if not is_given_up:
@@ -241,19 +206,3 @@ class Scheduler(Frontier):
         self._waiting.put(key, self._clock.seconds() + free_in)
         if free_in > LOOK_EVERY:
             gate.watch.add(key)
-
-    def _best_rank(self, key: str) -> float:
-        rank = self._memory.best_rank(key)
-        return rank if self._disk is None else min(rank, self._disk.best_rank(key))
-
-    def _next_due(self) -> float:
-        due = self._memory.next_due()
-        return due if self._disk is None else min(due, self._disk.next_due())
-
-
-def _direction(queue_class: str | type | None) -> int:
-    """1 for first in, first out; -1 for last in, first out; 0 for no queue."""
-    if not queue_class:
-        return 0
-    # queuelib's last-in, first-out queues are subclasses of its first-in, first-out ones.
-    return -1 if any("Lifo" in kind.__name__ for kind in load_object(queue_class).__mro__) else 1

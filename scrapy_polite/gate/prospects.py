@@ -75,14 +75,21 @@ class Prospects:
             own = _FREE
         stops = [(name, prospect) for name, prospect in each if self._is_stop(name, prospect)]
         if not stops:
-            return self._in_crowd(key) or own
+            return self.wait_in_crowd(key) or own
         name, stop = max(stops, key=self._rank)
         if name != key:
             self.on_stopped_by(key, name)
         return stop
 
-    def is_crowded(self, key: str) -> bool:
-        return self._in_crowd(key) is not None
+    def wait_in_crowd(self, key: str) -> Prospect | None:
+        """None unless a crowd of lines already waits for one of the keys around this one."""
+        if len(self._siblings.awaited) < CROWD or key in self._siblings.awaited:
+            return None
+        for outer in self._keys.nest(self._keys.route_of_key(key)).keys[1:]:
+            if len(self._siblings.by_key.get(outer, ())) >= CROWD:
+                seconds, cause = state.pace if (state := self._store.peek(outer)) else (0.0, "")
+                return Prospect(max(seconds * CROWD / 2, MIN_CROWD_WAIT), cause or "load")
+        return None
 
     def is_stopped(self, key: str) -> bool:
         """Whether the key waits for more than its steady pace."""
@@ -154,12 +161,3 @@ class Prospects:
 
     def _rank(self, entry: tuple[str, Prospect]) -> tuple[bool, bool, float]:
         return entry[1].is_given_up, self._is_stop(*entry), entry[1].free_in
-
-    def _in_crowd(self, key: str) -> Prospect | None:
-        if len(self._siblings.awaited) < CROWD or key in self._siblings.awaited:
-            return None
-        for outer in self._keys.nest(self._keys.route_of_key(key)).keys[1:]:
-            if len(self._siblings.by_key.get(outer, ())) >= CROWD:
-                seconds, cause = state.pace if (state := self._store.peek(outer)) else (0.0, "")
-                return Prospect(max(seconds * CROWD / 2, MIN_CROWD_WAIT), cause or "load")
-        return None

@@ -160,7 +160,7 @@ async def test_damage_during_the_crawl_closes_it(site, crawl, job, caplog):
     """The queue's rows vanish under the running crawl."""
     crawler, done = crawl.start(site.pages("a", 50), **job, DOWNLOAD_DELAY=0.1)
     await crawl.until(lambda: crawl.stat(crawler, "scheduler/enqueued") == 50)
-    crawl.scheduler(crawler)._disk._db.execute("DELETE FROM requests")
+    crawl.scheduler(crawler)._jobdir.queues._db.execute("DELETE FROM requests")
     assert (await done).stats["finish_reason"] == "polite_queue_lost"
     assert "is damaged" in caplog.text
 
