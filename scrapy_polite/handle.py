@@ -199,7 +199,7 @@ class _Changes:
         def read(states: Sequence[KeyState], now: float) -> float:
             each = zip(self.nest.rules, states, strict=True)
             outlooks = (turns.outlook(rule, state, now, self._terms.exits) for rule, state in each)
-            return max(now, *(outlook.free_at for outlook in outlooks)) - now
+            return max(now, *(free_at for free_at, _, _ in outlooks)) - now
 
         return _reading(read)
 

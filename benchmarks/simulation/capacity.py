@@ -97,9 +97,12 @@ class Run:
     def _send_what_may_go(self, now: float) -> float:
         assert self._rule
         site = self._site
-        while (outlook := turns.outlook(self._rule, self.state, now)).spare_lanes:
-            if outlook.free_at > now:
-                return outlook.free_at + MIN_LATENESS
+        while True:
+            free_at, _, spare_lanes = turns.outlook(self._rule, self.state, now)
+            if not spare_lanes:
+                break
+            if free_at > now:
+                return free_at + MIN_LATENESS
             page = next(self._pages)
             (self.state,), _ = turns.depart(self._rule, (self.state,), turns.Ask(str(page)), now)
             is_crowd = len(self.state.lanes) > site.connection_limit

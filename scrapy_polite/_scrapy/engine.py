@@ -224,8 +224,9 @@ class Engine:
                 and (listener.is_full() or not self.scheduler.has_pending_requests())
             )
 
-        def is_full() -> bool:
-            return bool(needs_backout()) and listener.is_full()
+        def is_full_or_backlogged() -> bool:
+            is_full = needs_backout() and listener.is_full()
+            return bool(is_full or (has_frontier and is_backlogged()))
 
         async def read_start_and_yield() -> None:
             await read_start()
@@ -240,10 +241,8 @@ class Engine:
         self.scheduler.next_request = hand_out
         engine.crawl = schedule
         engine.spider_is_idle = is_idle_but_for_shelved
-        downloader.needs_backout = is_full
+        downloader.needs_backout = is_full_or_backlogged
         engine._process_start_next = read_start_and_yield
-        if has_frontier:
-            downloader.needs_backout = lambda: bool(is_full() or is_backlogged())
 
     def _hook_downloader(self, listener: Listener, guard: Guard) -> None:
         downloader, downloaded = self._downloader, guard.wrap(listener.downloaded)

@@ -1,5 +1,7 @@
 """Keeps a bug of ours from hanging a crawl."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, TypeVar
 

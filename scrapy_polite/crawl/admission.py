@@ -52,6 +52,7 @@ class Admission:
         self._transfers = transfers
         self._unsent = unsent
         self._engine = engine
+        self._permit_at_once = context.guard.wrap(gate.permit_at_once)
         self._enter = context.guard.wrap(gate.enter)
         self._refresher = Refresher(context, engine)
 
@@ -153,7 +154,6 @@ class Admission:
         ticket = trip.ticket = Ticket(
             route,
             route.key if route else UNTHROTTLED,
-            partial(self._decided, trip),
             request.priority,
             meta.tries(request),
             not trip.is_scheduled,
@@ -168,7 +168,12 @@ class Admission:
             if last_moment <= self._clock.seconds():
                 raise Throttled(self._context.key_of(request), "closing", 0)
             ticket.deadline, ticket.deadline_reason = last_moment, "closing"
-        self._enter(ticket, at_front)
+        if permit := self._permit_at_once(ticket):
+            trip.permit = permit
+            self._trips.move(trip, Phase.CLEARED)
+        else:
+            ticket.on_decided = partial(self._decided, trip)
+            self._enter(ticket, at_front)
         return trip.permit
 
     async def _wait_in_line(self, trip: Trip) -> Permit:

@@ -172,8 +172,9 @@ class Frontier(BaseScheduler):
             self._crawl.leftovers.given_up.put(key, None)
             return prospect if self._runtime.is_queue_saved else Prospect()
         # Time in the frontier does not count toward max_wait, so those requests wait at the gate.
-        if self._has_max_wait(key) and (key not in gate.lines or self._crawl.trips.can_park_more()):
-            return Prospect()
+        if prospect.free_in and self._has_max_wait(key):
+            can_wait_there = key not in gate.lines or self._crawl.trips.can_park_more()
+            return Prospect() if can_wait_there else prospect
         return prospect
 
     def _has_max_wait(self, key: str) -> bool:

@@ -89,18 +89,27 @@ class Gate:
     def has_direct_download_without_place(self) -> bool:
         return any(line.has_direct() for line in self._ready)
 
-    def enter(self, ticket: Ticket, at_front: bool = False) -> None:
-        """Put the ticket in line. It may be decided before this returns."""
+    def permit_at_once(self, ticket: Ticket) -> Permit | None:
+        """A permit for a ticket that need not wait. Without one, the ticket has to `enter`."""
         if ticket.route is None and ticket.is_direct:
             self._places_taken += 1  # as in Scrapy, it fills a place but never waits for one
-            ticket.decide(Permit(ticket))
-            return
-        if (line := self.lines.get(key := ticket.key)) is None:
-            if permit := self._permit_at_once(ticket):
-                self._places_taken += 1
-                ticket.decide(permit)
-                return
-            line = self.lines[key] = Line(key)
+            return Permit(ticket)
+        downloader = self._downloader
+        is_behind = self._ready or ticket.key in self.lines  # ready lines come first for a place
+        if is_behind or self._places_taken >= downloader.concurrency() or downloader.is_braking():
+            return None
+        permit: Permit | None
+        if ticket.route is None:
+            permit = Permit(ticket)
+        else:
+            permit = self._asker.take_if_free(ticket, self._config.keys.nest(ticket.route))
+        self._places_taken += permit is not None
+        return permit
+
+    def enter(self, ticket: Ticket, at_front: bool = False) -> None:
+        """Put the ticket in line. It may be decided before this returns."""
+        if (line := self.lines.get(ticket.key)) is None:
+            line = self.lines[ticket.key] = Line(ticket.key)
         ticket.arrived = self._clock.seconds()
         ticket.has_waited = bool(line) or self.spare_places() <= 0
         line.add(ticket, at_front=at_front)
@@ -169,15 +178,6 @@ class Gate:
 
     def _uptime(self) -> float:
         return self._clock.seconds() - self._started
-
-    def _permit_at_once(self, ticket: Ticket) -> Permit | None:
-        """For a ticket whose key has no line. The lines that are ready come first for a place."""
-        downloader = self._downloader
-        if self._ready or self._places_taken >= downloader.concurrency() or downloader.is_braking():
-            return None
-        if ticket.route is None:
-            return Permit(ticket)
-        return self._asker.take_if_free(ticket, self._config.keys.nest(ticket.route))
 
     def _watch_for(self, key: str, outer: str) -> None:
         self._stopped_within.put(outer, within := self._stopped_within.get(outer, set()))

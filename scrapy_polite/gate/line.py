@@ -32,11 +32,11 @@ class Ticket:
 
     route: Route | None  # None if the request is not throttled
     key: str
-    on_decided: Callable[[Permit | None], None] | None
     priority: int = 0
     tries: int = 0
     is_direct: bool = False  # it came by engine.download_async, and not from the scheduler
     waits_for_probe: bool = False  # it may wait for the next probe of a key that is given up
+    on_decided: Callable[[Permit | None], None] | None = None  # for a ticket that enters a line
     floors: dict[str, Pace] = field(default_factory=dict)  # by the host or slot that each binds
     exits: tuple[str, ...] = ()
     deadline: float = inf

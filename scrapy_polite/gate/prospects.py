@@ -6,6 +6,7 @@ Nothing here asks the store, so an answer may be stale. The gate checks every de
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from math import inf
 from typing import NamedTuple
 
@@ -32,6 +33,11 @@ class Prospect(NamedTuple):
 
 
 _FREE = Prospect()
+
+
+@cache
+def _free_for(room: int) -> Prospect:
+    return Prospect(room=room)
 
 
 class Prospects:
@@ -141,7 +147,7 @@ class Prospects:
         is_held = state.hold.until > now
         if is_held and (given_up := turns.given_up(rule, state, now, self._uptime())):
             return Prospect(given_up.retry_in, given_up.reason, True)
-        free_at, cause, _, spare_lanes = turns.outlook(rule, state, now, exits)
+        free_at, cause, spare_lanes = turns.outlook(rule, state, now, exits)
         if not spare_lanes and not is_held:
             return Prospect(inf, cause)
         if (
@@ -152,7 +158,7 @@ class Prospects:
             return _FREE  # so that a request comes to the gate, and the key is given up there
         if free_at > now:
             return Prospect(free_at - now, cause)
-        return _FREE if state.spacing.seconds or spare_lanes == 1 else Prospect(room=spare_lanes)
+        return _FREE if state.spacing.seconds else _free_for(spare_lanes)
 
     def _is_stop(self, key: str, prospect: Prospect) -> bool:
         state, (free_in, cause, is_given_up, _) = self._store.peek(key), prospect

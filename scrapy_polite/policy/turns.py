@@ -34,6 +34,8 @@ FIRST_STALL = 30.0  # while no usual time is known
 UNREAD_DELAY = Pace(0.0, "crawl-delay")
 _NO_SPACING = Pace()
 
+_Limit = tuple[float, str]  # the earliest time that it allows, and its name
+
 
 class Ask(NamedTuple):
     """A worker's request to send the head of its line."""
@@ -76,13 +78,6 @@ class GiveUp(NamedTuple):
     level: int = 0
 
 
-class Outlook(NamedTuple):
-    free_at: float
-    cause: str
-    in_flight: Sequence[Lane]
-    spare_lanes: int  # at 0, free_at is only a forecast
-
-
 def lead_for(round_trip: float) -> float:
     """How long before its time a departure may be booked, so that a distant store costs no pace.
 
@@ -98,15 +93,21 @@ def steady_pace(rule: Rule, spacing: Pace, latency: float) -> Pace:
     return Pace(by_load, "load") if by_load > spacing.seconds else spacing
 
 
-def outlook(rule: Rule, state: KeyState, now: float, exits: Sequence[str] = ()) -> Outlook:
-    """When the key is next free, and why not sooner."""
-    if not state.overrides:
-        return _outlook(current_rule(rule, state, now), state, now, exits)
-    state = without_ended_overrides(rule, state, now)
-    found = _outlook(current_rule(rule, state, now), state, now, exits)
-    if (ends := min((each.until for each in state.overrides), default=inf)) < found.free_at:
-        return found._replace(free_at=max(ends, outlook(rule, state, ends, exits).free_at))
-    return found
+def outlook(
+    rule: Rule, state: KeyState, now: float, exits: Sequence[str] = ()
+) -> tuple[float, str, int]:
+    """When the key is next free, why not sooner, and how many of its lanes are spare.
+
+    With no spare lane, the time is only a forecast.
+    """
+    rule_changes_at = inf
+    if state.overrides:
+        state = without_ended_overrides(rule, state, now)
+        rule_changes_at = min((each.until for each in state.overrides), default=inf)
+    (free_at, cause), _, spare = _outlook(current_rule(rule, state, now), state, now, exits)
+    if rule_changes_at < free_at:
+        free_at = max(rule_changes_at, outlook(rule, state, rule_changes_at, exits)[0])
+    return free_at, cause, spare
 
 
 def with_overrides(
@@ -140,7 +141,10 @@ def current_rule(rule: Rule, state: KeyState, now: float) -> Rule:
     return rule_in_force(rule, state.capacity) if rule.finds_load else rule
 
 
-def _outlook(rule: Rule, state: KeyState, now: float, exits: Sequence[str]) -> Outlook:
+def _outlook(
+    rule: Rule, state: KeyState, now: float, exits: Sequence[str]
+) -> tuple[_Limit, list[Lane], int]:
+    """The limit that binds, the lanes in flight, and the number of spare lanes."""
     is_plain = state.is_plain
     in_flight, working = [], 0
     for lane in state.lanes:
@@ -151,15 +155,15 @@ def _outlook(rule: Rule, state: KeyState, now: float, exits: Sequence[str]) -> O
     spare = max(min(most - working, rule.concurrency - len(in_flight)), 0)
 
     seconds, cause = max(state.spacing, _spacing(rule, state))
-    limits = [(state.departed + seconds, cause)]
+    limit = state.departed + seconds, cause
     if not spare:
         ends = max(in_flight[0].departed + state.latency, now)
-        limits.append((ends + rule.rest_after(state.latency), "load"))
+        limit = max(limit, (ends + rule.rest_after(state.latency), "load"))
     elif len(state.rests) >= spare:
-        limits.append((state.rests[-spare], "load"))
+        limit = max(limit, (state.rests[-spare], "load"))
     if not is_plain:
-        limits += _limits_on_record(rule, state, now, len(in_flight), exits)
-    return Outlook(*max(limits), in_flight, spare)
+        limit = max(limit, *_limits_on_record(rule, state, now, len(in_flight), exits))
+    return limit, in_flight, spare
 
 
 def _goes_alone(state: KeyState, now: float) -> bool:
@@ -170,7 +174,7 @@ def _goes_alone(state: KeyState, now: float) -> bool:
 
 def _limits_on_record(
     rule: Rule, state: KeyState, now: float, in_flight: int, exits: Sequence[str]
-) -> list[tuple[float, str]]:
+) -> list[_Limit]:
     limits = [state.hold[:2]]
     if state.quota:
         limits.append((quota.spent_until(state.quota, in_flight), "quota"))
@@ -223,7 +227,7 @@ def depart(
 
     if ask.held is not None:
         state = _with_own_lanes(state, ask, ask.held, now)
-    free_at, cause, in_flight, spare = _outlook(rule, state, now, ask.exits)
+    (free_at, cause), in_flight, spare = _outlook(rule, state, now, ask.exits)
     spacing = _spacing(rule, state)
     if ask.floors:
         spacing = max(spacing, ask.floors[0])

@@ -123,11 +123,14 @@ class Member:
         """*key* is a host, with a path if need be. The options are the request's."""
         route, tickets = self._fleet.config.keys.route(Request(f"http://{key}", **options)), []
         for _ in range(how_many):
-            ticket = Ticket(route, route.key, None, exits=route.terms.exits)
+            ticket = Ticket(route, route.key, exits=route.terms.exits)
             if route.terms.rule.max_wait:
                 ticket.deadline = self.seconds() + route.terms.rule.max_wait
             ticket.on_decided = partial(self._leave, ticket, page or next(self._fleet.pages))
-            self.gate.enter(ticket)
+            if permit := self.gate.permit_at_once(ticket):
+                ticket.decide(permit)
+            else:
+                self.gate.enter(ticket)
             tickets.append(ticket)
         return tickets
 

@@ -142,6 +142,6 @@ def test_the_shortcuts_change_nothing(chosen, answers, sent, successes, quota):
         with_shortcuts = crawl()
         with (
             patch.object(KeyState, "is_plain", False),
-            patch.object(Gate, "_permit_at_once", lambda *_: None),
+            patch.object(Gate, "permit_at_once", lambda *_: None),
         ):
             assert crawl() == with_shortcuts
