@@ -82,12 +82,15 @@ class Listener(Protocol):
 class _Active(set[Request]):
     """The downloader's set of requests. Every request is added and removed, whatever its route."""
 
-    on_add: Callable[[Request], object]
+    on_add: Callable[[Request, bool], object]  # is also told whether the request was scheduled
     on_remove: Callable[[Request], object]
+    handed_out: set[Request]
 
     def add(self, request: Request) -> None:
         super().add(request)
-        self.on_add(request)
+        is_scheduled = request in self.handed_out
+        self.handed_out.discard(request)
+        self.on_add(request, is_scheduled)
 
     def remove(self, request: Request) -> None:
         super().remove(request)
@@ -249,11 +252,6 @@ class Engine:
         manager, handlers = downloader.middleware, downloader.handlers
         download, send = manager.download_async, handlers.download_request_async
 
-        def entered(request: Request) -> None:
-            is_scheduled = request in self._handed_out
-            self._handed_out.discard(request)
-            listener.entered(request, is_scheduled)
-
         async def download_and_tell(to_slot: Send, request: Request) -> Any:
             try:
                 result = await download(to_slot, request)
@@ -268,7 +266,8 @@ class Engine:
             return result
 
         under_way, active = downloader.active, _Active()
-        active.on_add, active.on_remove = guard.wrap(entered), guard.wrap(listener.left)
+        active.on_add, active.on_remove = guard.wrap(listener.entered), guard.wrap(listener.left)
+        active.handed_out = self._handed_out
         downloader.active = active
         for request in under_way:  # a pipeline can download before the spider has opened
             active.add(request)

@@ -47,7 +47,7 @@ class Asker:
         if store is None or ticket.floors or ticket.exits:
             return None
         lane, now = f"{self.worker}.{next(self._lane_numbers)}", self._clock.seconds()
-        ask = Ask(lane, self.worker, random_draw=random.random())
+        ask = Ask(lane, self.worker, random.random())
         before = store.read(nest.keys, now)
         after, reply = nesting.depart(nest, before, ask, None, now)
         if not isinstance(reply, Go):
@@ -68,11 +68,11 @@ class Asker:
         ask = Ask(
             f"{self.worker}.{next(self._lane_numbers)}",
             self.worker,
+            random.random(),
             self._lease,
             uptime,
             tuple(floors.values()) if floors else (),
             exits,
-            random.random(),
             asked=tuple(self._lanes_asked_for),
             round_trip=self._store.round_trip(),
         )

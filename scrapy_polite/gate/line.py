@@ -89,7 +89,7 @@ class Permit:
             has_canary,
             uptime,
             self.timing,
-            was_sent=self.sent_at is not None,
+            self.sent_at is not None,
         )
 
 

@@ -86,8 +86,8 @@ class Answer(NamedTuple):
     has_canary: bool = False  # the worker could fetch a canary for this key
     uptime: float = inf  # how long this run has lasted
     timing: Timing = Timing()
-    was_outlived: bool = False  # it hung while other requests of its key succeeded
     was_sent: bool = True  # even one whose reading is UNSENT may have been, if its exit is blamed
+    was_outlived: bool = False  # it hung while other requests of its key succeeded
     has_other_quota: bool = False  # it states a quota, which is that of an inner key
 
 

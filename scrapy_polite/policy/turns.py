@@ -42,11 +42,11 @@ class Ask(NamedTuple):
 
     lane: str = ""
     worker: str = ""
+    random_draw: float = 0.0  # a random number from 0 to 1
     lease: float = inf  # infinite where no other worker shares the store
     uptime: float = inf
     floors: tuple[Pace, ...] = ()  # robots.txt or slot limits, one for each state that is passed
     exits: Sequence[str] = ()
-    random_draw: float = 0.0  # a random number from 0 to 1
     held: Sequence[Lane] | None = None  # the worker's lanes on this key, if the store is shared
     asked: Collection[str] = ()  # the lanes that its other lines may just have been given
     round_trip: float = 0.0  # to the store and back

@@ -17,7 +17,9 @@ def test_turns_are_reserved():
     """Three workers that ask at one instant, with interval 10, are told 0, 10 and 20."""
     states, verdicts = [KeyState()], []
     for worker in "abc":
-        states, verdict = turns.depart(Rule(interval=10), states, turns.Ask(worker, worker, 30), 99)
+        states, verdict = turns.depart(
+            Rule(interval=10), states, turns.Ask(worker, worker, lease=30), 99
+        )
         verdicts.append(verdict)
     assert verdicts[0].departed == 99
     assert [verdict.turn_in for verdict in verdicts[1:]] == [10, 20]
