@@ -84,7 +84,7 @@ class _Active(set[Request]):
 
     on_add: Callable[[Request, bool], object]  # is also told whether the request was scheduled
     on_remove: Callable[[Request], object]
-    handed_out: set[Request]
+    handed_out: set[Request]  # by the scheduler, and not yet added here
 
     def add(self, request: Request) -> None:
         super().add(request)

@@ -52,7 +52,7 @@ class Downloader(Protocol):
 
 
 class Gate:
-    """One for each crawl. `enter` takes a ticket, and `release` takes its permit back."""
+    """One for each crawl. It gives permits for tickets, and `release` takes each permit back."""
 
     def __init__(
         self, config: Config, store: Store, clock: Clock, events: Events, downloader: Downloader
@@ -103,7 +103,8 @@ class Gate:
             permit = Permit(ticket)
         else:
             permit = self._asker.take_if_free(ticket, self._config.keys.nest(ticket.route))
-        self._places_taken += permit is not None
+        if permit:
+            self._places_taken += 1
         return permit
 
     def enter(self, ticket: Ticket, at_front: bool = False) -> None:

@@ -37,6 +37,7 @@ _FREE = Prospect()
 
 @cache
 def _free_for(room: int) -> Prospect:
+    """Most pages find their key free, and a lookup costs them less than a new record."""
     return Prospect(room=room)
 
 
