@@ -66,6 +66,27 @@ async def test_an_unserializable_request_stays_in_memory(site, crawl, job):
     assert spider.stats["scheduler/enqueued/memory"] == 1
 
 
+class QueuesAllAtOnce(Recorder):
+    async def start(self):
+        for request in self.requests:
+            self.crawler.engine.crawl(request)
+        return
+        yield
+
+
+@ensureDeferred
+async def test_priority_holds_between_memory_and_disk(site, crawl, job):
+    """Requests that cannot be saved take their turns among the saved ones."""
+    odd = {"function": lambda: None}
+    requests = [
+        Request(site.url("a", f"/{priority}"), priority=priority, meta=odd if priority % 2 else {})
+        for priority in (2, 5, 1, 4, 0, 3)
+    ]
+    spider = await crawl.run(requests, QueuesAllAtOnce, **job)
+    assert [hit.path for hit in site.hits] == ["/5", "/4", "/3", "/2", "/1", "/0"]
+    assert spider.stats["scheduler/dequeued/memory"] == spider.stats["scheduler/dequeued/disk"] == 3
+
+
 @pytest.mark.parametrize("robots", [False, True])
 @pytest.mark.parametrize("meta", [{}, {"polite_key": "named"}])
 @ensureDeferred
