@@ -11,14 +11,14 @@ AFTER_THE_REST = 2**60
 
 
 class Order:
-    """There is one for the requests in memory, and one for those on disk."""
+    """Gives a queue the position of each new request. *place* is "memory" or "disk"."""
 
     def __init__(self, settings: BaseSettings, place: str) -> None:
         self._direction = _direction(settings[f"SCHEDULER_{place.upper()}_QUEUE"])
         self._start_direction = _direction(settings[f"SCHEDULER_START_{place.upper()}_QUEUE"])
 
     def position(self, request: Request, number: int) -> int:
-        """The lowest leaves first. *number* counts the requests as they are queued."""
+        """The lowest position leaves first. *number* rises with each request that is queued."""
         if self._start_direction and request.meta.get("is_start_request"):
             return AFTER_THE_REST + self._start_direction * number
         return self._direction * number

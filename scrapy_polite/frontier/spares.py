@@ -10,7 +10,7 @@ from dataclasses import replace
 from scrapy_polite.frontier.messages import Done, Item, Push
 
 OFFER_EVERY = 0.5
-# With this many waiting for room, the worker takes no more requests that could add to them.
+# With this many pushes waiting for room, the worker takes no requests, which would yield more.
 MAX_OVERFLOW = 50_000
 MAX_HISTORY_BYTES = 3_000_000
 BYTES_PER_PUSH = 300  # beside its data
@@ -39,7 +39,10 @@ class Overflow:
             self._last_serial = max(self._last_serial, push.serial)
 
     def holds_back(self, item: Item) -> bool:
-        """Keeps the end of a lease if its request may have yielded one of these pushes."""
+        """Keep back a "done" message if its request may have yielded one of the refused pushes.
+
+        The request then stays leased, so it is fetched again if this worker dies with the pushes.
+        """
         if not (self._items and isinstance(item, Done) and item.how == "done"):
             return False
         if may_be_parent := item.first_push <= self._last_serial:
@@ -77,7 +80,7 @@ class History:
 
     def add(self, number: int, pushes: Iterable[Push]) -> None:
         for push in pushes:
-            # One that was taken over is back in scrapy-redis's queue after such a restart.
+            # An inherited request needs no copy: the older snapshot has it in scrapy-redis's queue.
             if push.data and not (push.is_duplicate or push.inherited):
                 self.last = number
                 self._pushes.append((number, replace(push, request=None, is_repeat=True)))
@@ -87,7 +90,7 @@ class History:
             self._bytes -= len(push.data) + BYTES_PER_PUSH
 
     def take_after(self, number: int) -> tuple[list[Push], bool]:
-        """The pushes of the messages after that one, and whether those are all that there were."""
+        """The pushes sent after message *number*, and whether none of them has been forgotten."""
         pushes = []
         while self._pushes and self._pushes[-1][0] > number:
             pushes.append(push := self._pushes.pop()[1])

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from scrapy_polite._util.clock import Alarm, Clock
 from scrapy_polite.gate.line import Line, Ticket
 
-# Forecasting turns walks a whole line, so a long line rests this long per request in between.
+# A forecast walks the whole line. So after one, a line of more than SHORT_LINE requests gets no
+# other for REST_PER_FORECAST seconds per request.
 SHORT_LINE, REST_PER_FORECAST = 32, 0.0002
 
 

@@ -89,7 +89,7 @@ class Permit:
             has_canary,
             uptime,
             self.timing,
-            self.sent_at is not None,
+            self.sent_at is not None,  # was_sent
         )
 
 

@@ -10,7 +10,7 @@ from scrapy_polite._util.key_heap import KeyHeap
 class Siblings:
     """The gate lets only the first of them ask, so they take turns and an answer wakes just one.
 
-    A line is known by its own key. *wake* is called with the one that has become the first.
+    Each line is named by its own key. *wake* is called with a line that has become the first.
     """
 
     def __init__(self, wake: Callable[[str], None]) -> None:
