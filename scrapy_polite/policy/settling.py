@@ -21,7 +21,7 @@ from scrapy_polite.policy.answers import Answer, Kind, heeding
 from scrapy_polite.policy.diagnosis import NO_FAILURE, Blame, Diagnosis, diagnose
 from scrapy_polite.policy.learning import Learning
 from scrapy_polite.policy.rule import Rule
-from scrapy_polite.policy.state import Hold, KeyState, Lane, longer
+from scrapy_polite.policy.state import Hold, KeyState, Lane, longer, replaced
 from scrapy_polite.policy.trial import Trial
 from scrapy_polite.policy.turns import given_up, quota_hold, steady_pace
 
@@ -158,7 +158,8 @@ def _rested(
     if not new_health.answered:
         departed = max(departed, min(answer.departed + CONNECT_ALLOWANCE, now))
         new_health = new_health._replace(answered=bool(answer.reading.status))
-    return before._replace(
+    return replaced(
+        before,
         departed=departed,
         lanes=lanes,
         rests=tuple(sorted([*before.rests[bisect(before.rests, now) :], now + rest])),

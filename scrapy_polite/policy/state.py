@@ -120,8 +120,17 @@ class KeyState(NamedTuple):
         return self.quiet_at + (KEEP_LEARNED_FOR if is_worth_keeping else KEEP_FOR)
 
 
+_POSITIONS = {name: position for position, name in enumerate(KeyState._fields)}
 _RECORD = slice(KeyState._fields.index("hold"), KeyState._fields.index("revision"))
 _PLAIN_RECORD = KeyState(health=Health(answered=True), evidence=FLAWLESS)[_RECORD]
+
+
+def replaced(state: KeyState, **changes: object) -> KeyState:
+    """As `_replace`, which looks for every field's name and so is slow for a record this long."""
+    fields = list(state)
+    for name, value in changes.items():
+        fields[_POSITIONS[name]] = value
+    return tuple.__new__(KeyState, fields)
 
 
 def longer(first: Hold, second: Hold) -> Hold:

@@ -16,7 +16,7 @@ from scrapy_polite.policy import allowances, overrides, quota
 from scrapy_polite.policy.capacity import rule_in_force
 from scrapy_polite.policy.overrides import Override
 from scrapy_polite.policy.rule import Rule
-from scrapy_polite.policy.state import Hold, KeyState, Lane, Pace, Turn, longer
+from scrapy_polite.policy.state import Hold, KeyState, Lane, Pace, Turn, longer, replaced
 
 # How long the worker ahead has to take a contested lane, and how late it may be for its turn.
 MIN_STEP = 0.02
@@ -104,7 +104,7 @@ def outlook(
     if state.overrides:
         state = without_ended_overrides(rule, state, now)
         rule_changes_at = min((each.until for each in state.overrides), default=inf)
-    (free_at, cause), _, spare = _outlook(current_rule(rule, state, now), state, now, exits)
+    (free_at, cause), _, spare, _ = _outlook(current_rule(rule, state, now), state, now, exits)
     if rule_changes_at < free_at:
         free_at = max(rule_changes_at, outlook(rule, state, rule_changes_at, exits)[0])
     return free_at, cause, spare
@@ -143,8 +143,8 @@ def current_rule(rule: Rule, state: KeyState, now: float) -> Rule:
 
 def _outlook(
     rule: Rule, state: KeyState, now: float, exits: Sequence[str]
-) -> tuple[_Limit, list[Lane], int]:
-    """The limit that binds, the lanes in flight, and the number of spare lanes."""
+) -> tuple[_Limit, list[Lane], int, Pace]:
+    """The limit that binds, the lanes in flight, the number of spare lanes, and the spacing."""
     is_plain = state.is_plain
     in_flight, working = [], 0
     for lane in state.lanes:
@@ -152,9 +152,16 @@ def _outlook(
             in_flight.append(lane)
             working += not lane.is_stalled or state.needs_probe
     most = rule.lanes if is_plain or not _goes_alone(state, now) else 1
-    spare = max(min(most - working, rule.concurrency - len(in_flight)), 0)
+    spare = most - working
+    if working < len(in_flight):  # a stalled lane still counts against the concurrency
+        spare = min(spare, rule.concurrency - len(in_flight))
+    if spare < 0:
+        spare = 0
 
-    seconds, cause = max(state.spacing, _spacing(rule, state))
+    spacing = Pace(rule.interval, "interval") if rule.interval else _NO_SPACING
+    if not is_plain:
+        spacing = _with_learned(spacing, state)
+    seconds, cause = spacing if spacing > state.spacing else state.spacing
     limit = state.departed + seconds, cause
     if not spare:
         ends = max(in_flight[0].departed + state.latency, now)
@@ -163,7 +170,7 @@ def _outlook(
         limit = max(limit, (state.rests[-spare], "load"))
     if not is_plain:
         limit = max(limit, *_limits_on_record(rule, state, now, len(in_flight), exits))
-    return limit, in_flight, spare
+    return limit, in_flight, spare, spacing
 
 
 def _goes_alone(state: KeyState, now: float) -> bool:
@@ -227,8 +234,7 @@ def depart(
 
     if ask.held is not None:
         state = _with_own_lanes(state, ask, ask.held, now)
-    (free_at, cause), in_flight, spare = _outlook(rule, state, now, ask.exits)
-    spacing = _spacing(rule, state)
+    (free_at, cause), in_flight, spare, spacing = _outlook(rule, state, now, ask.exits)
     if ask.floors:
         spacing = max(spacing, ask.floors[0])
         for floored, floor in zip(states, ask.floors, strict=True):
@@ -268,7 +274,8 @@ def depart(
         spacing = max(
             spacing, Pace(rule.interval * (1 + rule.jitter * ask.random_draw), "interval")
         )
-    state = state._replace(
+    state = replaced(
+        state,
         departed=now,
         spacing=spacing,
         lanes=(*in_flight, Lane(ask.lane, ask.worker, now, now + ask.lease)),
@@ -343,11 +350,10 @@ def _place_in_turns(state: KeyState, worker: str, now: float) -> tuple[list[Turn
     return turns, next((n for n, turn in enumerate(turns) if turn.worker == worker), len(turns))
 
 
-def _spacing(rule: Rule, state: KeyState) -> Pace:
+def _with_learned(spacing: Pace, state: KeyState) -> Pace:
     learned = max(state.learning.interval, state.trial.interval)
-    if learned > rule.interval and not state.evidence.is_in_control:
-        return Pace(learned, "learned")
-    return Pace(rule.interval, "interval") if rule.interval else _NO_SPACING
+    is_binding = learned > spacing.seconds and not state.evidence.is_in_control
+    return Pace(learned, "learned") if is_binding else spacing
 
 
 def _known_floor(state: KeyState, floor: Pace) -> Pace:
