@@ -10,6 +10,8 @@ V = TypeVar("V")
 class Recent(OrderedDict[K, V]):
     """Keeps the entries that were `put` last."""
 
+    __slots__ = ("_max_size",)
+
     def __init__(self, max_size: int) -> None:
         super().__init__()
         self._max_size = max_size

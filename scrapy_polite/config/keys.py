@@ -16,6 +16,7 @@ has to tell all the others. Where it would not, the names are joined into one mo
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -45,7 +46,8 @@ class Source(NamedTuple):
     kind: str  # "polite_key", "download_slot", "path", "host", "pattern", "subdomain" or "domain"
 
 
-class Route(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Route:
     key: str  # the innermost
     terms: Terms  # of that key
     nest: Nest  # without the address, which `Keys.nest` adds once it is known
@@ -110,7 +112,7 @@ class Keys:
         address = self._addresses.get(route.host)
         if address is None or address.key in route.nest.keys:
             return route.nest
-        keys, rules, _ = route.nest
+        keys, rules = route.nest.keys, route.nest.rules
         # If the host has no rule of its own, its refusals hold the whole address.
         is_plain_host = len(keys) == 1 and route.sources[0].rule is None
         rule = self.rules.terms(address.rule, address.key).rule

@@ -58,7 +58,7 @@ class Given(NamedTuple):
 Layer = dict[str, Given]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Terms:
     """All that the settings say of a key. Keys that no setting names share one."""
 

@@ -127,17 +127,17 @@ class Prospects:
 
     def _of_each(self, key: str) -> list[tuple[str, Prospect]]:
         route = self._keys.route_of_key(key)
-        terms, (keys, rules, owner) = route.terms, self._keys.nest(route)
+        terms, nest = route.terms, self._keys.nest(route)
         exits = self._exits.usable(terms, terms.exits) if terms.pool else terms.exits
         if isinstance(exits, GiveUp):
             return [(key, Prospect(exits.retry_in, exits.reason, True))]
         if isinstance(exits, Wait):
             return [(key, Prospect(exits.turn_in, exits.cause))]
-        if len(keys) == 1:
-            return [(key, self._alone(key, rules[0], exits))]
+        if len(nest.keys) == 1:
+            return [(key, self._alone(key, nest.rules[0], exits))]
         return [
-            (name, self._alone(name, rule, exits if level == owner else ()))
-            for level, (name, rule) in enumerate(zip(keys, rules, strict=True))
+            (name, self._alone(name, rule, exits if level == nest.owner else ()))
+            for level, (name, rule) in enumerate(zip(nest.keys, nest.rules, strict=True))
         ]
 
     def _alone(self, key: str, rule: Rule, exits: Sequence[str]) -> Prospect:

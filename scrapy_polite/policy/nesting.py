@@ -8,8 +8,8 @@ against its own rule. The store changes all of their states in one step.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from math import inf
-from typing import NamedTuple
 
 from scrapy_polite.hints import Hints
 from scrapy_polite.policy import allowances, overrides, settling, turns
@@ -20,7 +20,8 @@ from scrapy_polite.policy.state import KeyState, Lane
 from scrapy_polite.policy.turns import Ask, GiveUp, Go, Wait
 
 
-class Nest(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Nest:
     """The keys of one request, from the innermost. Most have a single key."""
 
     keys: tuple[str, ...]
@@ -32,7 +33,7 @@ class Nest(NamedTuple):
             overrides.apply(rule, state.overrides, now) if state else rule
             for rule, state in zip(self.rules, states, strict=True)
         )
-        return self._replace(rules=tuple(rules))
+        return Nest(self.keys, tuple(rules), self.owner)
 
 
 def depart(

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import lru_cache
 from math import ceil
 
 from scrapy_polite.hints import Rate
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Rule:
     """Times are seconds, and ``None`` is off. The defaults here are the package's defaults."""
 
@@ -29,7 +29,7 @@ class Rule:
     lock_max: float = 3600.0
     canary: bool = True
 
-    @cached_property
+    @property
     def lanes(self) -> int:
         """How many requests may be in flight at once."""
         if self.max_load is None:
@@ -44,13 +44,7 @@ class Rule:
         return self.extra_rest + min(took * (100 - load) / load, self.max_delay)
 
     def at_load(self, load: float) -> Rule:
-        if load not in self._by_load:
-            self._by_load[load] = replace(self, max_load=load, finds_load=False)
-        return self._by_load[load]
-
-    @cached_property
-    def _by_load(self) -> dict[float, Rule]:
-        return {}
+        return _at_load(self, load)
 
     @property
     def most_lanes(self) -> int:
@@ -58,3 +52,8 @@ class Rule:
 
     def is_too_long(self, stated_wait: float) -> bool:
         return self.max_hold is not None and stated_wait > self.max_hold
+
+
+@lru_cache(1024)
+def _at_load(rule: Rule, load: float) -> Rule:
+    return replace(rule, max_load=load, finds_load=False)

@@ -10,6 +10,8 @@ MAX_KEYS = 50_000
 class StateTable(dict[str, KeyState]):
     """Past its size it forgets the keys that have been quiet longest, and never one that binds."""
 
+    __slots__ = ("_most_keys", "_sweep_at")
+
     def __init__(self, most_keys: int = MAX_KEYS) -> None:
         super().__init__()
         self._most_keys = self._sweep_at = most_keys
