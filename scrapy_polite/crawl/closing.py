@@ -38,7 +38,8 @@ class Closing:
         self._robots = robots
         self._grace_ends = inf
         self._is_over = False
-        self._is_asyncio = is_asyncio_available()
+        # Kept, since before Python 3.12 each look-up of the loop makes a system call.
+        self._loop = asyncio.get_event_loop() if is_asyncio_available() else None
         self._transfers: dict[Request, Any] = {}
         self._requeued: set[Request] = set()
         self._last_download_at = 0.0
@@ -87,8 +88,8 @@ class Closing:
         if self._is_over:
             raise self._abandoned(request)
         transfer: Any = send(request)
-        if self._is_asyncio:
-            self._transfers[request] = asyncio.current_task()  # Scrapy gives each its own task
+        if self._loop:  # Scrapy gives each transfer a task of its own
+            self._transfers[request] = asyncio.current_task(self._loop)
         else:
             self._transfers[request] = transfer = Deferred.fromCoroutine(transfer)
         try:

@@ -195,7 +195,7 @@ class Transfers:
             await maybe_deferred_to_future(settled)
         return permit.settlement or Settlement()
 
-    def _headers_received(self, request: Request, headers: Headers) -> None:
+    def _headers_received(self, request: Request, headers: Headers, **_: object) -> None:
         if trip := self._trips.get(request):
             trip.headers, trip.headers_at = headers, self._clock.seconds()
 
