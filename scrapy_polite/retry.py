@@ -68,6 +68,7 @@ class BackoffRetryMiddleware:
             values.one_of("RETRY_GIVE_UP_LOG_LEVEL", level, _LOG_LEVELS)
         self._runtime = Runtime.of(crawler)
         self._runtime.retry = self
+        self._runtime.on_attach.append(self._drop_idle_hook)
 
     @classmethod
     def from_crawler(cls, crawler: Crawler) -> BackoffRetryMiddleware | stock.RetryMiddleware:
@@ -119,6 +120,12 @@ class BackoffRetryMiddleware:
         stated = crawl.reader.of_result(trip, exception).hints.wait
         settlement = await crawl.transfers.settlement(trip)
         return self._delayed_try(crawl, trip, exception, settlement, stated)
+
+    def _drop_idle_hook(self, crawl: Crawl) -> None:
+        """Beside a throttle our process_request does nothing, yet Scrapy's call of it costs CPU."""
+        is_overridden = type(self).process_request is not BackoffRetryMiddleware.process_request
+        if self._runtime.throttle and not is_overridden:
+            crawl.engine.remove_request_hook(self)
 
     def _delayed_try(
         self,

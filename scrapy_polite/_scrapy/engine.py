@@ -62,16 +62,17 @@ class UnsupportedScrapy(RuntimeError):
 class Listener(Protocol):
     """What the hooks call. `crawl.Crawl` implements each method, and explains it."""
 
-    has_frontier: bool  # without one, nothing is ever backlogged
+    # Whether so much waits in our scheduler that a lazy start() should not add to it. It is None
+    # under any other scheduler.
+    is_backlogged: Callable[[], bool] | None
     shelved: Sized
 
     def is_full(self) -> bool: ...
-    def is_backlogged(self) -> bool: ...
     def is_any_waiting(self) -> bool: ...
     def nap(self) -> Awaitable[None]: ...
     def is_handed_back(self, request: Request) -> bool: ...
     def entered(self, request: Request, is_scheduled: bool) -> None: ...
-    def transfer(self, request: Request, send: Send) -> Awaitable[Response]: ...
+    def transfer(self, send: Send, request: Request) -> Awaitable[Response]: ...
     def downloaded(self, request: Request, result: Response | Request | Exception) -> None: ...
     def left(self, request: Request) -> None: ...
     def done(self, request: Request) -> None: ...
@@ -82,18 +83,20 @@ class Listener(Protocol):
 class _Active(set[Request]):
     """The downloader's set of requests. Every request is added and removed, whatever its route."""
 
+    __slots__ = ("handed_out", "on_add", "on_remove")
+
     on_add: Callable[[Request, bool], object]  # is also told whether the request was scheduled
     on_remove: Callable[[Request], object]
     handed_out: set[Request]  # by the scheduler, and not yet added here
 
     def add(self, request: Request) -> None:
-        super().add(request)
+        set.add(self, request)
         is_scheduled = request in self.handed_out
         self.handed_out.discard(request)
         self.on_add(request, is_scheduled)
 
     def remove(self, request: Request) -> None:
-        super().remove(request)
+        set.remove(self, request)
         self.on_remove(request)
 
 
@@ -158,6 +161,13 @@ class Engine:
             renamed if method == original else method for method in methods["process_request"]
         )
 
+    def remove_request_hook(self, middleware: Any) -> None:
+        """Have Scrapy no longer call the middleware's process_request."""
+        methods, original = self._downloader.middleware.methods, middleware.process_request
+        methods["process_request"] = deque(
+            method for method in methods["process_request"] if method != original
+        )
+
     def distinct(self, request: Request) -> Request:
         """A spider may yield one object twice, and requests are tracked by identity."""
         return request.copy() if request in self._downloader.active else request
@@ -199,9 +209,9 @@ class Engine:
         engine, downloader = self._engine, self._downloader
         next_request, is_idle = self.scheduler.next_request, engine.spider_is_idle
         needs_backout, read_start = downloader.needs_backout, engine._process_start_next
-        is_backlogged, crawl = guard.wrap(listener.is_backlogged), engine.crawl
+        is_backlogged = listener.is_backlogged and guard.wrap(listener.is_backlogged)
         is_any_waiting = guard.wrap(listener.is_any_waiting)
-        has_frontier, reads = listener.has_frontier, count(1)
+        crawl, reads = engine.crawl, count(1)
 
         def schedule(request: Request) -> None:
             # A handler of request_scheduled might drop a request that it sees for a second time.
@@ -229,13 +239,13 @@ class Engine:
 
         def is_full_or_backlogged() -> bool:
             is_full = needs_backout() and listener.is_full()
-            return bool(is_full or (has_frontier and is_backlogged()))
+            return bool(is_full or (is_backlogged and is_backlogged()))
 
         async def read_start_and_yield() -> None:
             await read_start()
             # While it needs to back out, the engine reads start() without letting the loop run.
             # A backlog can last for the whole crawl, so the loop gets its turn here.
-            if has_frontier and is_backlogged() and not self._slot.closing:
+            if is_backlogged and is_backlogged() and not self._slot.closing:
                 self.wake()
                 await self._slot.nextcall.wait()
             if next(reads) % READS_PER_NAP == 0 and is_any_waiting() and not engine.needs_backout():
@@ -272,7 +282,7 @@ class Engine:
         for request in under_way:  # a pipeline can download before the spider has opened
             active.add(request)
         manager.download_async = download_and_tell
-        handlers.download_request_async = partial(listener.transfer, send=send)
+        handlers.download_request_async = partial(listener.transfer, send)
 
     def _hook_endings(self, listener: Listener, guard: Guard) -> None:
         remove_request, close = self._slot.remove_request, self._slot.close

@@ -15,9 +15,7 @@ from scrapy_polite._util.clock import Clock, LoopClock
 from scrapy_polite._util.guard import Guard
 from scrapy_polite.config import Config, meta
 from scrapy_polite.config.keys import Keys, Route
-from scrapy_polite.crawl.trips import Trips
 from scrapy_polite.exits import ExitSender
-from scrapy_polite.gate.gate import Gate
 from scrapy_polite.reporting.journal import Journal
 from scrapy_polite.stores import has_redis_scheduler
 from scrapy_polite.stores.base import Store
@@ -48,7 +46,6 @@ class Queue(Protocol):
     def keeps(self, request: Request) -> bool: ...
     def unsaved_count(self) -> int: ...
     def queue_lengths(self) -> Iterable[tuple[str, int]]: ...
-    def follow(self, trips: Trips, gate: Gate) -> None: ...
     def done(self, request: Request) -> None: ...
 
 

@@ -46,7 +46,7 @@ class Crawl:
         config, clock, journal = context.config, context.clock, context.journal
         self._context = context
         self._frontier = context.frontier
-        self.has_frontier = context.frontier is not None
+        self.is_backlogged = None if context.frontier is None else context.frontier.is_backlogged
         self.engine = engine
         max_parked: float = config.max_parked
         if context.pops_blindly:
@@ -81,8 +81,6 @@ class Crawl:
         self.start_url_feed = StartUrlFeed(context, engine, trips, gate)
         self._dawdlers = Dawdlers(clock, trips, gate, self.transfers)
 
-        if self._frontier is not None:
-            self._frontier.follow(trips, gate)
         if context.throttle:
             self._dawdlers.start()
             self._stalls.start()
@@ -95,10 +93,6 @@ class Crawl:
     def is_full(self) -> bool:
         """Whether CONCURRENT_REQUESTS is used up, not counting the requests that are parked."""
         return self.trips.spare_places() <= 0
-
-    def is_backlogged(self) -> bool:
-        """Whether so much waits in our scheduler that a lazy start() should not add to it."""
-        return self._frontier is not None and self._frontier.is_backlogged()
 
     def is_any_waiting(self) -> bool:
         """Whether a request waits at the gate, or in our scheduler besides the one just added."""
@@ -117,7 +111,7 @@ class Crawl:
             self._inheritance.drop_inherited(request)
         self.cache.note_validators(self.trips.begin(request, is_scheduled))
 
-    def transfer(self, request: Request, send: Send) -> Awaitable[Response]:
+    def transfer(self, send: Send, request: Request) -> Awaitable[Response]:
         """Scrapy's slot is about to give the request to its download handler."""
         trip = self.trips.of(request)
         if meta.lacks_headers(request):  # only by now has every middleware had its say

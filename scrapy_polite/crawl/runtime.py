@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 
 from scrapy import signals
@@ -32,6 +33,7 @@ class Runtime(Context):
     def __init__(self, crawler: Crawler, clock: Clock | None = None) -> None:
         super().__init__(crawler, clock)
         self.crawl: Crawl | None = None
+        self.on_attach: list[Callable[[Crawl], None]] = []
         # Switched off, we get this far only as a fleet's queue, and then have nothing to report.
         is_in_charge = mode.is_in_charge(crawler.settings)
         reporter = (
@@ -58,6 +60,8 @@ class Runtime(Context):
         if self.crawl is None:
             engine = Engine(self.crawler)
             self.crawl = Crawl(self, engine)
+            for listener in self.on_attach:
+                listener(self.crawl)
             engine.install(self.crawl, self.guard)
         return self.crawl
 

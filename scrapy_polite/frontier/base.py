@@ -10,7 +10,7 @@ from __future__ import annotations
 import logging
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
-from functools import cache, cached_property
+from functools import cache
 from math import inf
 
 from scrapy import Request, Spider, signals
@@ -22,8 +22,7 @@ from scrapy_polite.config import meta
 from scrapy_polite.crawl.context import GAVE_UP
 from scrapy_polite.crawl.crawl import Crawl
 from scrapy_polite.crawl.runtime import Runtime
-from scrapy_polite.crawl.trips import Phase, Trip, Trips
-from scrapy_polite.gate.gate import Gate
+from scrapy_polite.crawl.trips import Phase, Trip
 from scrapy_polite.gate.line import RECALLED, UNTHROTTLED
 from scrapy_polite.gate.prospects import Prospect
 from scrapy_polite.reporting.text import printable
@@ -46,12 +45,14 @@ class Frontier(BaseScheduler):
     """Scrapy calls the scheduler's methods, and `crawl/` calls the other public ones."""
 
     spider: Spider
+    _crawl: Crawl
     sampled_keys: Sequence[str] = ()  # some of those that have requests, if the queue is shared
 
     def __init__(self, crawler: Crawler) -> None:
         self.crawler = crawler
         self._runtime = Runtime.of(crawler)
         self._runtime.frontier = self
+        self._runtime.on_attach.append(self._follow)
         self._clock = self._runtime.clock
         # The requests that were handed out, and have not yet passed the gate.
         self._out: dict[Request, str] = {}
@@ -107,7 +108,8 @@ class Frontier(BaseScheduler):
         """Whether the request would stay in its queue, because its key is given up."""
         return self._prospect(self._key_of(request)).is_given_up
 
-    def follow(self, trips: Trips, gate: Gate) -> None:
+    def _follow(self, crawl: Crawl) -> None:
+        self._crawl, trips, gate = crawl, crawl.trips, crawl.gate
         gate.on_change.append(self.key_changed)
         if self._runtime.config.keys.rules.splits:
             gate.on_change.append(self._recall_strays)
@@ -145,11 +147,6 @@ class Frontier(BaseScheduler):
                 self._crawl.gate.turn_away(ticket, RECALLED)
             else:
                 self._strays.setdefault(key, {})[request] = None
-
-    @cached_property
-    def _crawl(self) -> Crawl:
-        assert self._runtime.crawl
-        return self._runtime.crawl
 
     def _key_of(self, request: Request) -> str:
         route = self._runtime.route(request) if self._runtime.throttle else None

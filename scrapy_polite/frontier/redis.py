@@ -29,7 +29,8 @@ from scrapy_polite._scrapy.start_urls import StartUrls
 from scrapy_polite._util.clock import Alarm
 from scrapy_polite.config import meta, values
 from scrapy_polite.crawl.context import QUEUE_LOST, STORE_LOST
-from scrapy_polite.crawl.trips import Phase, Trip, Trips
+from scrapy_polite.crawl.crawl import Crawl
+from scrapy_polite.crawl.trips import Phase, Trip
 from scrapy_polite.frontier.base import Frontier
 from scrapy_polite.frontier.exchange import Exchange
 from scrapy_polite.frontier.local import Scheduler
@@ -39,7 +40,6 @@ from scrapy_polite.frontier.redis_duplicates import Duplicates
 from scrapy_polite.frontier.redis_names import Names
 from scrapy_polite.frontier.redis_trouble import Trouble
 from scrapy_polite.frontier.sampler import Sampler
-from scrapy_polite.gate.gate import Gate
 from scrapy_polite.gate.line import RECALLED, UNTHROTTLED
 from scrapy_polite.policy.turns import lead_for
 from scrapy_polite.stores.link import Link
@@ -159,9 +159,9 @@ class RedisScheduler(Frontier):
         self._push(push)
         return True
 
-    def follow(self, trips: Trips, gate: Gate) -> None:
-        super().follow(trips, gate)
-        trips.listen(self._note_answer, Phase.RETURNING)
+    def _follow(self, crawl: Crawl) -> None:
+        super()._follow(crawl)
+        crawl.trips.listen(self._note_answer, Phase.RETURNING)
 
     def _note_answer(self, trip: Trip) -> None:
         if trip.request in self._leases:

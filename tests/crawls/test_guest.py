@@ -13,13 +13,14 @@ from scrapy.exceptions import IgnoreRequest, StopDownload
 from scrapy.utils.defer import deferred_from_coro, maybe_deferred_to_future
 from scrapy.utils.test import get_crawler
 
-from scrapy_polite import get_retry_request
+from scrapy_polite import BackoffRetryMiddleware, get_retry_request
 from scrapy_polite._scrapy.engine import READS_PER_NAP
 from scrapy_polite.crawl.crawl import Crawl
 from scrapy_polite.crawl.runtime import Runtime
+from scrapy_polite.frontier.base import Frontier
 from scrapy_polite.gate.gate import Gate
 from tests.support import timers
-from tests.support.crawls import ADDON, PAIR, RETRY, Component, Recorder
+from tests.support.crawls import ADDON, PAIR, RETRY, THROTTLE, Component, Recorder
 from tests.support.site import Reply, come_back_in, most_at_once, rests, script
 
 either_set_up = pytest.mark.parametrize("set_up", [{}, ADDON], ids=["pair", "addon"])
@@ -63,6 +64,20 @@ async def test_a_second_run_that_fails_loses_nothing(site, crawl, caplog):
     requests = [Request(url, meta={"used once": 1}) for url in site.pages("a", 5)]
     assert len((await crawl.run(requests, **with_middleware({}, Brittle, 543))).pages) == 5
     assert [r.levelname for r in caplog.records if "to refresh" in r.msg].count("WARNING") == 1
+
+
+@ensureDeferred
+async def test_a_subclass_of_the_retry_sees_every_request(site, crawl):
+    """Beside a throttle, only the retry's own process_request is left out of Scrapy's chain."""
+    seen = []
+
+    class Watchful(BackoffRetryMiddleware):
+        async def process_request(self, request):
+            seen.append(request.url)
+            return await super().process_request(request)
+
+    await crawl.run(site.pages("a", 3), DOWNLOADER_MIDDLEWARES={**THROTTLE, Watchful: 550})
+    assert sorted(seen) == site.pages("a", 3)
 
 
 @ensureDeferred
@@ -251,7 +266,7 @@ def test_the_retry_helper_works_in_a_unit_test(caplog):
         (Crawl, "done"),
         (Crawl, "left"),
         (Crawl, "downloaded"),
-        (Crawl, "is_backlogged"),
+        (Frontier, "is_backlogged"),
         (Gate, "_on_wait"),
         (Gate, "_pump"),
     ],

@@ -36,13 +36,20 @@ class VirtualEngine:
             needs_backout=lambda: len(self.downloader.active) >= concurrency,
             handlers=SimpleNamespace(download_request_async=handler),
             middleware=SimpleNamespace(
-                download_async=self._through_middlewares, methods={}, middlewares=middlewares
+                download_async=self._through_middlewares,
+                methods={"process_request": [each.process_request for each in middlewares]},
+                middlewares=middlewares,
             ),
         )
 
     def crawl(self, request):
         self.queue.append(request)
         self._dispatch()
+
+    def add_middleware(self, position, middleware):
+        self._middlewares.insert(position, middleware)
+        hooks = self.downloader.middleware.methods["process_request"]
+        hooks.insert(position, middleware.process_request)
 
     def pause(self):
         self.paused = True
@@ -100,8 +107,8 @@ class VirtualEngine:
     async def _through_middlewares(self, send, request):
         backward = self._middlewares[::-1]
         try:
-            for middleware in self._middlewares:
-                if result := await middleware.process_request(request):
+            for process_request in self.downloader.middleware.methods["process_request"]:
+                if result := await process_request(request):
                     return result
             result = await send(request)
         except Exception as error:

@@ -25,7 +25,7 @@ class Keeps:
 def test_a_pause_stops_a_request_that_is_on_its_way_to_the_gate():
     """Its key is free and nobody is ahead of it, and still it leaves only after the pause."""
     world = World([OK])
-    world.middlewares.insert(0, Keeps(world, 0))
+    world.engine.add_middleware(0, Keeps(world, 0))
     world.send(0).at(1, world.engine.pause).at(9, world.engine.unpause).run()
     assert world.starts == pytest.approx([9], abs=0.06)
 
@@ -34,7 +34,7 @@ def test_a_pause_stops_a_request_that_is_on_its_way_to_the_gate():
 def test_a_quota_counts_from_a_late_departure(key):
     """The next window begins when the request really left, for a host and for a key within it."""
     world = World([OK], POLITE_KEYS={key: {"quota": "1/min"}})
-    world.middlewares.append(Keeps(world, 0))
+    world.engine.add_middleware(len(world.middlewares), Keeps(world, 0))
     first, second = world.send_many(2, key).run().starts
     assert first == 2
     assert 62 <= second < 64
