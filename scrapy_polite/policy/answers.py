@@ -9,6 +9,7 @@ from math import inf, isfinite
 from typing import Literal, NamedTuple
 
 from scrapy_polite.hints import NO_HINTS, Hints, Quota
+from scrapy_polite.policy.record import record
 
 # The server is working, and says that it will never support the request (RFC 9110, 15.6).
 _UNSUPPORTED = (501, 505)
@@ -72,7 +73,8 @@ class Timing(NamedTuple):
     is_from_cdn: bool = False
 
 
-class Answer(NamedTuple):
+@record
+class Answer:
     """The end of one request's trip, as an event for the policy."""
 
     reading: Reading

@@ -8,7 +8,7 @@ against its own rule. The store changes all of their states in one step.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 
 from scrapy_polite.hints import Hints
@@ -49,7 +49,7 @@ def depart(
     lanes on each key of the nest, if the store is shared.
     """
     if len(nest.keys) == 1:
-        return turns.depart(nest.rules[0], states, ask._replace(held=held[0]) if held else ask, now)
+        return turns.depart(nest.rules[0], states, replace(ask, held=held[0]) if held else ask, now)
     after, replies = _ask_each(nest, states, ask, held, now)
     if stops := [reply for reply in replies if not isinstance(reply, Go)]:
         # Only the key that binds notes the wait. A turn on any other would hold up its siblings.
@@ -57,7 +57,7 @@ def depart(
         return [*states[: stop.level], after[stop.level], *states[stop.level + 1 :]], stop
     goes = [reply for reply in replies if isinstance(reply, Go)]
     if (departed := max(go.departed for go in goes)) > min(go.departed for go in goes):
-        after, _ = _ask_each(nest, states, ask._replace(not_before=departed), held, now)
+        after, _ = _ask_each(nest, states, replace(ask, not_before=departed), held, now)
     return after, Go(
         departed,
         max(go.pace for go in goes),
@@ -80,7 +80,8 @@ def _ask_each(
     replies: list[Go | Wait | GiveUp] = []
     for level, rule in enumerate(nest.rules):
         own = slice(level, None if level == len(nest.keys) - 1 else level + 1)
-        own_ask = ask._replace(
+        own_ask = replace(
+            ask,
             floors=ask.floors[own],
             exits=ask.exits if level == nest.owner else (),
             held=held[level] if held else None,
@@ -102,11 +103,11 @@ def settle(
     for level, (rule, state) in enumerate(zip(nest.rules, states, strict=True)):
         is_owner, is_site = level == nest.owner, level == len(states) - 1
         reading = _share(answer.reading, is_owner, is_site)
-        own = answer._replace(reading=reading, exit=answer.exit if is_owner else None)
+        own = replace(answer, reading=reading, exit=answer.exit if is_owner else None)
         if not is_owner and (hints.quotas or hints.rates):
-            own = own._replace(has_other_quota=True)
+            own = replace(own, has_other_quota=True)
         if answer.reading.kind is Kind.TIMED_OUT and not is_site:
-            own = own._replace(took=state.latency)  # a timeout earns no long rest on any key
+            own = replace(own, took=state.latency)  # a timeout earns no long rest on any key
         if answer.was_sent and all(lane.id != answer.lane for lane in state.lanes):
             # The key is an address that only this answer has told, so it counts the request now.
             spent = allowances.spend(rule.quota, state.spent, now)

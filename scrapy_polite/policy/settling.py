@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from scrapy_polite.hints import NO_HINTS
@@ -81,10 +82,10 @@ def settle(
         return state, _UNEVENTFUL
     if kind is Kind.TIMED_OUT:
         was_outlived = any(lane.id == answer.lane and lane.is_outlived for lane in before.lanes)
-        answer = answer._replace(was_outlived=was_outlived)
+        answer = replace(answer, was_outlived=was_outlived)
     elif kind is Kind.OVERLOADED:
         was_refused = before.evidence.run > 0 and not before.health.is_same_incident(answer)
-        answer = answer._replace(reading=heeding(answer.reading, was_refused=was_refused))
+        answer = replace(answer, reading=heeding(answer.reading, was_refused=was_refused))
 
     state, diagnosis, flat = _diagnosed(
         rule, _rested(rule, before, lanes, answer, now), answer, now
@@ -230,7 +231,7 @@ def _counted(
     counted = () if hints.quotas else tuple(allowance.spend(now) for allowance in counted)
     if counted:
         hints = hints._replace(quotas=tuple(allowance.as_quota(now) for allowance in counted))
-        answer = answer._replace(reading=answer.reading._replace(hints=hints))
+        answer = replace(answer, reading=answer.reading._replace(hints=hints))
     unstated = sum(lane.unstated for lane in before.lanes if lane.id == answer.lane)
     lanes = state.lanes
     if not hints.quotas:

@@ -9,12 +9,14 @@ come does not wait for one ahead of it that is late or dead.
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
 from scrapy_polite.policy import allowances, overrides, quota
 from scrapy_polite.policy.capacity import rule_in_force
 from scrapy_polite.policy.overrides import Override
+from scrapy_polite.policy.record import record
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import Hold, KeyState, Lane, Pace, Turn, longer, replaced
 
@@ -37,7 +39,8 @@ _NO_SPACING = Pace()
 _Limit = tuple[float, str]  # the earliest time that it allows, and its name
 
 
-class Ask(NamedTuple):
+@record
+class Ask:
     """A worker's request to send the head of its line."""
 
     lane: str = ""
@@ -53,7 +56,8 @@ class Ask(NamedTuple):
     not_before: float = 0.0  # when another of the request's keys lets it leave
 
 
-class Go(NamedTuple):
+@record
+class Go:
     departed: float
     pace: float
     exit: str | None = None
@@ -221,7 +225,7 @@ def depart(
     if state.hold.until > now and (give_up := given_up(rule, state, now, ask.uptime)):
         return states, give_up
     if UNREAD_DELAY in ask.floors:
-        ask = ask._replace(floors=tuple(map(_known_floor, states, ask.floors)))
+        ask = replace(ask, floors=tuple(map(_known_floor, states, ask.floors)))
     for floor in ask.floors:
         if floor.cause == "crawl-delay" and rule.is_too_long(floor.seconds):
             hold = longer(state.hold, Hold(now + floor.seconds, floor.cause, 0, floor.seconds))

@@ -101,7 +101,7 @@ def test_it_does_not_rise_on_times_that_are_not_the_sites(monkeypatch, timing):
     """Our own busy loop, or a CDN's cache, may hide how the site is doing."""
 
     def settle_with_timing(rule, state, answer, now):
-        return settle(rule, state, answer._replace(timing=timing), now)
+        return settle(rule, state, replace(answer, timing=timing), now)
 
     monkeypatch.setattr("scrapy_polite.policy.settling.settle", settle_with_timing)
     run = Run(Site(24, 0.2, work=0.1), EIGHT, 0, 60)
