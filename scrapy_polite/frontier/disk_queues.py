@@ -142,6 +142,11 @@ class DiskQueues:
         limit = 0 if seen_size is None else min(seen_size + 1, _MAX_SEEN_LIMIT)
         self._write(f"PRAGMA application_id = {limit}")
 
+    def vouched_size(self) -> int | None:
+        """The size that `vouch_for` has last noted, if any."""
+        limit: int = self._one("PRAGMA application_id")
+        return limit - 1 if 0 < limit < _MAX_SEEN_LIMIT else None
+
     def checkpoint(self) -> None:
         self._write("PRAGMA wal_checkpoint")
 

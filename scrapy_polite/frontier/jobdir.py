@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+import os
 import shutil
 import sqlite3
 from collections.abc import Callable
+from contextlib import closing, suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -148,22 +150,46 @@ class JobDir:
             self._retry.ring_within(RETRY_EVERY)
 
 
+def forget_unsaved(folder: Path, spider: Spider) -> None:
+    """Cut requests.seen back to the moment that the queue shows, before a dupefilter reads it.
+
+    A power cut may take the end of the queue's journal, and spare the marks that followed. Those
+    requests would be dropped as duplicates when the pages that link to them are fetched again.
+    """
+    path, seen = folder / QUEUE_FILE, folder / jobdir.SEEN_FILE
+    if not (_size(path) and _size(_journal_of(path))):
+        return
+    # The scheduler meets the same error when it opens, and refuses the start there.
+    with suppress(FormatError, OSError), closing(open_queues(path, spider)) as queues:
+        if (size := queues.vouched_size()) is not None and size < seen.stat().st_size:
+            os.truncate(seen, size)
+            logger.warning(
+                "%s lacks the last moments of the previous run, as after a power cut. The pages "
+                "of those moments are fetched again.",
+                path,
+            )
+
+
 def open_queues(path: Path, spider: Spider) -> DiskQueues:
     # A queue with nothing left in it is deleted, so an empty file has lost its contents.
-    journal = path.with_name(f"{path.name}-wal")
+    journal = _journal_of(path)
     seen_size, has_journal = _size(path.with_name(jobdir.SEEN_FILE)) or 0, bool(_size(journal))
     size, has_had_requests = _size(path), bool(seen_size) or has_journal
     if size == 0 and has_had_requests:
         raise damaged(path, "it is empty")
     may_be_new = size is None or not has_had_requests
     try:
-        # A power cut may take the end of the journal, and that is no reason to refuse the rest.
+        # With a journal, a requests.seen that is too long is for `forget_unsaved` to mend.
         return DiskQueues(path, spider, may_be_new, seen_size=0 if has_journal else seen_size)
     except FormatError:
         if size is None:  # a full disk has left a stub, which the next start would take for damage
             for stub in path, journal:
                 stub.unlink(missing_ok=True)
         raise
+
+
+def _journal_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}-wal")
 
 
 def _is_damage(error: Exception) -> bool:

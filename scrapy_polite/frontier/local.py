@@ -23,7 +23,7 @@ from scrapy_polite.config import meta, mode
 from scrapy_polite.crawl.context import QUEUE_LOST
 from scrapy_polite.frontier.base import Frontier
 from scrapy_polite.frontier.hand_back import stock_scheduler
-from scrapy_polite.frontier.jobdir import JobDir
+from scrapy_polite.frontier.jobdir import JobDir, forget_unsaved
 from scrapy_polite.frontier.memory_queues import MemoryQueues
 from scrapy_polite.frontier.order import Order
 from scrapy_polite.frontier.saved_queues import SavedQueues
@@ -56,6 +56,8 @@ class Scheduler(Frontier):
 
     @classmethod
     def from_crawler(cls, crawler: Crawler) -> Any:
+        if (folder := job_dir(crawler.settings)) and crawler.spider:
+            forget_unsaved(Path(folder), crawler.spider)
         return cls(crawler) if mode.is_in_charge(crawler.settings) else stock_scheduler(crawler)
 
     def open(self, spider: Spider) -> Deferred[None] | None:

@@ -188,16 +188,22 @@ def test_a_lost_journal_is_noticed_late_in_a_crawl(site, worker, job, folder):
     assert sorted(worker(**job).finish().pages) == links
 
 
-@pytest.mark.parametrize("event", ["a look at the queue", "a power cut"])
-def test_a_journal_that_was_not_lost_raises_no_alarm(site, worker, job, folder, event):
-    """Any SQLite client merges the journal and deletes it, and a power cut may cut it short."""
+def test_a_journal_that_was_not_lost_raises_no_alarm(site, worker, job, folder):
+    """Any SQLite client merges the journal and deletes it."""
+    links = resume_and_kill(site, worker, job)
+    assert read_lengths(folder / QUEUE) == {"late.test": len(links)}
+    assert not (folder / f"{QUEUE}-wal").exists()
+    assert sorted(worker(**job).finish().pages) == links
+
+
+@pytest.mark.parametrize("enabled", [True, False], ids=["resumed", "handed back"])
+def test_a_power_cut_loses_no_page(site, worker, job, folder, enabled):
+    """The links had reached requests.seen, but not the journal. They are found and queued again."""
     links, journal = resume_and_kill(site, worker, job), folder / f"{QUEUE}-wal"
-    if event == "a power cut":
-        journal.write_bytes(journal.read_bytes()[:100])
-    else:
-        assert read_lengths(folder / QUEUE) == {"late.test": len(links)}
-        assert not journal.exists()
-    assert worker(**job).finish().pages
+    journal.write_bytes(journal.read_bytes()[:100])
+    resumed = worker(**job, POLITE_ENABLED=enabled).finish()
+    assert sorted(resumed.pages) == [site.url("a", "/more"), *links]
+    assert "as after a power cut" in resumed.log
 
 
 @ensureDeferred
