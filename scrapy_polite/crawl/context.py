@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Sequence
+import pickle
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 from scrapy import Request
@@ -68,6 +69,7 @@ class Context:
             if self.is_queue_shared
             else bool(settings["JOBDIR"])
         )
+        self.serialize: Callable[[Any], Any] = pickle.dumps  # unless a fleet's queue has its own
         self.is_closing = False
         self.retry: Any = None
         self.throttle: Any = None

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
-
 from scrapy import Request
 from scrapy.exceptions import IgnoreRequest
 
@@ -88,7 +86,7 @@ class Unsent:
         if not (self._context.is_queue_saved and trip.is_scheduled):
             return False
         try:
-            pickle.dumps(trip.request.to_dict(spider=self._context.crawler.spider))
+            self._context.serialize(trip.request.to_dict(spider=self._context.crawler.spider))
         except Exception:
             return False
         return True

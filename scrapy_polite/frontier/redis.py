@@ -65,6 +65,7 @@ class RedisScheduler(Frontier):
         super().__init__(crawler)
         serializer = crawler.settings["SCHEDULER_SERIALIZER"] or picklecompat
         self._serializer = import_module(serializer) if isinstance(serializer, str) else serializer
+        self._runtime.serialize = self._serializer.dumps
         self._connection = Connection.from_settings(crawler.settings)
         self._logs_unserializable = True  # other workers cannot take it, and nothing saves it
         self._at_hand: deque[Request] = deque()

@@ -257,6 +257,23 @@ async def test_a_given_up_key_stays_in_a_persisted_queue(site, crawl, fleet):
     assert site.gaps()[0] > 2.9
 
 
+@pytest.mark.parametrize(
+    ("serializer", "value"),
+    [("pickle", lambda: None), ("marshal", Counter())],
+    ids=["pickle", "own"],
+)
+@ensureDeferred
+async def test_a_given_up_request_that_cannot_be_stored_fails(
+    site, crawl, fleet, serializer, value
+):
+    """Its errback is told, since the fleet's serializer could not keep it for a later run."""
+    site.behave = lambda _: Reply(503, {"Retry-After": "600"})
+    requests = [Request(url, meta={"value": value}) for url in site.pages("a", 3)]
+    options = {"SCHEDULER_PERSIST": True, "SCHEDULER_SERIALIZER": serializer, "POLITE_MAX_HOLD": 1}
+    spider = await crawl.run(requests, **fleet, **options, CLOSESPIDER_TIMEOUT=10)
+    assert (len(spider.errors), len(site.hits), spider.stats["finish_reason"]) == (3, 1, "finished")
+
+
 @ensureDeferred
 async def test_an_idle_worker_stays_while_a_peer_holds_a_lease(site, crawl, fleet, redis_server):
     """A late worker shares in what the slow page yields, and only the last one out clears."""
