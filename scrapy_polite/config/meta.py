@@ -31,6 +31,15 @@ def user_agent(request: Request) -> str:
     return (request.headers.get("User-Agent") or b"").decode("latin-1")
 
 
+def robots_netloc(request: Request) -> str | None:
+    """The site that it asks, if this is Scrapy's request for a robots.txt or a redirect of that."""
+    if not request.meta.get("dont_obey_robotstxt"):
+        return None
+    first_url: str = request.meta.get("redirect_urls", [request.url])[0]
+    netloc, _, path = first_url.partition("://")[2].partition("/")
+    return netloc if path == "robots.txt" else None
+
+
 def require_headers(request: Request, names: Sequence[str]) -> None:
     """Unlike the other notes, this one stays until the request is sent with those headers."""
     request.meta[_REQUIRED_HEADERS] = [page_id(request), list(names)]

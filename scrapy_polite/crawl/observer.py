@@ -72,10 +72,9 @@ class Observer:
         """No retry has taken this response's place, so it is the page's last."""
         if (route := self._route(request)) is None:
             return
-        first_url = request.meta.get("redirect_urls", [request.url])[0]
-        if request.meta.get("dont_obey_robotstxt") and first_url.endswith("/robots.txt"):
+        if netloc := meta.robots_netloc(request):
             if 200 <= response.status < 300:
-                host = urlparse_cached(Request(first_url)).hostname or ""
+                host = urlparse_cached(Request(f"http://{netloc}/")).hostname or ""
                 self._delays.put(host, RobotsDelays.parse(response.body))
         elif self._read(response).kind in (Kind.OVERLOADED, Kind.REFUSED) and not is_cached(
             response

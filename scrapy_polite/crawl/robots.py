@@ -98,11 +98,8 @@ class Robots:
                 self._gate.turn_away(waiting.ticket, RECALLED)
 
     def _fetch_of(self, request: Request) -> Fetch | None:
-        if not request.meta.get("dont_obey_robotstxt"):
-            return None
-        first_url = request.meta.get("redirect_urls", [request.url])[0]
-        netloc, _, path = first_url.partition("://")[2].partition("/")
-        return self._fetches.get(netloc) if path == "robots.txt" else None
+        netloc = meta.robots_netloc(request)
+        return self._fetches.get(netloc) if netloc else None
 
     def _response_received(self, request: Request, response: Response) -> None:
         if not (fetch := self._fetch_of(request)):
