@@ -9,7 +9,7 @@ from math import inf, isfinite
 from typing import Literal, NamedTuple
 
 from scrapy_polite.hints import NO_HINTS, Hints, Quota
-from scrapy_polite.policy.record import record
+from scrapy_polite.policy.read_only import read_only
 
 # The server is working, and says that it will never support the request (RFC 9110, 15.6).
 _UNSUPPORTED = (501, 505)
@@ -73,7 +73,7 @@ class Timing(NamedTuple):
     is_from_cdn: bool = False
 
 
-@record
+@read_only
 class Answer:
     """The end of one request's trip, as an event for the policy."""
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from scrapy_polite.policy import allowances, overrides, quota
 from scrapy_polite.policy.capacity import rule_in_force
 from scrapy_polite.policy.overrides import Override
-from scrapy_polite.policy.record import record
+from scrapy_polite.policy.read_only import read_only
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import Hold, KeyState, Lane, Pace, Turn, longer, replaced
 
@@ -39,7 +39,7 @@ _NO_SPACING = Pace()
 _Limit = tuple[float, str]  # the earliest time that it allows, and its name
 
 
-@record
+@read_only
 class Ask:
     """A worker's request to send the head of its line."""
 
@@ -56,7 +56,7 @@ class Ask:
     not_before: float = 0.0  # when another of the request's keys lets it leave
 
 
-@record
+@read_only
 class Go:
     departed: float
     pace: float

@@ -1,4 +1,4 @@
-"""The decorator for the records that every request builds, and then reads field by field.
+"""The decorator for the values that every request builds, and then reads field by field.
 
 A named tuple is slow to read, and a frozen dataclass is slow to build. So these are plain classes
 with slots, and it is mypy that forbids changing one. Copy them with `dataclasses.replace`.
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     T = TypeVar("T")
 
     @dataclass_transform(frozen_default=True)
-    def record(kind: type[T]) -> type[T]: ...
+    def read_only(kind: type[T]) -> type[T]: ...
 
 else:
-    record = dataclass(slots=True)
+    read_only = dataclass(slots=True)
