@@ -220,7 +220,15 @@ async def test_links_that_find_no_room_are_not_lost(
     links, client = site.pages("late", 520 if gets_room else 3), redis_server.client
     fetched = await save_queue(crawl, site, fleet)
     index = next(url for url in site.pages("a", 10) if url not in fetched)
-    site.behave = lambda hit: Reply(body="\n".join(links) * (site.url(hit.host, hit.path) == index))
+
+    def behave(hit):
+        url = site.url(hit.host, hit.path)
+        # A page that is answered before the links are queued might be their source, and stays too.
+        if url == site.pages("b", 10)[-1]:
+            wait_until(lambda: "reached its maxmemory" in caplog.text)
+        return Reply(body="\n".join(links) * (url == index))
+
+    site.behave = behave
     client.config_set("maxmemory", 1)
     options = {"POLITE_MAX_LOAD": 0} if gets_room else {"POLITE_GIVE_UP_AFTER": 4}
     crawler, done = crawl.start(**fleet, **options)
