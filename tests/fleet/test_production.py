@@ -222,11 +222,11 @@ async def test_links_that_find_no_room_are_not_lost(
     index = next(url for url in site.pages("a", 10) if url not in fetched)
 
     def behave(hit):
-        url = site.url(hit.host, hit.path)
         # A page that is answered before the links are queued might be their source, and stays too.
-        if url == site.pages("b", 10)[-1]:
-            wait_until(lambda: "reached its maxmemory" in caplog.text)
-        return Reply(body="\n".join(links) * (url == index))
+        # So the other host is slow until then, which leaves some of its pages for afterwards.
+        is_slow = hit.host == "b" and "reached its maxmemory" not in caplog.text
+        is_index = site.url(hit.host, hit.path) == index
+        return Reply(body="\n".join(links) * is_index, latency=0.5 * is_slow)
 
     site.behave = behave
     client.config_set("maxmemory", 1)
