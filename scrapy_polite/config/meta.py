@@ -32,7 +32,7 @@ def user_agent(request: Request) -> str:
 
 
 def robots_netloc(request: Request) -> str | None:
-    """The site that it asks, if this is Scrapy's request for a robots.txt or a redirect of that."""
+    """The host and port whose robots.txt Scrapy is fetching, even through a redirect, or None."""
     if not request.meta.get("dont_obey_robotstxt"):
         return None
     first_url: str = request.meta.get("redirect_urls", [request.url])[0]

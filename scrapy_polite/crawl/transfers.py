@@ -196,7 +196,7 @@ class Transfers:
         return permit.settlement or Settlement()
 
     def _headers_received(self, request: Request, headers: Headers, **_: object) -> None:
-        """It takes all of the signal's arguments, which spares Scrapy the work of picking some."""
+        """Accepting the signal's other arguments saves Scrapy from filtering them for each page."""
         if trip := self._trips.get(request):
             trip.headers, trip.headers_at = headers, self._clock.seconds()
 

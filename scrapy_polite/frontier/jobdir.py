@@ -179,7 +179,7 @@ def open_queues(path: Path, spider: Spider) -> DiskQueues:
         raise damaged(path, "it is empty")
     may_be_new = size is None or not has_had_requests
     try:
-        # With a journal, a requests.seen that is too long is for `forget_unsaved` to mend.
+        # If the journal is there, a longer requests.seen is no damage: `forget_unsaved` cuts it.
         return DiskQueues(path, spider, may_be_new, seen_size=0 if has_journal else seen_size)
     except FormatError:
         if size is None:  # a full disk has left a stub, which the next start would take for damage

@@ -126,7 +126,7 @@ _PLAIN_RECORD = KeyState(health=Health(answered=True), evidence=FLAWLESS)[_RECOR
 
 
 def replaced(state: KeyState, **changes: object) -> KeyState:
-    """As `_replace`, which looks for every field's name and so is slow for a record this long."""
+    """A faster `state._replace(**changes)`, for the two copies that every request makes."""
     fields = list(state)
     for name, value in changes.items():
         fields[_POSITIONS[name]] = value
