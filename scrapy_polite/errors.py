@@ -16,7 +16,7 @@ _EXPLANATIONS = {
 
 
 class Throttled(Exception):
-    """The request was never sent.
+    """The request, or its retry, was not sent.
 
     It is not an ``IgnoreRequest``, which Scrapy would drop without a word.
 
@@ -25,6 +25,8 @@ class Throttled(Exception):
         ``closing``.
     :ivar retry_in: seconds until it is worth asking again.
     """
+
+    was_tried = False  # an earlier try of the request has been sent
 
     def __init__(self, key: str, reason: str, retry_in: float) -> None:
         super().__init__(key, reason, retry_in)
@@ -35,7 +37,8 @@ class Throttled(Exception):
     def __str__(self) -> str:
         why = _EXPLANATIONS.get(self.reason, self.reason)
         when = "" if self.reason == "no_secret" else f"; try again in {self.retry_in:.1f} s"
-        return f"not sent to {self.key!r} because {why}{when}"
+        what = "tried, but given up on" if self.was_tried else "not sent to"
+        return f"{what} {self.key!r} because {why}{when}"
 
 
 class SettingError(ValueError):

@@ -18,11 +18,12 @@ from scrapy.utils.response import response_status_message
 
 from scrapy_polite._scrapy.components import HAS_GIVE_UP_LOG_LEVEL
 from scrapy_polite.config import meta, mode, values
+from scrapy_polite.crawl import redirects
 from scrapy_polite.crawl.cache import is_cached
 from scrapy_polite.crawl.crawl import Crawl
 from scrapy_polite.crawl.runtime import Runtime
 from scrapy_polite.crawl.trips import Trip
-from scrapy_polite.policy.answers import Kind, heeding
+from scrapy_polite.policy.answers import Kind, Reading, heeding
 from scrapy_polite.policy.settling import Settlement
 from scrapy_polite.reporting.text import printable
 
@@ -62,7 +63,7 @@ class BackoffRetryMiddleware:
         settings = crawler.settings
         if not settings.getbool("RETRY_ENABLED"):
             raise NotConfigured
-        self._retry_times = values.whole_number("RETRY_TIMES", settings["RETRY_TIMES"])
+        values.whole_number("RETRY_TIMES", settings["RETRY_TIMES"])
         values.whole_number("RETRY_PRIORITY_ADJUST", settings["RETRY_PRIORITY_ADJUST"], -inf)
         if isinstance(level := settings["RETRY_GIVE_UP_LOG_LEVEL"], str):
             values.one_of("RETRY_GIVE_UP_LOG_LEVEL", level, _LOG_LEVELS)
@@ -90,36 +91,61 @@ class BackoffRetryMiddleware:
         crawl = self._runtime.attach()
         trip = crawl.trips.of(request)
         reading = crawl.reader.of_response(trip, response)
-        if reading.kind is Kind.FINE or not _may_retry(crawl, trip):
+        kind, status = reading.kind, reading.status
+        if (kind is Kind.FINE and not reading.place) or request.meta.get("dont_retry"):
             return response
-        kind, status, config = reading.kind, reading.status, self._runtime.config
-        is_listed = status in config.retry_codes
-        # A 4xx with a wait, or a spider's verdict: the status alone would not have said so.
-        is_rate_limit = kind is Kind.OVERLOADED and status not in config.overload_codes
-        if not (is_listed or is_rate_limit or kind is Kind.REFUSED):
-            return response
-        reason = response_status_message(status) if status >= 400 else kind.name.lower()
-        is_final = kind is Kind.REFUSED and not is_listed
-        if is_cached(response):
-            return (not is_final and self._next_try(request, reason)) or response
+        reason = response_status_message(status) if status >= 300 else kind.name.lower()
         settlement = await crawl.transfers.settlement(trip)
+        # The site may have acted on any other request, so only the project can ask for its retry.
+        may_repeat = meta.is_idempotent(request) or status == 429
+        is_asked_for = crawl.reader.is_listed(request, status)
         if settlement and settlement.try_another_exit is not None:
-            return (settlement.try_another_exit and self._next_try(request, reason)) or response
-        if is_final and not (settlement and settlement.keeps_try):
+            goes_again = settlement.try_another_exit and (
+                may_repeat or is_asked_for or trip.has_verdict
+            )
+            return (goes_again and self._next_try(request, reason)) or response
+        is_asked_for |= trip.has_verdict and kind is Kind.OVERLOADED
+        if not (
+            is_asked_for or (may_repeat and self._is_refusal(crawl, trip, reading, settlement))
+        ):
             return response
+        if is_cached(response):
+            return self._next_try(request, reason) or response
         wait = heeding(reading, was_refused=meta.tries(request) > 0).hints.wait
-        return self._delayed_try(crawl, trip, reason, settlement, wait) or response
+        retry = self._delayed_try(crawl, trip, reason, settlement, wait, may_repeat=may_repeat)
+        if retry and trip.redirected_from and kind is Kind.OVERLOADED:
+            # Its source may be on another key, and would then fetch a link that goes stale.
+            if wait and not crawl.reader.rule_of(trip).is_too_long(wait):
+                meta.delay_until(retry, self._runtime.clock.seconds() + wait)
+            return redirects.from_source(retry, trip.redirected_from)
+        return retry or response
 
     async def process_exception(self, request: Request, exception: Exception) -> Request | None:
         crawl = self._runtime.attach()
         trip = crawl.trips.of(request)
         if not self._runtime.throttle and (requeued := await crawl.unsent.failed(trip, exception)):
             return requeued
-        if not (_may_retry(crawl, trip) and crawl.reader.is_retryable(exception)):
+        if request.meta.get("dont_retry") or not crawl.reader.is_retryable(exception):
             return None
-        stated = crawl.reader.of_result(trip, exception).hints.wait
+        reading = crawl.reader.of_result(trip, exception)
         settlement = await crawl.transfers.settlement(trip)
-        return self._delayed_try(crawl, trip, exception, settlement, stated)
+        may_repeat = meta.is_idempotent(request) or reading.kind is Kind.UNREACHABLE
+        return self._delayed_try(
+            crawl, trip, exception, settlement, reading.hints.wait, may_repeat=may_repeat
+        )
+
+    def _is_refusal(
+        self, crawl: Crawl, trip: Trip, reading: Reading, settlement: Settlement | None
+    ) -> bool:
+        """Whether the answer calls for a retry although RETRY_HTTP_CODES leaves its status out."""
+        kind, status, hints, *_ = reading
+        if settlement and settlement.is_unwelcome:
+            return False
+        if kind is not Kind.OVERLOADED:  # it may be the probe of a site that is blocking us
+            return kind in (Kind.REFUSED, Kind.FINE) and bool(settlement and settlement.keeps_try)
+        if status == 429:
+            return not crawl.reader.is_accepted(trip, status)
+        return hints.is_challenge or status not in self._runtime.config.overload_codes
 
     def _drop_idle_hook(self, crawl: Crawl) -> None:
         """Beside a throttle our process_request does nothing, yet Scrapy's call of it costs CPU."""
@@ -134,14 +160,13 @@ class BackoffRetryMiddleware:
         reason: Reason,
         settlement: Settlement | None,
         stated_wait: float | None,
+        *,
+        may_repeat: bool,
     ) -> Request | None:
         runtime, request = self._runtime, trip.request
-        if settlement and (
-            (settlement.keeps_try and request.meta.get("max_retry_times", self._retry_times) != 0)
-            or (settlement.keeps_try_if_saved and crawl.unsent.can_keep(trip))
-        ):
-            # Requeue without counting a retry, or a long outage would use up every request's.
-            return meta.copy_to_requeue(request)
+        is_last_try = 0 < crawl.reader.most_retries(request) <= meta.tries(request)
+        if is_last_try and may_repeat and settlement and settlement.keeps_try:
+            return _back_off(runtime, meta.copy_to_requeue(request, has_passed=False), 0)
         # A throttle holds the whole key for as long as the site asked, unless an operator ends it.
         wait = 0.0 if settlement else stated_wait or 0.0
         if crawl.reader.rule_of(trip).is_too_long(wait):
@@ -159,11 +184,6 @@ class BackoffRetryMiddleware:
 
 _LOG_LEVELS = ("CRITICAL", "FATAL", "ERROR", "WARNING", "WARN", "INFO", "DEBUG", "NOTSET")
 _META_OPTIONS = ["priority_adjust"] + ["give_up_log_level"] * HAS_GIVE_UP_LOG_LEVEL
-
-
-def _may_retry(crawl: Crawl, trip: Trip) -> bool:
-    fetch = crawl.robots.fetch_of(trip)
-    return not (trip.request.meta.get("dont_retry") or (fetch and fetch.is_repeat))
 
 
 def _count_try(spider: Spider, request: Request, reason: Reason, **options: Any) -> Request | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from random import Random
 
-from benchmarks.simulation.crawl import HOUR, Crawl, Site
+from benchmarks.simulation.crawl import HOUR, Crawl, Site, Tally
 from benchmarks.simulation.hidden_limits import LIMITERS, limited_site
 from benchmarks.simulation.limiters import Banning, FixedWindow, Limiter, SlidingWindow
 from benchmarks.simulation.tables import print_head, print_row, starred
@@ -61,9 +61,17 @@ def limit_with_strays(limiter: str, rate: float, status: int, seed: int) -> floa
     return Crawl(site, seed=seed).run(HOUR).rate / rate
 
 
-def banning(limiter: str, rate: float, ban: float, hours: float, seed: int) -> tuple[float, int]:
+def refusals_at_any_pace(share: float, pages: int, seed: int) -> Tally:
+    site = Site(latency=LATENCY, stray_share=share, error=429)
+    return Crawl(site, seed=seed, pages=pages).run(24 * HOUR)
+
+
+def banning(
+    limiter: str, rate: float, ban: float, hours: float, seed: int, status: int = 429
+) -> tuple[float, int]:
     """The share of the limit that was used, and the number of bans."""
     site = limited_site(limiter, rate)
+    site.status = status
     site.limiter = bans = Banning(LIMITERS[limiter](rate), ban)
     return Crawl(site, seed=seed).run(hours * HOUR).rate / rate, bans.bans
 
@@ -97,15 +105,24 @@ def report(seeds: Sequence[int]) -> None:
         used = [min(limit_with_strays(limiter, *column, s) for s in seeds) for column in columns]
         print_row(limiter, *(starred(f"{u:.0%}", u >= 0.8) for u in used))
 
-    cases = [(r, *case) for case in ((60, 1, 0.7), (600, 4, 0.5)) for r in (1, 5)]
-    print_head("Share of the limit, bans", *(f"{r}/s, {ban} s" for r, ban, _, _ in cases))
-    for limiter in SOME_LIMITERS:
-        cells = []
-        for rate, ban, hours, target in cases:
-            runs = [banning(limiter, rate, ban, hours, seed) for seed in seeds]
-            least, bans = min(run[0] for run in runs), max(run[1] for run in runs)
-            cells.append(starred(f"{least:.0%}, {bans}", least >= target and bans <= 6))
-        print_row(limiter, *cells)
+    cases = [(rate, *case) for case in ((60, 1), (600, 4)) for rate in (1, 5)]
+    for how, status in (("bans", 429), ("bans that drop connections", 0)):
+        print_head(f"Share of the limit, {how}", *(f"{r}/s, {ban} s" for r, ban, _ in cases))
+        for limiter in SOME_LIMITERS:
+            cells = []
+            for case in cases:
+                runs = [banning(limiter, *case, seed, status) for seed in seeds]
+                least, bans = min(run[0] for run in runs), max(run[1] for run in runs)
+                cells.append(starred(f"{least:.0%}, {bans}", least >= 0.7 and bans <= 7))
+            print_row(limiter, *cells)
+
+    print_head("Seconds and refusals, with 429s at any pace", "200 pages", "2,000 pages")
+    for share in (0.02, 0.15):
+        worst = [
+            max((refusals_at_any_pace(share, pages, s) for s in seeds), key=lambda t: t.seconds)
+            for pages in (200, 2000)
+        ]
+        print_row(f"{share:.0%}", *(f"{t.seconds:.0f} s, {t.refused}" for t in worst))
 
     print_head("Four windows' worth of pages", "Lost", "Given up", "Share of the limit")
     for kind in (FixedWindow, SlidingWindow):

@@ -1,4 +1,4 @@
-"""One worker crawling one modelled site, with the real policy, probes, canary and backoff."""
+"""One worker crawling one modelled site, with the real policy, probes and backoff."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from random import Random
 from typing import NamedTuple
 
 from benchmarks.simulation.limiters import Limiter, Unlimited
+from scrapy_polite.gate.line import pick_probe
 from scrapy_polite.hints import NO_HINTS, Hints
-from scrapy_polite.policy import answers, probes, settling, turns
+from scrapy_polite.policy import answers, settling, turns
 from scrapy_polite.policy.backoff import Backoff
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import KeyState
@@ -22,6 +23,7 @@ HOUR = 3600.0
 OVERLOAD_CODES = (429, 500, 503)
 RETRY_CODES = (408, 429, 500, 502, 503, 504)
 RETRY_TIMES = 2
+ENDLESS = 5000  # how many pages wait in a queue with no end
 # A timer never fires on the dot, and a clock that did would stall on rounding errors.
 MIN_LATENESS = 1e-6
 
@@ -32,7 +34,7 @@ class Site:
     latency: float  # the median; a tenth of it is the way to the limiter
     latency_spread: float = 0.3  # the standard deviation of its logarithm
     jitter: float = 0.0  # up to this much is added to each timer, and again to the way there
-    status: int = 429  # of the limiter's refusals
+    status: int = 429  # of the limiter's refusals; 0 drops the connection
     states_retry_after: bool = False
     error: int = 503  # the status of the three kinds of failure below
     stray_share: float = 0.0  # of the requests fail whatever the rate
@@ -55,11 +57,13 @@ class Site:
             status = self.status
             if self.states_retry_after:
                 hints = Hints(retry_after=ceil(wait))
+        if not status:
+            return answers.Reading(answers.Kind.FAILED)
         return answers.read(status, hints, OVERLOAD_CODES, RETRY_CODES)
 
 
 class Tally(NamedTuple):
-    accepted: int  # pages, without canaries
+    accepted: int
     refused: int  # every request that failed
     seconds: float
 
@@ -73,22 +77,24 @@ class Tally(NamedTuple):
 
 
 class Crawl:
-    """Its queue has *pages* pages, or no end. Retries go last. Change its site between runs."""
+    """Its queue has *pages* pages, or no end. Retries go last.
+
+    Change its site between runs.
+    """
 
     def __init__(
         self, site: Site, rule: Rule | None = None, seed: int = 0, pages: int | None = None
     ) -> None:
         self.site = site
         self.rule = rule or Rule()
-        self.state = KeyState()
         self.lost: list[int] = []  # pages that used up their tries
         self.is_given_up = False
         self._random = Random(seed)
         self.now = HOUR * (1 + self._random.random())  # anywhere in a fixed window
+        self.state = KeyState(born=self.now)
         self._endless = count(1) if pages is None else None
         self._fresh = deque(range(1, 1 + (pages or 0)))
         self._retries: list[tuple[float, int, int]] = []  # when each is due, its tries and its page
-        self._canary: int | None = None
         self._lanes = count()
         self._in_flight: list[tuple[float, int, answers.Answer]] = []
 
@@ -100,8 +106,8 @@ class Crawl:
             ask_at = min(self._send_what_may_go(), ends_at)
             if not self._in_flight or ask_at < self._in_flight[0][0]:
                 self.now = ask_at
-            elif (answer := self._settle_next()).reading.kind is answers.Kind.FINE:
-                accepted += not answer.is_canary
+            elif self._settle_next().reading.kind is answers.Kind.FINE:
+                accepted += 1
             else:
                 refused += 1
         return Tally(accepted, refused, self.now - began)
@@ -132,37 +138,26 @@ class Crawl:
             self._send(lane)
 
     def _send(self, lane: int) -> None:
-        tries = 0 if self._fresh else self._retries[0][1]
-        is_canary = self._canary is not None and probes.is_canary_due(self.state, tries)
-        if is_canary:
-            page, tries = self._canary or 0, 0
-        elif not self._fresh:
-            page = heappop(self._retries)[2]
-        elif (position := probes.probe_position(self.state)) is None:
+        tries = 0
+        if not self._fresh:
+            _, tries, page = heappop(self._retries)
+        elif (position := self.state.probe_position) is None:
             page = self._fresh.popleft()
         else:
-            self._fresh.remove(page := probes.pick_probe(self._fresh, lambda _: 0, position))
+            self._fresh.remove(page := pick_probe(self._fresh, lambda _: 0, position))
         reading, took = self.site.serve(page, self.now, self._random)
-        has_canary = self._canary is not None
-        answer = answers.Answer(
-            reading, str(lane), self.now, took, page, tries, None, is_canary, has_canary
-        )
+        waiting = ENDLESS if self._endless else len(self._fresh) + len(self._retries)
+        answer = answers.Answer(reading, str(lane), self.now, took, page, tries, waiting=waiting)
         heappush(self._in_flight, (self.now + took, lane, answer))
 
     def _settle_next(self) -> answers.Answer:
         self.now, _, answer = heappop(self._in_flight)
         self.state, settlement = settling.settle(self.rule, self.state, answer, self.now)
-        if answer.reading.status == 200:
-            self._canary = answer.page if self.rule.canary else None
-        elif answer.is_canary:
-            pass
-        elif settlement.keeps_try and not answer.tries:
-            self._fresh.append(answer.page)
-        elif settlement.keeps_try:
-            heappush(self._retries, (self.now, answer.tries, answer.page))
-        elif answer.reading.status in RETRY_CODES and answer.tries < RETRY_TIMES:
-            due = self.now + Backoff().wait(answer.tries, self._random.random())
-            heappush(self._retries, (due, answer.tries + 1, answer.page))
-        else:
+        status, tries = answer.reading.status, answer.tries
+        is_retried = status in (0, *RETRY_CODES) and tries < RETRY_TIMES
+        if is_retried or settlement.keeps_try:
+            due = self.now + Backoff().wait(tries, self._random.random())
+            heappush(self._retries, (due, min(tries + 1, RETRY_TIMES), answer.page))
+        elif status != 200:
             self.lost.append(answer.page)
         return answer

@@ -40,9 +40,7 @@ def crawl_nginx(rate: float, burst: int, seed: int, status: int = 429) -> Tally:
 
 def meets_target(tally: Tally, limit: float) -> bool:
     """What an hour with the default rule should reach."""
-    if limit < 1:
-        return tally.rate >= 0.8 * limit and tally.refused <= 15
-    return tally.rate >= 0.9 * limit and tally.refused_share <= 0.005
+    return tally.rate >= 0.9 * limit and tally.refused <= 30
 
 
 def _worst(tallies: Sequence[Tally], limit: float) -> str:

@@ -25,6 +25,16 @@ def has_own_proxy(request: Request) -> bool:
     return "proxy" in request.meta and "_scheme_proxy" not in request.meta
 
 
+def share_own_proxy(request: Request, other: Request) -> None:
+    """Send *other* through the proxy that the user chose for *request*, with its login."""
+    if has_own_proxy(request):
+        other.meta.update(
+            {k: request.meta[k] for k in ("proxy", "_auth_proxy") if k in request.meta}
+        )
+        if login := request.headers.get(b"Proxy-Authorization"):
+            other.headers[b"Proxy-Authorization"] = login
+
+
 def is_run_by_a_tool(crawler: Crawler) -> bool:
     """`scrapy check`, `parse`, `fetch` and `view` each put a start() of their own on the spider."""
     start = getattr(crawler.spidercls, "start", None)

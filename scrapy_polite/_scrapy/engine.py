@@ -73,6 +73,7 @@ class Listener(Protocol):
     def is_handed_back(self, request: Request) -> bool: ...
     def entered(self, request: Request, is_scheduled: bool) -> None: ...
     def transfer(self, send: Send, request: Request) -> Awaitable[Response]: ...
+    def continued(self, request: Request, onward: Request) -> Awaitable[Request]: ...
     def downloaded(self, request: Request, result: Response | Request | Exception) -> None: ...
     def left(self, request: Request) -> None: ...
     def done(self, request: Request) -> None: ...
@@ -118,8 +119,7 @@ class Engine:
         # Weak, since a scheduler that serializes a request hands out another object for it.
         self._queued: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
         self.scheduler: Any = self._slot.scheduler
-        # Straight to the download handler, past the middlewares, the slots and our own hook.
-        self.send_unseen: Send = self._downloader.handlers.download_request_async
+        self.download: Send = engine.download_async
         self.wake: Callable[[], None] = self._slot.nextcall.schedule
 
     def install(self, listener: Listener, guard: Guard) -> None:
@@ -265,6 +265,8 @@ class Engine:
         async def download_and_tell(to_slot: Send, request: Request) -> Any:
             try:
                 result = await download(to_slot, request)
+                if isinstance(result, Request):
+                    result = await listener.continued(request, result)
             except asyncio.CancelledError:
                 self._interrupted = self._interrupted or WeakSet()
                 self._interrupted.add(request)

@@ -98,6 +98,6 @@ def _fields(terms: Terms) -> list[_Row]:
 def _shown(name: str, value: Any) -> str:
     if name == "quota":
         return ", ".join(f"{limit} in {seconds:g} s" for limit, seconds in value) or "none"
-    if value is None or isinstance(value, bool):
-        return "on" if value else "off"
+    if value is None or isinstance(value, str):
+        return value or "off"
     return f"{value:g}{_UNITS.get(name, ' s')}"

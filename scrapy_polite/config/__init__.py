@@ -61,6 +61,7 @@ class Config:
     keys: Keys
     backoff: Backoff
     retry_codes: frozenset[int]
+    added_retry_codes: frozenset[int]  # those of them that Scrapy would not retry
     retry_exceptions: tuple[type[BaseException], ...]
     overload_codes: frozenset[int] = frozenset({429, 500, 503})
     max_parked: int = 5000
@@ -85,12 +86,13 @@ class Config:
                 values.check_known("a setting of scrapy-polite", name, SETTINGS)
         keys = Keys(settings)
         retry_codes = values.statuses("RETRY_HTTP_CODES", settings["RETRY_HTTP_CODES"])
-        if not is_set_by_user(settings, "RETRY_HTTP_CODES"):
-            retry_codes |= _SICK_ORIGIN
+        is_chosen = is_set_by_user(settings, "RETRY_HTTP_CODES")
+        added = frozenset[int]() if is_chosen else _SICK_ORIGIN - retry_codes
         return cls(
             keys=keys,
             backoff=Backoff(download_delay=keys.default.rule.interval, **_read(settings, _BACKOFF)),
-            retry_codes=retry_codes,
+            retry_codes=retry_codes | added,
+            added_retry_codes=added,
             retry_exceptions=values.exception_classes(
                 "RETRY_EXCEPTIONS", settings.getlist("RETRY_EXCEPTIONS")
             ),

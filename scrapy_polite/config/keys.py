@@ -67,7 +67,6 @@ class Keys:
         implied = "ip" if limits_by_address(settings) else "host"
         grouping = settings.get("POLITE_GROUP_BY", implied)
         self.group_by: str = values.one_of("POLITE_GROUP_BY", grouping, GROUPINGS)
-        self._obeys_robots = settings.getbool("ROBOTSTXT_OBEY")
         self._addresses = Recent[str, Source](MAX_ADDRESSES)  # by host
         self._used: set[str | None] = set()
         # Keys that requests have named. By its name alone, one could pass for a path or a host.
@@ -188,9 +187,8 @@ class Keys:
         group = self._host_source(domain)._replace(kind="domain")
         if own.rule is not None:
             return [own, group]
-        # A host's own delay must not hold up the rest of its domain, so it needs a line of its own.
-        may_have_delay = self._obeys_robots or self.rules.has_slot(host)
-        return [own._replace(kind="subdomain"), group] if may_have_delay else [group]
+        # A host's own delay or outage must not hold up the rest of its domain, so it has a key too.
+        return [own._replace(kind="subdomain"), group]
 
     def _with_inner_keys(self, outer: Route, request: Request) -> Route:
         url, host, sources = urlparse_cached(request), outer.host, outer.sources

@@ -6,6 +6,7 @@ A note is taken off when the request comes back, so ``meta=response.meta`` passe
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 from zlib import crc32
 
 from scrapy import Request
@@ -14,17 +15,25 @@ from scrapy_polite.config import values
 
 KEY, DELAY, BYPASS = "polite_key", "polite_delay", "polite_bypass"
 SLOT = "download_slot"
+CANARY = "_polite_canary"  # holds the canary's route
 
 _NOT_BEFORE = "_polite_not_before"  # epoch seconds, so a resume waits only for what is left
 _RESTORE = "_polite_restore"
 _EXIT_FAULTS = "_polite_exit_faults"
 _HAS_PASSED = "_polite_has_passed"
 _REQUIRED_HEADERS = "_polite_required_headers"
-_NOTES = frozenset({DELAY, _NOT_BEFORE, _RESTORE, _EXIT_FAULTS, _HAS_PASSED})
+_REDIRECT_SOURCE = "_polite_redirect_source"
+_NOTES = frozenset({DELAY, _NOT_BEFORE, _RESTORE, _EXIT_FAULTS, _HAS_PASSED, _REDIRECT_SOURCE})
+# RFC 9110, 9.2.2
+_IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
 
 
 def page_id(request: Request) -> int:
     return crc32(request.body, crc32(request.url.encode(errors="replace")))
+
+
+def is_idempotent(request: Request) -> bool:
+    return request.method in _IDEMPOTENT_METHODS
 
 
 def user_agent(request: Request) -> str:
@@ -109,6 +118,14 @@ def was_deprioritized(request: Request) -> bool:
 
 def exit_faults(request: Request) -> int:
     return int(request.meta.get(_EXIT_FAULTS, 0))
+
+
+def note_redirect_source(request: Request, source: dict[str, Any]) -> None:
+    request.meta[_REDIRECT_SOURCE] = source
+
+
+def redirect_source(request: Request) -> dict[str, Any] | None:
+    return request.meta.get(_REDIRECT_SOURCE)
 
 
 def has_notes(request: Request) -> bool:

@@ -40,7 +40,7 @@ RULE_FIELDS: dict[str, tuple[str | None, Callable[[str, Any], Any]]] = {
     "proxies": ("POLITE_PROXIES", read_pool),
     "lock_base": ("POLITE_LOCK_BASE", values.seconds_or_off),
     "lock_max": ("POLITE_LOCK_MAX", values.seconds),
-    "canary": ("POLITE_CANARY", values.boolean),
+    "canary": ("POLITE_CANARY", values.canary),
 }
 # Under a `per` that names a header or a meta key, each value has these limits to itself.
 _FOR_EACH_VALUE = ("interval", "quota")

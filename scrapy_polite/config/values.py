@@ -96,6 +96,16 @@ def boolean(name: str, value: Any) -> bool:
     return True
 
 
+def canary(name: str, value: Any) -> str | None:
+    # With two slashes, it would name another host.
+    if isinstance(value, str) and re.fullmatch(r"/(?![/\\])\S*", value.strip()):
+        return value.strip()
+    try:
+        return "/" if boolean(name, value) else None
+    except SettingError:
+        raise SettingError.bad_value(name, value, 'a path such as "/", or False') from None
+
+
 def load(name: str, value: Any) -> float | str | None:
     if isinstance(value, str) and value.strip().lower() == AUTO:
         return AUTO

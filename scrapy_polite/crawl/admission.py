@@ -21,7 +21,7 @@ from scrapy_polite.crawl.trips import Phase, Trip, Trips
 from scrapy_polite.crawl.unsent import Unsent
 from scrapy_polite.errors import Throttled
 from scrapy_polite.gate.gate import Gate
-from scrapy_polite.gate.line import RECALLED, UNTHROTTLED, Permit, Ticket
+from scrapy_polite.gate.line import UNTHROTTLED, Permit, Ticket
 from scrapy_polite.policy.state import Pace
 
 
@@ -64,10 +64,8 @@ class Admission:
             if trip.robots_error or self._reader.url_waits or meta.has_notes(request):
                 has_slept = await self._heed_notes(trip)
             permit = self._join_line(trip) or await self._wait_in_line(trip)
-            while permit.go and permit.go.is_probe and await self._send_canary_first(trip):
-                permit, has_slept = await self.readmit(trip), True
             if has_slept or permit.ticket.has_waited:
-                await self._refresh(trip, request)
+                await self._refresh(trip)
                 if self._context.config.keys.rules.splits:
                     await self._follow_new_value(trip)
                 self._trips.move(trip, Phase.CLEARED)
@@ -94,23 +92,10 @@ class Admission:
         meta.take_notes(request)
         return has_slept
 
-    async def _send_canary_first(self, trip: Trip) -> bool:
-        """Spend the trip's permit on its key's canary if that is due, and say whether it was."""
-        ticket = trip.ticket
-        assert ticket
-        assert ticket.route
-        if not self._gate.prospects.is_canary_due(ticket.route, ticket.tries):
-            return False
-        canary = self._transfers.canaries.copy(ticket.key)
-        # It needs fresh cookies like any request, or an old session would look like a block.
-        await self._refresh(trip, canary)
-        await self._transfers.send_canary(trip, canary, self._engine.send_unseen)
-        return True
-
-    async def _refresh(self, trip: Trip, request: Request) -> None:
+    async def _refresh(self, trip: Trip) -> None:
         """Run the earlier middlewares again. If that costs the trip its permit, get a new one."""
         self._trips.move(trip, Phase.REFRESHING)
-        await self._refresher.run(request)
+        await self._refresher.run(trip.request)
         if trip.phase is Phase.ASIDE:
             await self.readmit(trip)
 
@@ -144,8 +129,6 @@ class Admission:
     ) -> Permit | None:
         """Give the gate a ticket for the request, and return the permit if it comes at once."""
         request, earlier = trip.request, trip.ticket
-        if trip.lacks_robots and self._robots.must_check_again(trip):
-            raise Throttled(self._context.key_of(request), RECALLED, 0)
         if earlier:
             route = route or earlier.route  # its meta may name our own slot by now
         elif self._context.throttle:
@@ -159,6 +142,7 @@ class Admission:
             not trip.is_scheduled,
             # It waits for a probe, unless a saved queue keeps it anyway or a caller waits for it.
             trip.is_scheduled and not self._context.is_queue_saved,
+            self._reader.source_of(trip),
         )
         if route:
             self._add_limits(trip, ticket, route)

@@ -1,52 +1,44 @@
-"""Remembers a good page of each key, to fetch again when a dead page may be a dead site."""
+"""Fetches the path that the user says is safe, to tell dead pages from a dead site."""
 
 from __future__ import annotations
 
-import re
+from contextlib import suppress
+from urllib.parse import urljoin
 
 from scrapy import Request
-from scrapy.http import Response
 
-from scrapy_polite._util.recent import Recent
+from scrapy_polite._scrapy.components import share_own_proxy
+from scrapy_polite._scrapy.engine import Engine
+from scrapy_polite.config import meta
+from scrapy_polite.config.keys import Route
+from scrapy_polite.crawl.context import Context
 
-MAX_KEYS = 2000
-# A canary is fetched for nothing but its status, so it must not be a large download.
-MAX_BYTES = 1_000_000
-_CACHE_HEADERS = (b"Cf-Cache-Status", b"X-Cache", b"X-Cache-Status", b"Cache-Status")
-_ANY_OF_THEM = frozenset({b"Age", *_CACHE_HEADERS})
-_HIT = re.compile(rb"hit|stale|updating", re.IGNORECASE)
-
-
-def is_from_cdn(response: Response) -> bool:
-    """Whether a cache in front of the site answered, which it may do while the site is down."""
-    headers = response.headers
-    if _ANY_OF_THEM.isdisjoint(headers):
-        return False
-    if (headers.get(b"Age") or b"0").strip() != b"0":
-        return True
-    return any(_HIT.search(line) for name in _CACHE_HEADERS for line in dict.get(headers, name, ()))
+# Scrapy's own for a robots.txt, which puts the canary at the head of its line.
+PRIORITY = 1000
 
 
 class Canaries:
-    """They stay in this worker's memory, since a URL can hold a secret."""
+    """`Transfers` calls `fetch` when a key's breaker wants its canary."""
 
-    def __init__(self) -> None:
-        self._pages = Recent[str, Request](MAX_KEYS)
+    def __init__(self, context: Context, engine: Engine) -> None:
+        self._context = context
+        self._engine = engine
+        self._under_way: set[str] = set()
 
-    def __contains__(self, key: str) -> bool:
-        return key in self._pages
-
-    def offer(self, key: str, request: Request, response: Response) -> None:
-        """*response* is not from a CDN. It makes a canary if it was a 200 to a plain GET."""
-        is_plain = request.method == "GET" and not request.body and response.status == 200
-        if is_plain and len(response.body) <= MAX_BYTES:
-            self._pages.put(key, request)
-
-    def discard(self, key: str) -> None:
-        self._pages.pop(key, None)
-
-    def copy(self, key: str) -> Request:
-        """A request for the key's canary that no callback and no retry count comes with."""
-        copy = self._pages[key].replace(callback=None, errback=None, cb_kwargs=None)
-        copy.meta.pop("retry_times", None)
-        return copy
+    async def fetch(self, page: Request, route: Route) -> None:
+        """The canary goes through every middleware, and only the key's breaker gets its answer."""
+        if route.key in self._under_way or self._context.is_closing:
+            return
+        canary = Request(
+            urljoin(page.url, route.terms.rule.canary),
+            priority=PRIORITY,
+            meta={"dont_cache": True, "dont_redirect": True, "dont_retry": True},
+        )
+        share_own_proxy(page, canary)
+        # It draws on the keys of the page that failed, and on any rule for its own path.
+        own = self._context.route(canary)
+        canary.meta[meta.CANARY] = own if own and route.key in own.nest.keys else route
+        self._under_way.add(route.key)
+        with suppress(Exception):  # the breaker has been told of it
+            await self._engine.download(canary)
+        self._under_way.discard(route.key)

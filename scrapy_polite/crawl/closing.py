@@ -69,7 +69,7 @@ class Closing:
             return inf
         fetch = self._robots.fetch_of(trip)
         can_go_back = not fetch.has_direct_page if fetch else trip.is_scheduled
-        return 0.0 if can_go_back else self._grace_ends
+        return 0.0 if can_go_back or meta.CANARY in trip.request.meta else self._grace_ends
 
     async def cut_off(self, trip: Trip) -> None:
         """Put the page that awaits this direct download back in the saved queue.

@@ -34,7 +34,7 @@ _UNTHROTTLED_SCHEMES = ("file", "data")
 def route_of(keys: Keys, request: Request, spider_key: object) -> Route | None:
     if urlparse_cached(request).scheme in _UNTHROTTLED_SCHEMES or request.meta.get(meta.BYPASS):
         return None
-    return keys.route(request, spider_key)
+    return request.meta.get(meta.CANARY) or keys.route(request, spider_key)
 
 
 class Queue(Protocol):
@@ -47,6 +47,7 @@ class Queue(Protocol):
     def keeps(self, request: Request) -> bool: ...
     def unsaved_count(self) -> int: ...
     def queue_lengths(self) -> Iterable[tuple[str, int]]: ...
+    def queue_length(self, key: str) -> int: ...
     def done(self, request: Request) -> None: ...
 
 

@@ -13,8 +13,10 @@ from twisted.internet.defer import CancelledError
 from scrapy_polite._scrapy.engine import Engine, Send
 from scrapy_polite._util.clock import after
 from scrapy_polite.config import meta
+from scrapy_polite.crawl import redirects
 from scrapy_polite.crawl.admission import Admission
 from scrapy_polite.crawl.cache import Cache
+from scrapy_polite.crawl.canaries import Canaries
 from scrapy_polite.crawl.closing import Closing
 from scrapy_polite.crawl.context import GAVE_UP, Context
 from scrapy_polite.crawl.dawdlers import Dawdlers
@@ -30,7 +32,7 @@ from scrapy_polite.crawl.trips import Phase, Trip, Trips
 from scrapy_polite.crawl.unsent import Unsent
 from scrapy_polite.errors import Throttled
 from scrapy_polite.gate.gate import Gate
-from scrapy_polite.policy.answers import Kind
+from scrapy_polite.policy.answers import Kind, Source
 from scrapy_polite.reporting.failures.recorder import Failure
 from scrapy_polite.stores.memory import MemoryStore
 
@@ -54,7 +56,7 @@ class Crawl:
         self.trips = trips = Trips(engine, clock, max_parked, caps_shelf=context.pops_blindly)
         self.shelved: Sized = trips.shelved
         self.gate = gate = Gate(config, context.store or MemoryStore(clock), clock, journal, engine)
-        self.robots = robots = Robots(context, engine, trips, gate)
+        self.robots = robots = Robots(context, engine, trips)
         self.reader = Reader(context, engine, robots)
         self.cache = Cache(context, engine)
         self.closing = closing = Closing(context, engine, trips, gate, robots)
@@ -62,7 +64,15 @@ class Crawl:
         self.unsent = Unsent(context, trips, gate, robots, closing, self.leftovers)
         self._inheritance = Inheritance()
         self.transfers = Transfers(
-            context, trips, gate, self.reader, robots, closing, self._inheritance
+            context,
+            trips,
+            gate,
+            self.reader,
+            robots,
+            closing,
+            self._inheritance,
+            self.unsent,
+            Canaries(context, engine),
         )
         self.admission = Admission(
             context,
@@ -109,7 +119,9 @@ class Crawl:
     def entered(self, request: Request, is_scheduled: bool) -> None:
         if not is_scheduled:
             self._inheritance.drop_inherited(request)
-        self.cache.note_validators(self.trips.begin(request, is_scheduled))
+        trip = self.trips.begin(request, is_scheduled)
+        trip.redirected_from = meta.redirect_source(request)
+        self.cache.note_validators(trip)
 
     def transfer(self, send: Send, request: Request) -> Awaitable[Response]:
         """Scrapy's slot is about to give the request to its download handler."""
@@ -122,6 +134,23 @@ class Crawl:
             return self._readmit_and_send(trip, send)
         return self.transfers.send(trip, send)
 
+    async def continued(self, request: Request, onward: Request) -> Request:
+        """A middleware has put *onward* in the request's place. Return what is to go on.
+
+        Scrapy follows a redirect before the retry middleware sees it, so a redirect that is a
+        refusal gets its retry here.
+        """
+        trip, retry = self.trips.of(request), self._context.retry
+        if redirects.is_redirect(request, onward):
+            if retry and isinstance(trip.result, Response):
+                again = await retry.process_response(request, trip.result)
+                if isinstance(again, Request):
+                    return again
+            redirects.pass_on_source(trip, onward)
+        elif trip.redirected_from and onward.url == request.url:
+            meta.note_redirect_source(onward, trip.redirected_from)
+        return onward
+
     def downloaded(self, request: Request, result: Response | Request | Exception) -> None:
         """The last middleware has made *result* of the request."""
         if (trip := self.trips.get(request)) is None:
@@ -131,15 +160,17 @@ class Crawl:
             self.cache.undo_validators(trip, result)
             return
         if isinstance(result, Response):
-            is_fine = self.reader.of_response(trip, result).kind is Kind.FINE
-            if is_fine and result.status not in _NEEDS_LOGIN:
+            reading, status = self.reader.of_response(trip, result), result.status
+            if reading.kind is Kind.FINE and status not in _NEEDS_LOGIN:
                 return
+            if reading.is_handled or (status == 429 and self.reader.is_accepted(trip, status)):
+                return  # the spider deals with it
             failure = Failure.of_status(result.status)
         elif isinstance(result, IgnoreRequest | CancelledError):
             return  # the project's own choice
         else:
             failure = Failure.of_error(result)
-        if not self.robots.fetch_of(trip):
+        if self.reader.source_of(trip) not in (Source.ROBOTS, Source.CANARY):
             key = self._context.key_of(request)
             self._context.journal.given_up(key, request, failure, is_direct=not trip.is_scheduled)
 
@@ -177,7 +208,7 @@ class Crawl:
         return await self.transfers.send(trip, send)
 
     def _spider_idle(self) -> None:
-        if self.shelved:
+        if self.shelved or self.leftovers.has_left_a_working_site:
             raise CloseSpider(GAVE_UP)
 
     async def _spider_closed(self) -> None:

@@ -7,6 +7,7 @@ import logging
 from scrapy_polite._scrapy.engine import Engine
 from scrapy_polite._util.recent import Recent
 from scrapy_polite.crawl.context import Context
+from scrapy_polite.errors import Throttled
 from scrapy_polite.gate.gate import Gate
 from scrapy_polite.reporting.failures.recorder import Failure
 from scrapy_polite.reporting.text import counted, printable, time_in
@@ -22,9 +23,16 @@ class Leftovers:
 
     def __init__(self, context: Context, engine: Engine, gate: Gate) -> None:
         self.given_up = Recent[str, None](MAX_KEYS)
+        self.has_left_a_working_site = False
         self._context = context
         self._engine = engine
         self._gate = gate
+
+    def note_turned_away(self, error: Throttled) -> None:
+        """A name that has never answered is more likely a dead link than a harvest cut short."""
+        state = self._gate.store.peek(self._gate.prospects.binding(error.key)[0])
+        if error.reason == "no_exit" or (state and state.breaker.has_answered):
+            self.has_left_a_working_site = True
 
     def account(self) -> None:
         """Nothing is in progress any more, and the scheduler is about to close."""

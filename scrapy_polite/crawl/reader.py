@@ -8,23 +8,27 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
+from zlib import crc32
 
 from scrapy import Request
 from scrapy.downloadermiddlewares.httpcompression import HttpCompressionMiddleware
 from scrapy.exceptions import StopDownload
 from scrapy.http import Headers, Response
+from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_polite._scrapy.engine import Engine
 from scrapy_polite._util.recent import Recent
 from scrapy_polite.config import meta
 from scrapy_polite.crawl.cache import is_cached
 from scrapy_polite.crawl.context import Context
+from scrapy_polite.crawl.redirects import TEMPORARY
 from scrapy_polite.crawl.robots import Robots
 from scrapy_polite.crawl.site_clocks import SiteClocks
 from scrapy_polite.crawl.trips import Trip
 from scrapy_polite.errors import Throttled, TransferAbandoned
+from scrapy_polite.exits import is_unreachable
 from scrapy_polite.hints import NO_HINTS, Hints, read_hints
-from scrapy_polite.policy.answers import Kind, Reading, Verdict, read, without_response
+from scrapy_polite.policy.answers import Kind, Reading, Source, Verdict, read, without_response
 from scrapy_polite.policy.rule import Rule
 
 logger = logging.getLogger("scrapy_polite.reader")
@@ -32,6 +36,16 @@ logger = logging.getLogger("scrapy_polite.reader")
 MAX_URL_WAITS = 10_000
 # By name, since the classes differ between Scrapy's versions and download handlers.
 _TIMEOUT = re.compile("Timeout|TimedOut")
+_CACHE_HEADERS = (b"Cf-Cache-Status", b"X-Cache", b"X-Cache-Status", b"Cache-Status")
+_HIT = re.compile(rb"hit|stale|updating", re.IGNORECASE)
+
+
+def is_from_cdn(response: Response) -> bool:
+    """Whether a cache in front of the site says that it answered."""
+    headers = response.headers
+    if (headers.get(b"Age") or b"0").strip() != b"0":
+        return True
+    return any(_HIT.search(line) for name in _CACHE_HEADERS for line in dict.get(headers, name, ()))
 
 
 class Reader:
@@ -75,6 +89,13 @@ class Reader:
                 trip.reading = self._plain_reading(response.status)
             else:
                 trip.reading = self._reading(trip, response, hints, verdict)
+            trip.has_verdict = verdict is not None
+            if response.status >= 300:
+                is_handled = self.is_accepted(trip, response.status) and not (
+                    trip.has_verdict or self._is_retried(trip.request, response.status)
+                )
+                place = self._place(trip, response)
+                trip.reading = trip.reading._replace(place=place, is_handled=is_handled)
         return trip.reading
 
     def of_result(self, trip: Trip, result: Response | Exception) -> Reading:
@@ -86,8 +107,41 @@ class Reader:
         kind = Kind.FAILED if self.is_retryable(result) else Kind.INCONCLUSIVE
         if trip.headers is not None:
             return without_response(kind, self.hints(trip, trip.headers))
-        is_timeout = kind is Kind.FAILED and _TIMEOUT.search(type(result).__name__)
-        return Reading(Kind.TIMED_OUT if is_timeout else kind)
+        if kind is Kind.FAILED and _TIMEOUT.search(type(result).__name__):
+            return Reading(Kind.TIMED_OUT)
+        return Reading(Kind.UNREACHABLE if kind is Kind.FAILED and is_unreachable(result) else kind)
+
+    def source_of(self, trip: Trip) -> Source:
+        if meta.CANARY in trip.request.meta:
+            return Source.CANARY
+        if self._robots.fetch_of(trip):
+            return Source.ROBOTS
+        return Source.REDIRECTED if trip.redirected_from else Source.PAGE
+
+    def is_accepted(self, trip: Trip, status: int) -> bool:
+        """Whether the request has a callback to which HttpErrorMiddleware would pass the status."""
+        crawler, request_meta = self._context.crawler, trip.request.meta
+        if not trip.is_scheduled:
+            return False
+        if request_meta.get("handle_httpstatus_all"):
+            return True
+        if "handle_httpstatus_list" in request_meta:
+            return status in request_meta["handle_httpstatus_list"]
+        allowed = crawler.settings.getlist("HTTPERROR_ALLOWED_CODES")
+        allowed = getattr(crawler.spider, "handle_httpstatus_list", allowed)
+        return crawler.settings.getbool("HTTPERROR_ALLOW_ALL") or status in allowed
+
+    def is_listed(self, request: Request, status: int) -> bool:
+        """Whether the status is among those that are retried, for a request like this one."""
+        may_add = meta.is_idempotent(request) or status not in self._config.added_retry_codes
+        return status in self._config.retry_codes and may_add
+
+    def most_retries(self, request: Request) -> int:
+        settings = self._context.crawler.settings
+        if request.meta.get("dont_retry") or not settings.getbool("RETRY_ENABLED"):
+            return 0
+        own = request.meta.get("max_retry_times")
+        return settings.getint("RETRY_TIMES") if own is None else int(own)
 
     def hints(self, trip: Trip, headers: Headers) -> Hints:
         lines, now = dict(dict.items(headers)), self._context.clock.seconds()
@@ -115,6 +169,17 @@ class Reader:
     def is_retryable(self, error: Exception) -> bool:
         is_ours = isinstance(error, Throttled | TransferAbandoned)
         return isinstance(error, self._config.retry_exceptions) and not is_ours
+
+    def _is_retried(self, request: Request, status: int) -> bool:
+        return self.is_listed(request, status) and self.most_retries(request) > 0
+
+    def _place(self, trip: Trip, response: Response) -> int:
+        """Only a page's own redirect can be part of a streak, and only if it is safe to repeat."""
+        location = response.headers.get(b"Location")
+        is_page = self.source_of(trip) is Source.PAGE and meta.is_idempotent(trip.request)
+        if not (location and is_page and response.status in TEMPORARY):
+            return 0
+        return crc32(urlparse_cached(trip.request).netloc.encode() + location)
 
     def _read(
         self, status: int, hints: Hints = NO_HINTS, verdict: Verdict | None = None

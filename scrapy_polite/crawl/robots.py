@@ -17,8 +17,6 @@ from scrapy_polite.config import meta
 from scrapy_polite.crawl.context import Context
 from scrapy_polite.crawl.trips import Phase, Trip, Trips
 from scrapy_polite.errors import Throttled
-from scrapy_polite.gate.gate import Gate
-from scrapy_polite.gate.line import RECALLED
 from scrapy_polite.hints import RobotsDelays
 from scrapy_polite.policy.state import Pace
 from scrapy_polite.policy.turns import UNREAD_DELAY
@@ -32,8 +30,7 @@ class Fetch:
     netloc: str
     pages: list[Trip] = field(default_factory=list)
     has_direct_page: bool = False
-    is_repeat: bool = False  # it gets a single try, since its site has just answered
-    failures: int = 0
+    has_failed: bool = False  # its latest try
     is_answered: bool = False  # with a file, or with the word that there is none
     error: Throttled | None = None  # why it was not sent
 
@@ -41,21 +38,17 @@ class Fetch:
 class Robots:
     """Scrapy reads a robots.txt that it could not get as "allow all".
 
-    So when we turn one away, its pages are turned away with it, and the next page asks again.
-    One that fails while its site is down is asked for again as soon as a page has succeeded.
+    So one that fails keeps its last try for as long as its key's breaker waits. When we turn one
+    away, its pages are turned away with it, and the next page asks again.
     """
 
-    def __init__(self, context: Context, engine: Engine, trips: Trips, gate: Gate) -> None:
+    def __init__(self, context: Context, engine: Engine, trips: Trips) -> None:
         self._trips = trips
-        self._gate = gate
         self._journal = context.journal
         self._agent: str | None = context.crawler.settings["ROBOTSTXT_USER_AGENT"]
         self._fetches: dict[str, Fetch] = {}
         self._delays: dict[str, dict[str, RobotsDelays]] = {}  # by host, then by port
         self._to_ask_again: set[str] = set()
-        # For each netloc whose robots.txt has failed, how many requests have failed with it.
-        self._failures: dict[str, int] = {}
-        self._asked_again: set[str] = set()
         self.unread_hosts: set[str] = set()
         if (middleware := engine.middleware(RobotsTxtMiddleware)) is None:
             return
@@ -72,30 +65,6 @@ class Robots:
     def fetch_of(self, trip: Trip) -> Fetch | None:
         """The fetch, if the trip is Scrapy's own request for a robots.txt or a redirect of it."""
         return self._fetch_of(trip.request) if self._fetches and not trip.is_scheduled else None
-
-    def must_check_again(self, trip: Trip) -> bool:
-        """Whether the robots.txt that the page lacks is now being asked for again."""
-        url = urlparse_cached(trip.request)
-        is_asked = url.netloc in self._to_ask_again or url.netloc in self._fetches
-        return is_asked or url.hostname not in self.unread_hosts
-
-    def page_ended(self, trip: Trip, *, has_failed: bool) -> None:
-        if fetch := self.fetch_of(trip):
-            fetch.failures += has_failed
-        elif self._failures and (netloc := urlparse_cached(trip.request).netloc) in self._failures:
-            if has_failed:
-                self._failures[netloc] += 1
-            elif self._failures.pop(netloc) > 1:
-                self._ask_again(netloc)
-            else:
-                self._journal.robots_unreadable(netloc)
-
-    def _ask_again(self, netloc: str) -> None:
-        self._to_ask_again.add(netloc)
-        self._asked_again.add(netloc)
-        for waiting in self._trips.in_phase(Phase.IN_LINE):
-            if waiting.ticket and waiting.lacks_robots and self.must_check_again(waiting):
-                self._gate.turn_away(waiting.ticket, RECALLED)
 
     def _fetch_of(self, request: Request) -> Fetch | None:
         netloc = meta.robots_netloc(request)
@@ -130,12 +99,10 @@ class Robots:
             self._parsers.forget(request)
         fetch = self._fetches.get(url.netloc)
         if fetch is None and self._parsers.has(request):
-            self._trips.of(request).lacks_robots = url.netloc in self._failures
             return await self._parsers.get(request)
         is_first = fetch is None
         if fetch is None:
             fetch = self._fetches[url.netloc] = Fetch(url.hostname or "", url.netloc)
-            fetch.is_repeat = url.netloc in self._asked_again
         fetch.pages.append(trip := self._trips.of(request))
         fetch.has_direct_page |= not trip.is_scheduled
         # Parked first, since a robots.txt from the cache can come before this returns.
@@ -161,10 +128,9 @@ class Robots:
             self.unread_hosts.add(fetch.host)
         if fetch.error or failure:
             self._to_ask_again.add(fetch.netloc)
-        elif fetch.failures and not fetch.is_answered:
-            self._failures[fetch.netloc] = fetch.failures
+        elif fetch.has_failed:
+            self._journal.robots_unreadable(fetch.netloc)
         for trip in fetch.pages:
-            trip.lacks_robots = fetch.netloc in self._failures
             if fetch.error and trip.phase is Phase.ROBOTS:
                 trip.robots_error = Throttled(*fetch.error.args)
             self._trips.wake(trip, result=failure or parser)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from operator import attrgetter
 
 from scrapy import Request, signals
 from scrapy.http import Headers, Response
-from scrapy.utils.defer import maybe_deferred_to_future
+from scrapy.utils.defer import deferred_from_coro, maybe_deferred_to_future
 from scrapy.utils.httpobj import urlparse_cached
 from twisted.internet.defer import Deferred
 
@@ -16,18 +15,19 @@ from scrapy_polite._scrapy.slots import Slots
 from scrapy_polite.config import meta
 from scrapy_polite.config.keys import Route
 from scrapy_polite.crawl.cache import is_cached
-from scrapy_polite.crawl.canaries import Canaries, is_from_cdn
+from scrapy_polite.crawl.canaries import Canaries
 from scrapy_polite.crawl.closing import Closing
 from scrapy_polite.crawl.context import Context
 from scrapy_polite.crawl.inheritance import Inheritance
 from scrapy_polite.crawl.loop_lag import LoopLag
-from scrapy_polite.crawl.reader import Reader
+from scrapy_polite.crawl.reader import Reader, is_from_cdn
 from scrapy_polite.crawl.robots import Robots
 from scrapy_polite.crawl.trips import Phase, Trip, Trips
+from scrapy_polite.crawl.unsent import Unsent
 from scrapy_polite.exits import is_exit_fault
 from scrapy_polite.gate.gate import Gate
 from scrapy_polite.gate.line import Permit
-from scrapy_polite.policy.answers import FAILURES, Kind, Reading, Timing, read
+from scrapy_polite.policy.answers import FAILURES, Kind, Reading, Source, Timing, read
 from scrapy_polite.policy.lockout import DIRECT
 from scrapy_polite.policy.settling import Settlement
 
@@ -46,6 +46,8 @@ class Transfers:
         robots: Robots,
         closing: Closing,
         inheritance: Inheritance,
+        unsent: Unsent,
+        canaries: Canaries,
     ) -> None:
         self._context = context
         self._clock = context.clock
@@ -53,13 +55,13 @@ class Transfers:
         self._gate = gate
         self._reader = reader
         self._robots = robots
-        self.canaries = Canaries()
+        self._unsent = unsent
+        self._canaries = canaries
         self.loop_lag = LoopLag(context.clock)
         self._closing = closing
         self._inheritance = inheritance
         self._groups_by_ip = context.config.keys.group_by == "ip"
         self._slots = Slots(context.crawler)
-        gate.prospects.has_canary = self.canaries.__contains__
         gate.on_change.append(self._show_pace)
         context.crawler.signals.connect(self._headers_received, signals.headers_received)
 
@@ -75,23 +77,14 @@ class Transfers:
         request.meta[meta.SLOT] = name
         self._slots.open_for(request, name, pace, lanes)
 
-    async def send_canary(self, trip: Trip, canary: Request, send: Send) -> None:
-        """Spend the trip's permit on the canary. No middleware and no callback sees the answer."""
-        stand_in = Trip(canary, False, self._clock.seconds(), Phase.ENDED)
-        stand_in.ticket, stand_in.permit = trip.ticket, trip.permit
-        assert trip.permit
-        trip.permit.is_canary = True
-        self._context.journal.canary_sent()
-        self._trips.move(trip, Phase.SENDING)
-        with suppress(Exception):  # the permit has been settled with it
-            await self.send(stand_in, send)
-
     async def send(self, trip: Trip, send: Send) -> Response:
         request = trip.request
         self._trips.move(trip, Phase.SENDING)
         exit = None
         if permit := trip.permit:
             self._gate.lanes.note_sending(permit)
+            if permit.ticket.source is Source.CANARY:
+                self._context.journal.canary_sent()
             if permit.go and permit.go.exit and permit.ticket.route:
                 exit = permit.ticket.route.terms.pool.get(permit.go.exit)
         try:
@@ -128,8 +121,6 @@ class Transfers:
             return None
         if permit.sent_at is None:  # a later middleware fetched it by its own means
             trip.took = max(self._gate.store.now() - permit.go.departed, 0)
-        if permit.is_canary and isinstance(result, Response):
-            result = self._reader.decoded(trip.request, result)
         reading = self._reader.of_result(trip, result)
         if permit.go.exit and self._blames_exit(trip, permit, result, reading):
             self._gate.release(permit)
@@ -142,14 +133,33 @@ class Transfers:
                 self._context.journal.advice.quota_seen(route, trip.request, result, reading.hints)
             if self._groups_by_ip:
                 self._note_address(trip, route, result)
-        self._robots.page_ended(trip, has_failed=kind in FAILURES)
-        if isinstance(result, Response) and kind is Kind.FINE:
-            self._release_success(trip, permit, result, reading)
-            return None
-        if isinstance(result, Response) and kind in (Kind.OVERLOADED, Kind.REFUSED):
-            self._note_refusal(trip, route, result, reading)
-        self._gate.release(permit, reading, trip.took, meta.page_id(trip.request))
+            if kind in (Kind.OVERLOADED, Kind.REFUSED):
+                self._note_refusal(trip, route, result, reading)
+            elif kind is Kind.FINE:
+                self._note_timing(trip, permit, result)
+        if fetch := self._robots.fetch_of(trip):
+            fetch.has_failed = kind in FAILURES
+        if kind is Kind.FINE and not reading.place:
+            self._gate.release(permit, reading, trip.took)
+        else:
+            self._release_failure(trip, permit, route, reading)
         return None
+
+    def _release_failure(self, trip: Trip, permit: Permit, route: Route, reading: Reading) -> None:
+        """The breaker also needs to know which page has failed, and what is at stake."""
+        frontier = self._context.frontier
+        if fetch := self._robots.fetch_of(trip):
+            permit.waiting = len(fetch.pages)
+        if frontier is not None:
+            permit.waiting += frontier.queue_length(route.key)
+        permit.is_saved = self._unsent.can_keep(trip)
+        self._gate.release(permit, reading, trip.took, meta.page_id(trip.request))
+        if route.terms.rule.canary:
+            deferred_from_coro(self._fetch_canary_if_wanted(trip, route))
+
+    async def _fetch_canary_if_wanted(self, trip: Trip, route: Route) -> None:
+        if (settlement := await self.settlement(trip)) and settlement.wants_canary:
+            await self._canaries.fetch(trip.request, route)
 
     def _note_address(self, trip: Trip, route: Route, response: Response) -> None:
         if address := _address_of(trip, response):
@@ -160,29 +170,17 @@ class Transfers:
         journal = self._context.journal
         if reading.status == 403 and reading.kind is Kind.REFUSED:
             state = self._gate.store.peek(route.nest.keys[-1])
-            if not (state and state.health.answered):
+            if not (state and state.breaker.has_answered):
                 journal.first_answer_refused(route.key, trip.request)
         if not self._groups_by_ip:
             journal.advice.refused(route, _address_of(trip, response))
 
-    def _release_success(
-        self, trip: Trip, permit: Permit, response: Response, reading: Reading
-    ) -> None:
-        """A success can become the key's canary, and tells "auto" how fast the site is."""
-        assert permit.ticket.route
-        key, rule = permit.ticket.key, permit.ticket.route.terms.rule
-        from_cdn = is_from_cdn(response)
-        if from_cdn and permit.is_canary:
-            self.canaries.discard(key)
-            reading = Reading(Kind.INCONCLUSIVE)
-        # A robots.txt is often served by a front server that outlives the site.
-        elif rule.canary and not from_cdn and not self._robots.fetch_of(trip):
-            self.canaries.offer(key, trip.request, response)
+    def _note_timing(self, trip: Trip, permit: Permit, response: Response) -> None:
+        """A success tells "auto" how fast the site is."""
         if permit.nest and any(map(_finds_load, permit.nest.rules)):
             sent_at = permit.sent_at
             first_byte = trip.headers_at - sent_at if trip.headers_at and sent_at else None
-            permit.timing = Timing(first_byte, self.loop_lag.read(), from_cdn)
-        self._gate.release(permit, reading, trip.took)
+            permit.timing = Timing(first_byte, self.loop_lag.read(), is_from_cdn(response))
 
     async def settlement(self, trip: Trip) -> Settlement | None:
         """What the key's policy made of the answer, or None if the request was not throttled."""
@@ -191,7 +189,7 @@ class Transfers:
             return None
         if permit.reading and permit.settlement is None:
             settled = Deferred[None]()
-            permit.on_settled = lambda: settled.callback(None)
+            permit.on_settled += (settled.callback,)
             await maybe_deferred_to_future(settled)
         return permit.settlement or Settlement()
 
@@ -243,7 +241,8 @@ class Transfers:
         elif reading.kind in FAILURES and not (reading.is_rate_limit or reading.hints.wait):
             # A page that fails again, or through a second exit, is more likely at fault itself.
             is_fresh = not (permit.ticket.tries or trip.exit_faults)
-            return is_proxy and exits.failed(terms, key, name, is_fresh=is_fresh)
+            is_excused = is_proxy and exits.failed(terms, key, name, is_fresh=is_fresh)
+            return is_excused and meta.is_idempotent(trip.request)  # the site may have acted on it
         else:
             if reading.status:
                 exits.answered(terms, key, name)

@@ -66,7 +66,7 @@ class Trip:
     permit: Permit | None = None  # what the gate gave for that ticket
     exit_faults: int = 0  # how often a proxy has failed it
     was_deprioritized: bool = False  # it has come back from the end of a shared queue
-    lacks_robots: bool = False  # it was let through because its robots.txt could not be had
+    redirected_from: dict[str, Any] | None = None  # see `redirects`
     robots_error: Throttled | None = None  # why that robots.txt was not sent
     own_slot: tuple[Any] | None = None  # its download_slot, while ours stands in meta
     own_validators: tuple[bytes, ...] = ()  # its conditional headers before the cache added any
@@ -75,6 +75,7 @@ class Trip:
     result: Response | Exception | None = None  # of the transfer, before any middleware saw it
     took: float = 0.0
     reading: Reading | None = None
+    has_verdict: bool = False  # the spider's polite_verdict gave that reading
 
 
 class Trips:

@@ -15,8 +15,6 @@ from scrapy_polite.errors import Throttled, TransferAbandoned
 from scrapy_polite.gate.gate import Gate
 from scrapy_polite.gate.line import RECALLED
 
-# RFC 9110, 9.2.2
-IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
 # Sends a given-up key's requests to the end of a queue that other workers read too.
 _TO_THE_END = -1_000_000
 
@@ -48,6 +46,8 @@ class Unsent:
         if fetch := self._robots.fetch_of(trip):
             fetch.error = error
             raise IgnoreRequest(str(error))  # its pages report it
+        if meta.CANARY in trip.request.meta:
+            raise IgnoreRequest(str(error))  # nobody waits for it
         if error.reason == RECALLED:
             return meta.copy_to_requeue(trip.request)
         if error.reason not in ("max_wait", "closing"):
@@ -59,6 +59,9 @@ class Unsent:
                 return await self._keep(trip, error)
         if error.reason == "closing":
             await self._closing.cut_off(trip)
+        elif error.reason != "max_wait":
+            self._leftovers.note_turned_away(error)
+        error.was_tried = meta.tries(trip.request) > 0 or trip.exit_faults > 0
         self._context.journal.throttled(trip.request, error)
         raise error
 
@@ -75,9 +78,9 @@ class Unsent:
             fetch.error = Throttled(self._context.key_of(trip.request), "closing", 0)
             raise IgnoreRequest(str(fetch.error))
         was_sent = trip.result is not None
-        if not trip.is_scheduled:
+        if not trip.is_scheduled and meta.CANARY not in trip.request.meta:
             await self._closing.cut_off(trip)
-        elif not was_sent or trip.request.method in IDEMPOTENT_METHODS:
+        elif trip.is_scheduled and (not was_sent or meta.is_idempotent(trip.request)):
             return meta.copy_to_requeue(trip.request, has_passed=trip.ticket is not None)
         return None
 

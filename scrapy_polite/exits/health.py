@@ -14,8 +14,7 @@ from scrapy_polite._util.clock import Clock
 from scrapy_polite._util.recent import Recent
 from scrapy_polite.config.rules import LOCK_BASE_WITH_POOL, Terms
 from scrapy_polite.policy.backoff import exponential
-from scrapy_polite.policy.diagnosis import is_exit_at_fault
-from scrapy_polite.policy.health import GIVEN_UP_PROBE_EVERY, give_up_limit
+from scrapy_polite.policy.breaker import MINUTE, give_up_limit
 from scrapy_polite.policy.turns import GiveUp, Wait
 
 # With the whole pool set aside nothing else can be sent, so it is probed sooner.
@@ -50,7 +49,7 @@ class ExitHealth:
         faults = [self._faults[exit] for exit in exits]
         last_at = max(fault.last_at for fault in faults)
         strikes = min(fault.strikes for fault in faults)
-        pause = exponential(FIRST_PROBE_AFTER, 2, strikes - 1, GIVEN_UP_PROBE_EVERY)
+        pause = exponential(FIRST_PROBE_AFTER, 2, strikes - 1, MINUTE)
         probe_in = last_at + pause - now
         if probe_in <= 0:
             return [min(exits, key=lambda exit: self._faults[exit].last_at)]
@@ -85,7 +84,7 @@ class ExitHealth:
         if is_fresh or exit not in self._working:
             self._suspects.put(key, self._suspects.get(key, set()) | {exit})
         # The key's next answer tells. Until then, one request gets the benefit of the doubt.
-        would_be_at_fault = is_exit_at_fault(exit in self._working, self._suspicions[exit] + 1)
+        would_be_at_fault = self._is_at_fault(exit, self._suspicions[exit] + 1)
         if not (follows_success and would_be_at_fault and exit in self._suspects[key]):
             return False
         return len(self.not_set_aside(terms, terms.exits)) > 1
@@ -105,9 +104,13 @@ class ExitHealth:
         self._suspects.put(key, set())
         for suspect in suspects:
             self._suspicions[suspect] += 1
-            if is_exit_at_fault(suspect in self._working, self._suspicions[suspect]):
+            if self._is_at_fault(suspect, self._suspicions[suspect]):
                 why = "it fails where other exits work"
                 self.set_aside(terms, suspect, why, self._clock.seconds())
+
+    def _is_at_fault(self, exit: str, suspicions: int) -> bool:
+        """*suspicions* counts its failures where another exit succeeded. One may be chance."""
+        return suspicions > (exit in self._working)
 
     def _back_at(self, terms: Terms, exit: str) -> float:
         if (fault := self._faults.get(exit)) is None:

@@ -131,6 +131,11 @@ def is_exit_fault(error: BaseException) -> bool:
             return bool(_SOCKS_LOGIN.search(str(cause)))
     if type(error).__module__.startswith("playwright"):
         return is_proxy_fault(error)
+    return is_unreachable(error)
+
+
+def is_unreachable(error: BaseException) -> bool:
+    """Whether there was no connection, to the site or to the proxy in front of it."""
     return any(kind.__name__ in _CANNOT_CONNECT for kind in type(error).__mro__)
 
 

@@ -104,6 +104,10 @@ class Frontier(BaseScheduler):
             return False
         return not self._has_ready() and self.has_pending_requests()
 
+    def queue_length(self, key: str) -> int:
+        """How many requests wait for the key, or for any key if this worker cannot tell."""
+        return len(self)
+
     def keeps(self, request: Request) -> bool:
         """Whether the request would stay in its queue, because its key is given up."""
         return self._prospect(self._key_of(request)).is_given_up

@@ -23,7 +23,7 @@ from scrapy.utils.request import request_from_dict
 from scrapy_polite.config import meta
 from scrapy_polite.errors import FormatError
 from scrapy_polite.frontier.disk_writes import Writes
-from scrapy_polite.policy.probes import PROBE_DEPTH, pick_probe
+from scrapy_polite.gate.line import PROBE_DEPTH, pick_probe
 from scrapy_polite.reporting.text import printable
 
 logger = logging.getLogger("scrapy_polite")
@@ -179,6 +179,9 @@ class DiskQueues:
 
     def lengths(self) -> Iterable[tuple[str, int]]:
         return self._lengths.items()
+
+    def length(self, key: str) -> int:
+        return self._lengths[key]
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:

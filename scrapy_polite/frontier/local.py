@@ -109,6 +109,9 @@ class Scheduler(Frontier):
     def queue_lengths(self) -> Iterable[tuple[str, int]]:
         return self._queues.lengths()
 
+    def queue_length(self, key: str) -> int:
+        return self._queues.length(key)
+
     def key_changed(self, key: str) -> None:
         if key in self._keys:
             self._unplaced[key] = None

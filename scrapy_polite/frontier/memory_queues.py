@@ -11,7 +11,7 @@ from scrapy import Request
 
 from scrapy_polite.config import meta
 from scrapy_polite.frontier.order import Order
-from scrapy_polite.policy.probes import PROBE_DEPTH, pick_probe
+from scrapy_polite.gate.line import PROBE_DEPTH, pick_probe
 
 # The rank, which is the priority negated, then the order within it, then the request.
 _Entry = tuple[int, int, Request]
@@ -73,3 +73,6 @@ class MemoryQueues:
 
     def lengths(self) -> Iterable[tuple[str, int]]:
         return ((key, len(queue)) for key, queue in self._queues.items())
+
+    def length(self, key: str) -> int:
+        return len(self._queues.get(key, ()))

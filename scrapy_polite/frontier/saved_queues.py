@@ -67,3 +67,6 @@ class SavedQueues:
         if not self._memory.size:
             return self._disk.lengths()
         return (Counter(dict(self._memory.lengths())) + Counter(dict(self._disk.lengths()))).items()
+
+    def length(self, key: str) -> int:
+        return self._memory.length(key) + self._disk.length(key)

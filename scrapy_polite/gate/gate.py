@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from math import inf
 from typing import Protocol
@@ -28,10 +29,12 @@ from scrapy_polite.gate.lanes import Events, Lanes
 from scrapy_polite.gate.line import Line, Permit, Ticket
 from scrapy_polite.gate.prospects import Prospects
 from scrapy_polite.gate.siblings import Siblings
+from scrapy_polite.gate.uplink import UPLINK, Uplink
 from scrapy_polite.gate.watch import LOOK_EVERY, Watch
-from scrapy_polite.policy.answers import Kind, Reading
+from scrapy_polite.policy.answers import Answer, Kind, Reading
 from scrapy_polite.policy.nesting import Nest
 from scrapy_polite.policy.settling import Notice
+from scrapy_polite.policy.state import KeyState
 from scrapy_polite.policy.turns import GiveUp, Wait
 from scrapy_polite.stores.base import Store
 
@@ -73,6 +76,7 @@ class Gate:
         self._events = events
         self._downloader = downloader
         self._asker = Asker(store, clock, self.lanes, config.lease)
+        self._uplink = Uplink(config.keys.default.rule, clock, events.notice)
         self._deadlines = Deadlines(clock, self.turn_away)
         self._started = clock.seconds()
         self._ready: deque[Line] = deque()
@@ -96,7 +100,8 @@ class Gate:
             return Permit(ticket)
         downloader = self._downloader
         is_behind = self._ready or ticket.key in self.lines  # ready lines come first for a place
-        if is_behind or self._places_taken >= downloader.concurrency() or downloader.is_braking():
+        is_stopped = downloader.is_braking() or self._uplink.is_down
+        if is_behind or is_stopped or self._places_taken >= downloader.concurrency():
             return None
         permit: Permit | None
         if ticket.route is None:
@@ -138,10 +143,8 @@ class Gate:
             nest = self._config.keys.nest(ticket.route)  # this answer may have told its address
             if nest is not permit.nest and nest.keys[: len(permit.nest.keys)] != permit.nest.keys:
                 nest = permit.nest
-            answer = permit.answer(
-                took, page, self.prospects.has_canary(ticket.key), self._uptime()
-            )
-            self.lanes.settle(permit, nest, answer, exits)
+            answer = permit.answer(took, page, len(self.lines.get(ticket.key, ())), self._uptime())
+            self.lanes.settle(permit, nest, self._unless_uplink_failed(permit, answer), exits)
 
     def turn_away(self, ticket: Ticket, reason: str, retry_in: float | None = None) -> None:
         """Take a ticket out of its line, with Throttled as its outcome."""
@@ -179,6 +182,17 @@ class Gate:
 
     def _uptime(self) -> float:
         return self._clock.seconds() - self._started
+
+    def _unless_uplink_failed(self, permit: Permit, answer: Answer) -> Answer:
+        """The answer as evidence about its key. While our own line is down, a new key gets none."""
+        key, was_down = permit.ticket.key, self._uplink.is_down
+        state = self.store.peek(key) or KeyState()
+        permit.is_uplink_at_fault = self._uplink.observe(key, state, answer, len(self.lines))
+        if was_down and not self._uplink.is_down:
+            self._wake_soon(UPLINK)
+        if permit.is_uplink_at_fault and not state.breaker.has_served:
+            return replace(answer, reading=Reading(Kind.INCONCLUSIVE), took=0.0)
+        return answer
 
     def _watch_for(self, key: str, outer: str) -> None:
         self._stopped_within.put(outer, within := self._stopped_within.get(outer, set()))
@@ -271,7 +285,7 @@ class Gate:
         if state and not (is_braking or self.prospects.of(line.key).free_in):
             if (position := self.prospects.probe_position(line.key)) is not None:
                 ticket = line.probe(position)
-            elif state.hold.cause == "blocked":
+            elif state.breaker.is_blocked:
                 ticket = line.newest()
         self._ask(line, ticket)
 
@@ -285,9 +299,11 @@ class Gate:
         exits = self.exits.usable(terms, ticket.exits) if terms.pool else ticket.exits
         if isinstance(exits, Wait | GiveUp):
             then(exits)
-            return
-        exits = self.exits.trusted(line.key, exits) if terms.pool else exits
-        self._asker.ask(ticket, nest, exits, self._time_to_judge_by(ticket), then)
+        elif wait := self._uplink.take_turn(self.store.peek(line.key)):
+            self._on_reply(line, ticket, Nest((UPLINK,), ()), wait)
+        else:
+            exits = self.exits.trusted(line.key, exits) if terms.pool else exits
+            self._asker.ask(ticket, nest, exits, self._time_to_judge_by(ticket), then)
 
     def _on_reply(self, line: Line, ticket: Ticket, nest: Nest, reply: Reply) -> None:
         asks_again = line.has_news or not isinstance(reply, Wait)

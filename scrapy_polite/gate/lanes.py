@@ -135,7 +135,9 @@ class Lanes:
                 self._events.notice(key, notice)
             self._on_settled(key)
         self._unsettled.discard(permit)
-        _conclude(permit, settlements[is_nested and nesting.deciding_level(nest, answer.reading)])
+        _conclude(
+            permit, nesting.joint_settlement(nest, settlements) if is_nested else settlements[0]
+        )
 
     def _slowest(self, nest: Nest) -> KeyState | None:
         states = filter(None, map(self._store.peek, nest.keys))
@@ -152,7 +154,9 @@ class Lanes:
 
 
 def _conclude(permit: Permit, settlement: Settlement) -> None:
+    if permit.is_uplink_at_fault:
+        settlement = settlement._replace(keeps_try=True)
     permit.settlement = settlement
-    tell, permit.on_settled = permit.on_settled, None
-    if tell:
-        tell()
+    listeners, permit.on_settled = permit.on_settled, ()
+    for tell in listeners:
+        tell(None)

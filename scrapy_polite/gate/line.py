@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush
 from itertools import count
 from math import inf
+from typing import TypeVar
 
 from scrapy_polite._util.clock import Alarm
 from scrapy_polite.config.keys import Route
 from scrapy_polite.errors import Throttled
-from scrapy_polite.policy.answers import Answer, Reading, Timing
+from scrapy_polite.policy.answers import Answer, Reading, Source, Timing
 from scrapy_polite.policy.nesting import Nest
-from scrapy_polite.policy.probes import pick_probe
 from scrapy_polite.policy.settling import Settlement
 from scrapy_polite.policy.state import Pace
 from scrapy_polite.policy.turns import Go
@@ -23,7 +23,18 @@ UNTHROTTLED = ""
 # The reason with which a request is taken out of line, to go through Scrapy again from the start.
 RECALLED = "recalled"
 
+# How far down a long queue a probe is looked for.
+PROBE_DEPTH = 10_000
+
+T = TypeVar("T")
 _arrivals = count()
+
+
+def pick_probe(queue: Sequence[T], tries: Callable[[T], int], position: float) -> T:
+    """Of the requests with the fewest tries, the one at *position*, from 0 to 1."""
+    fewest = min(map(tries, queue))
+    freshest = [request for request in queue if tries(request) == fewest]
+    return freshest[int(position * len(freshest))]
 
 
 @dataclass(slots=True, eq=False)
@@ -36,6 +47,7 @@ class Ticket:
     tries: int = 0
     is_direct: bool = False  # it came by engine.download_async, and not from the scheduler
     waits_for_probe: bool = False  # it may wait for the next probe of a key that is given up
+    source: Source = Source.PAGE
     on_decided: Callable[[Permit | None], None] | None = None  # for a ticket that enters a line
     floors: dict[str, Pace] = field(default_factory=dict)  # by the host or slot that each binds
     exits: tuple[str, ...] = ()
@@ -67,13 +79,15 @@ class Permit:
     nest: Nest | None = None  # the keys that it has a lane of
     sent_at: float | None = None
     left_late_at: float = 0.0  # on the store's clock, if the store has yet to be told
-    is_canary: bool = False
+    waiting: int = 0  # if it has failed, how many requests of its key wait outside the gate
+    is_saved: bool = False  # if it has failed, whether its queue is kept for another run
+    is_uplink_at_fault: bool = False
     timing: Timing = Timing()  # noqa: RUF009  (it is immutable)
     reading: Reading | None = None  # what it was given back with
     settlement: Settlement | None = None
-    on_settled: Callable[[], None] | None = None
+    on_settled: tuple[Callable[[None], None], ...] = ()
 
-    def answer(self, took: float, page: int, has_canary: bool, uptime: float) -> Answer:
+    def answer(self, took: float, page: int, in_line: int, uptime: float) -> Answer:
         """What the policy is to be told, once a permit with a lane has been given back."""
         assert self.reading
         assert self.go
@@ -83,10 +97,11 @@ class Permit:
             self.go.departed,
             took,
             page,
-            0 if self.is_canary else self.ticket.tries,
+            self.ticket.tries,
             self.go.exit,
-            self.is_canary,
-            has_canary,
+            self.ticket.source,
+            self.waiting + in_line,
+            self.is_saved,
             uptime,
             self.timing,
             self.sent_at is not None,  # was_sent
@@ -146,7 +161,11 @@ class Line:
         return [ticket for *_, ticket in sorted(scheduled + direct) if ticket.is_in_line]
 
     def probe(self, position: float) -> Ticket:
-        return pick_probe(self.in_order(), lambda ticket: ticket.tries, position)
+        """The canary and robots.txt are their key's probes whenever they wait."""
+        tickets = self.in_order()
+        if tickets[0].source in (Source.CANARY, Source.ROBOTS):
+            return tickets[0]
+        return pick_probe(tickets, lambda ticket: ticket.tries, position)
 
     def newest(self) -> Ticket:
         return max(self.in_order(), key=lambda ticket: (ticket.priority, ticket.arrived))

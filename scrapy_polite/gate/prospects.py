@@ -13,7 +13,7 @@ from typing import NamedTuple
 from scrapy_polite.config.keys import Keys, Route
 from scrapy_polite.exits import ExitHealth
 from scrapy_polite.gate.siblings import Siblings
-from scrapy_polite.policy import probes, turns
+from scrapy_polite.policy import turns
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import KeyState
 from scrapy_polite.policy.turns import GiveUp, Wait
@@ -52,7 +52,6 @@ class Prospects:
         siblings: Siblings,
         uptime: Callable[[], float],
     ) -> None:
-        self.has_canary: Callable[[str], bool] = lambda _key: False
         self.on_stopped_by: Callable[[str, str], None] = lambda _key, _outer: None
         self._keys = keys
         self._store = store
@@ -105,25 +104,14 @@ class Prospects:
     def probed_state(self, route: Route) -> KeyState | None:
         """The state of the first of the route's keys whose next request is to be a probe."""
         for key in self._keys.nest(route).keys:
-            if (state := self._store.peek(key)) and state.needs_probe:
+            if (state := self._store.peek(key)) and state.breaker.is_open:
                 return state
         return None
 
-    def is_canary_due(self, route: Route, tries: int = 0) -> bool:
-        """The canary is a page of the innermost key, since it must draw on the same budgets."""
-        state = self.probed_state(route)
-        return (
-            state is not None and probes.is_canary_due(state, tries) and self.has_canary(route.key)
-        )
-
     def probe_position(self, key: str) -> float | None:
         """None unless one of the key's waiting requests is to be sent as a probe."""
-        route = self._keys.route_of_key(key)
-        if (state := self.probed_state(route)) is None:
-            return None
-        position = probes.probe_position(state)
-        is_sent = position is not None and not self.of(key).is_given_up
-        return position if is_sent and not self.is_canary_due(route) else None
+        state = self.probed_state(self._keys.route_of_key(key))
+        return state.probe_position if state and not self.of(key).is_given_up else None
 
     def _of_each(self, key: str) -> list[tuple[str, Prospect]]:
         route = self._keys.route_of_key(key)

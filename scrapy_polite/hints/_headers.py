@@ -10,7 +10,9 @@ from scrapy_polite.hints._quota import read_quotas, read_rates, read_uncounted_r
 from scrapy_polite.hints._records import NO_HINTS, Hints
 from scrapy_polite.hints._retry_after import read_retry_after
 
-_OF_INTEREST = re.compile(rb"r(?:etry-after|ate-?limit)")
+_OF_INTEREST = re.compile(rb"r(?:etry-after|ate-?limit)|-(?:mitigated|waf-action|api-error)")
+# How Cloudflare, Vercel and AWS mark a challenge. Words anywhere else give false alarms.
+_CHALLENGE_MARKS = (b"cf-mitigated", b"x-vercel-mitigated", b"x-amzn-waf-action")
 
 
 def read_hints(
@@ -27,7 +29,10 @@ def read_hints(
     fields = Fields(headers, now, site_now)
     retry_after, quotas = read_retry_after(fields), read_quotas(fields)
     rates, reset = ((), None) if quotas else (read_rates(fields), read_uncounted_reset(fields))
-    hints = Hints(retry_after, quotas, fields.unreadable, rates, reset)
+    marks = {line for name in _CHALLENGE_MARKS for line in fields.lines(name)}
+    is_challenge = not marks.isdisjoint(("challenge", "captcha"))
+    is_lagged = "maxlag" in fields.values(b"mediawiki-api-error")
+    hints = Hints(retry_after, quotas, fields.unreadable, rates, reset, is_challenge, is_lagged)
     return NO_HINTS if hints == NO_HINTS else hints
 
 

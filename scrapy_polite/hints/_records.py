@@ -34,6 +34,10 @@ class Hints(NamedTuple):
     rates: tuple[Rate, ...] = ()
     uncounted_reset: float | None = None
     """The seconds until a reset that came with no count."""
+    is_challenge: bool = False
+    """A firewall has marked the response as a challenge, in place of the page."""
+    is_lagged: bool = False
+    """MediaWiki has refused the request, in a 200, because its database is behind."""
 
     @property
     def wait(self) -> float | None:

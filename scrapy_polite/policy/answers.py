@@ -25,14 +25,31 @@ class Kind(Enum):
     OVERLOADED = auto()  # the site asks us to slow down
     BROKEN = auto()  # a 500: overload, or just this page
     FAILED = auto()  # any other status or exception that a site gives while it is down
+    UNREACHABLE = auto()  # there was no connection, so the site has not seen the request
     TIMED_OUT = auto()  # with not even the headers received
     REFUSED = auto()  # the site does not want this exit, or us, on this page
     INCONCLUSIVE = auto()  # sent, but it ended for a reason of our own
     UNSENT = auto()
 
 
-ERRORS = (Kind.BROKEN, Kind.FAILED, Kind.TIMED_OUT)
+ERRORS = (Kind.BROKEN, Kind.FAILED, Kind.UNREACHABLE, Kind.TIMED_OUT)
 FAILURES = (Kind.OVERLOADED, *ERRORS)
+
+
+class Source(Enum):
+    """What an answer speaks of, from the point of view of one key."""
+
+    PAGE = auto()
+    REDIRECTED = auto()  # the page at the end of a redirect
+    ROBOTS = auto()  # the robots.txt, which is its host's probe while it fails
+    CANARY = auto()  # the path that the user says is safe to fetch
+    KEY = auto()  # a key within this one, which has served us before
+    NEW_KEY = auto()  # a key within this one, which has yet to
+
+    @property
+    def is_inner_key(self) -> bool:
+        return self in (Source.KEY, Source.NEW_KEY)
+
 
 _VERDICTS = {"fine": Kind.FINE, "overloaded": Kind.OVERLOADED, "refused": Kind.REFUSED}
 
@@ -58,11 +75,13 @@ class Reading(NamedTuple):
     status: int = 0
     hints: Hints = NO_HINTS  # what binds the whole key
     url_wait: float = 0.0  # what the site asks of this URL alone
+    place: int = 0  # tells where a temporary redirect leads, without storing the URL
+    is_handled: bool = False  # the spider takes this status itself, and Scrapy would not retry it
 
     @property
     def is_rate_limit(self) -> bool:
         """The site works, and says in so many words that we are too fast."""
-        return self.kind is Kind.OVERLOADED and self.status < 500
+        return self.kind is Kind.OVERLOADED and (self.status < 500 or self.hints.is_challenge)
 
 
 class Timing(NamedTuple):
@@ -84,8 +103,9 @@ class Answer:
     page: int = 0  # tells one URL from another without storing either
     tries: int = 0  # how many came before this one
     exit: str | None = None
-    is_canary: bool = False
-    has_canary: bool = False  # the worker could fetch a canary for this key
+    source: Source = Source.PAGE
+    waiting: int = 0  # how many requests wait for the key
+    is_saved: bool = False  # the request's queue is kept for another run
     uptime: float = inf  # how long this run has lasted
     timing: Timing = Timing()
     was_sent: bool = True  # even one whose reading is UNSENT may have been, if its exit is blamed
@@ -101,7 +121,9 @@ def read(
     verdict: Verdict | None = None,
 ) -> Reading:
     if verdict is not None:
-        kind = _VERDICTS[verdict.kind]
+        kind, hints = _VERDICTS[verdict.kind], hints._replace(is_challenge=False)
+    elif hints.is_challenge or hints.is_lagged:
+        kind = Kind.OVERLOADED
     elif status in overload_codes:
         kind = Kind.BROKEN if status == 500 else Kind.OVERLOADED
     elif status in BLOCKING_STATUSES:
@@ -127,6 +149,13 @@ def read(
 def without_response(kind: Kind, hints: Hints) -> Reading:
     """For headers that came with no status, since the transfer ended in an exception."""
     return Reading(kind, 0, _as_meant(0, kind, hints))
+
+
+def unchallenged(reading: Reading) -> Reading:
+    """A challenge as Scrapy takes it, for a site on which waiting would not help."""
+    return reading._replace(
+        kind=Kind.REFUSED if reading.status in BLOCKING_STATUSES else Kind.RETRYABLE
+    )
 
 
 def heeding(reading: Reading, *, was_refused: bool) -> Reading:

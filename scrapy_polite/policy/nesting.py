@@ -1,8 +1,10 @@
 """A request that draws on several keys: it leaves when all allow it, and each takes its share.
 
 Quotas, refusals and what they teach go to one key, the *owner*, which is usually the innermost.
-Failures and outages go to the outermost, which stands for the site. Every key counts the request
-against its own rule. The store changes all of their states in one step.
+Any other failure goes to every key. The innermost sees a page fail, and each further key sees the
+key within it fail, so a dead inner key stops only itself. A wait that comes with such a failure
+holds the outermost, which stands for the site. Every key counts the request against its own rule,
+and the store changes all of their states in one step.
 """
 
 from __future__ import annotations
@@ -10,10 +12,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import inf
+from zlib import crc32
 
 from scrapy_polite.hints import Hints
 from scrapy_polite.policy import allowances, overrides, settling, turns
-from scrapy_polite.policy.answers import FAILURES, Answer, Kind, Reading
+from scrapy_polite.policy.answers import FAILURES, Answer, Kind, Reading, Source
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.settling import Settlement
 from scrapy_polite.policy.state import KeyState, Lane
@@ -64,7 +67,6 @@ def depart(
         goes[nest.owner].exit,
         max(go.spacing for go in goes),
         any(go.is_overridden for go in goes),
-        any(go.is_probe for go in goes),
         any(go.spends_quota for go in goes),
     )
 
@@ -106,8 +108,8 @@ def settle(
         own = replace(answer, reading=reading, exit=answer.exit if is_owner else None)
         if not is_owner and (hints.quotas or hints.rates):
             own = replace(own, has_other_quota=True)
-        if answer.reading.kind is Kind.TIMED_OUT and not is_site:
-            own = replace(own, took=state.latency)  # a timeout earns no long rest on any key
+        if level and _is_outage(answer.reading):
+            own = of_inner_key(own, nest.keys[level - 1], states[level - 1])
         if answer.was_sent and all(lane.id != answer.lane for lane in state.lanes):
             # The key is an address that only this answer has told, so it counts the request now.
             spent = allowances.spend(rule.quota, state.spent, now)
@@ -116,24 +118,37 @@ def settle(
     return [state for state, _ in settled], [settlement for _, settlement in settled]
 
 
-def deciding_level(nest: Nest, reading: Reading) -> int:
-    """The key whose settlement says what becomes of the request."""
-    return len(nest.keys) - 1 if _is_the_sites(reading) else nest.owner
+def of_inner_key(answer: Answer, key: str, state: KeyState) -> Answer:
+    """A failure as the key around *key* sees it. *state* is the inner key's, before the failure."""
+    has_served = state.breaker.has_served
+    return replace(
+        answer,
+        page=crc32(key.encode()),
+        tries=int(bool(state.breaker.suspects)),
+        source=Source.KEY if has_served else Source.NEW_KEY,
+        is_saved=answer.is_saved and has_served,  # or dead names would get a live site given up
+    )
 
 
-def _is_the_sites(reading: Reading) -> bool:
+def joint_settlement(nest: Nest, settlements: Sequence[Settlement]) -> Settlement:
+    """What becomes of the request."""
+    return settlements[nest.owner]._replace(
+        keeps_try=any(each.keeps_try for each in settlements),
+        wants_canary=any(each.wants_canary for each in settlements),
+    )
+
+
+def _is_outage(reading: Reading) -> bool:
     return reading.kind in FAILURES and not reading.is_rate_limit
 
 
 def _share(reading: Reading, is_owner: bool, is_site: bool) -> Reading:
-    kind, status, hints, _ = reading
-    if is_owner and is_site:
-        return reading
-    if not _is_the_sites(reading):
-        # To any other key, a refusal shows only that the site is up.
-        is_refusal = kind in (Kind.OVERLOADED, Kind.REFUSED)
-        return reading if is_owner else Reading(Kind.RETRYABLE if is_refusal else kind, status)
-    if is_site:
-        return Reading(kind, status, Hints(hints.retry_after))
-    quotas = hints._replace(retry_after=None) if is_owner else Hints()
-    return Reading(Kind.INCONCLUSIVE, 0, quotas)
+    kind, status, hints, *_ = reading
+    if _is_outage(reading):
+        quotas = hints if is_owner else Hints()
+        return reading._replace(
+            hints=quotas._replace(retry_after=hints.retry_after if is_site else None)
+        )
+    # To any other key than the owner, a refusal shows only that the site is up.
+    is_refusal = kind in (Kind.OVERLOADED, Kind.REFUSED)
+    return reading if is_owner else Reading(Kind.RETRYABLE if is_refusal else kind, status)

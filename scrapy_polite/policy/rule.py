@@ -27,7 +27,7 @@ class Rule:
     max_wait: float | None = None
     lock_base: float | None = None
     lock_max: float = 3600.0
-    canary: bool = True
+    canary: str | None = None  # a path that is safe to fetch
 
     @property
     def lanes(self) -> int:

@@ -5,14 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from scrapy_polite.policy.allowances import Allowance
+from scrapy_polite.policy.breaker import HEALTHY, Breaker
 from scrapy_polite.policy.capacity import Capacity
-from scrapy_polite.policy.diagnosis import FLAWLESS, Evidence
-from scrapy_polite.policy.health import Health
-from scrapy_polite.policy.learning import Learning
 from scrapy_polite.policy.lockout import Exits
 from scrapy_polite.policy.overrides import Override
 from scrapy_polite.policy.quota import Window
-from scrapy_polite.policy.trial import Trial
 
 KEEP_FOR = 3600.0
 # A learned rate costs refusals to find, so it is worth keeping from one run to the next. So is
@@ -71,13 +68,10 @@ class KeyState(NamedTuple):
     # The fields from here to `overrides` are the key's record. `is_plain` compares them as one
     # slice, so a new field that can make a request wait belongs among them.
     hold: Hold = Hold()
-    health: Health = Health()
-    evidence: Evidence = Evidence()
+    breaker: Breaker = Breaker()
     quota: tuple[Window, ...] = ()
     allowances: tuple[Allowance, ...] = ()  # for the rates that the site states with no count
     spent: tuple[Allowance, ...] = ()  # for the quota in the key's rule
-    learning: Learning = Learning()
-    trial: Trial = Trial()
     exits: Exits = Exits()
     overrides: tuple[Override, ...] = ()
     revision: int = 0  # counts a shared store's writes, to tell when it fell back to a snapshot
@@ -91,8 +85,10 @@ class KeyState(NamedTuple):
         return self[_RECORD] == _PLAIN_RECORD
 
     @property
-    def needs_probe(self) -> bool:
-        return self.health.down_since is not None or self.evidence.doubted_at is not None
+    def probe_position(self) -> float | None:
+        """Where in the queue, from 0 to 1, to take the next request from. None for its head."""
+        is_told = self.hold.stated and self.breaker.opening.holds  # so no page is to blame
+        return None if is_told else self.breaker.probe_position
 
     @property
     def quiet_at(self) -> float:
@@ -116,13 +112,13 @@ class KeyState(NamedTuple):
 
     @property
     def expires_at(self) -> float:
-        is_worth_keeping = self.learning.interval or self.health.gave_up_at is not None
+        is_worth_keeping = self.breaker.curve.high or self.breaker.opening.gave_up_at is not None
         return self.quiet_at + (KEEP_LEARNED_FOR if is_worth_keeping else KEEP_FOR)
 
 
 _POSITIONS = {name: position for position, name in enumerate(KeyState._fields)}
 _RECORD = slice(KeyState._fields.index("hold"), KeyState._fields.index("revision"))
-_PLAIN_RECORD = KeyState(health=Health(answered=True), evidence=FLAWLESS)[_RECORD]
+_PLAIN_RECORD = KeyState(breaker=HEALTHY)[_RECORD]
 
 
 def replaced(state: KeyState, **changes: object) -> KeyState:

@@ -63,7 +63,6 @@ class Go:
     exit: str | None = None
     spacing: float = 0.0  # the longest gap that is counted from this departure
     is_overridden: bool = False  # an operator has changed the rule
-    is_probe: bool = False  # the site is down or in doubt
     spends_quota: bool = False  # the one in the key's rule
 
 
@@ -154,7 +153,7 @@ def _outlook(
     for lane in state.lanes:
         if lane.expires > now:
             in_flight.append(lane)
-            working += not lane.is_stalled or state.needs_probe
+            working += not lane.is_stalled or state.breaker.is_open
     most = rule.lanes if is_plain or not _goes_alone(state, now) else 1
     spare = most - working
     if working < len(in_flight):  # a stalled lane still counts against the concurrency
@@ -163,8 +162,8 @@ def _outlook(
         spare = 0
 
     spacing = Pace(rule.interval, "interval") if rule.interval else _NO_SPACING
-    if not is_plain:
-        spacing = _with_learned(spacing, state)
+    if not is_plain and (learned := min(state.breaker.curve.interval, rule.max_delay)):
+        spacing = max(spacing, Pace(learned, "learned"))
     seconds, cause = spacing if spacing > state.spacing else state.spacing
     limit = state.departed + seconds, cause
     if not spare:
@@ -178,7 +177,7 @@ def _outlook(
 
 
 def _goes_alone(state: KeyState, now: float) -> bool:
-    if state.needs_probe or not state.health.answered:
+    if state.breaker.is_open or not state.breaker.has_answered:
         return True
     return bool(state.quota) and quota.is_unknown(state.quota, now)
 
@@ -197,7 +196,7 @@ def _limits_on_record(
 
 
 def given_up(rule: Rule, state: KeyState, now: float, uptime: float = inf) -> GiveUp | None:
-    hold, gave_up_at = state.hold, state.health.gave_up_at
+    hold, gave_up_at = state.hold, state.breaker.opening.gave_up_at
     if hold.until <= now:
         return None
     if overrides.apply(rule, state.overrides, now).is_too_long(hold.stated):
@@ -292,8 +291,7 @@ def depart(
             after.append(other._replace(departed=now, spacing=floor))
         longest = max(spacing, *ask.floors).seconds
     exit = _pick_exit(state, ask, now) if ask.exits else None
-    flags = bool(state.overrides), state.needs_probe, bool(rule.quota)
-    return after, Go(now, pace.seconds, exit, longest, *flags)
+    return after, Go(now, pace.seconds, exit, longest, bool(state.overrides), bool(rule.quota))
 
 
 def note_departure(state: KeyState, at: float) -> KeyState:
@@ -352,12 +350,6 @@ def _place_in_turns(state: KeyState, worker: str, now: float) -> tuple[list[Turn
     """The turns that still count, and how many of them come before the worker's."""
     turns = [turn for turn in state.turns if turn.expires > now]
     return turns, next((n for n, turn in enumerate(turns) if turn.worker == worker), len(turns))
-
-
-def _with_learned(spacing: Pace, state: KeyState) -> Pace:
-    learned = max(state.learning.interval, state.trial.interval)
-    is_binding = learned > spacing.seconds and not state.evidence.is_in_control
-    return Pace(learned, "learned") if is_binding else spacing
 
 
 def _known_floor(state: KeyState, floor: Pace) -> Pace:

@@ -67,7 +67,7 @@ class Journal:
         self.is_all_accounted_for = False
         self._crawler = crawler
         self._clock = clock
-        self._findings = Findings(self.volume)
+        self._findings = Findings(clock, self.volume)
         self._has_explained_403 = False
         self._unlogged: WeakSet[BaseException] | None = None
 
@@ -158,7 +158,7 @@ class Journal:
 
     def robots_unreadable(self, netloc: str) -> None:
         if self.volume.allows("robots.txt"):
-            message = "The robots.txt of %s fails although the site is up, so all pages are allowed"
+            message = "The robots.txt of %s keeps failing, so all pages are allowed, as in Scrapy"
             logger.warning(message, printable(netloc))
 
     def waited(self, key: str, cause: str, seconds: float) -> None:
@@ -230,8 +230,8 @@ def _log(key: str, notice: Notice) -> None:
         logger.info(message + until, fields)
     elif notice.event == "outage" and notice.cause == "blocked":
         message = (
-            "%(key)s is blocking us: it answers %(after)s for every page, even for one that it "
-            "served before. It gets only single probes, and the queue keeps its tries."
+            "%(key)s is blocking us: it now answers every page alike (%(after)s). It gets only "
+            "single probes, and its pages keep their last try."
         )
         logger.warning(message, fields)
     elif notice.event == "outage":

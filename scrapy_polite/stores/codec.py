@@ -8,8 +8,9 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 from scrapy_polite.errors import FormatError
 from scrapy_polite.policy.state import KeyState
+from scrapy_polite.stores.migrations import from_format_1_or_2
 
-FORMAT = 2
+FORMAT = 3
 
 
 def encode(state: KeyState, **labels: str) -> str:
@@ -24,26 +25,13 @@ def decode_labelled(text: str | bytes, what: str) -> tuple[KeyState, dict[str, A
     """Return the state and the whole record. *what* names the record in a FormatError."""
     try:
         record = json.loads(text)
-        if record["format"] == 1:
-            _migrate_from_1(record)
+        if record["format"] in (1, 2):
+            from_format_1_or_2(record)
         elif record["format"] != FORMAT:
             raise FormatError.newer(what, record["format"], FORMAT)
         return _read_state(record), record
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise FormatError(f"{what} was not written by scrapy-polite, or is damaged") from error
-
-
-def _migrate_from_1(record: dict[str, Any]) -> None:
-    """Format 1 kept no evidence, nor what taught its learned pace, which is therefore retested."""
-    health = record.get("health", {})
-    failed = [health["failed_page"]] if "failed_page" in health else []
-    run = len(failed) + health.get("incidents", 0) * ("down_since" in health)
-    record["evidence"] = {
-        "has_succeeded": health.get("answered", False),
-        "run": run,
-        "pages": failed,
-    }
-    health["holds"] = health.get("incidents", 0)
 
 
 def _plain(value: Any) -> Any:

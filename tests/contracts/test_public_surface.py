@@ -64,7 +64,7 @@ def test_the_defaults():
         "max_wait": None,
         "lock_base": None,
         "lock_max": 3600,
-        "canary": True,
+        "canary": None,
         "finds_load": False,
     }
     assert config.overload_codes == {429, 500, 503}

@@ -62,19 +62,24 @@ def check_store(settings):
 
 def test_every_field_of_a_keys_state_is_read():
     """Written out again, a saved state has lost nothing."""
-    line = (SAVED.with_name("2") / "polite-state.jsonl").read_text()
+    line = (SAVED.with_name("3") / "polite-state.jsonl").read_text()
     state = codec.decode(line, "The fixture")
     assert json.loads(codec.encode(state, key="held.test")) == json.loads(line)
 
 
-def test_a_keys_state_in_format_1_is_migrated():
-    """Its failed page becomes evidence. Only the counters of rules that are gone are dropped."""
-    line = (SAVED / "jobdir" / "polite-state.jsonl").read_text()
-    old, new = json.loads(line), json.loads(codec.encode(codec.decode(line, ""), key="held.test"))
-    assert new.pop("evidence")["pages"] == [old["health"].pop("failed_page")]
-    assert new["health"].pop("holds") == old["health"]["incidents"]
-    del old["health"]["lone_500_at"], old["learning"]["setbacks"], old["learning"]["excused"]
-    assert new == {**old, "format": 2}
+@pytest.mark.parametrize("path", ["1/jobdir/polite-state.jsonl", "2/polite-state.jsonl"])
+def test_an_older_keys_state_is_migrated(path):
+    """Its learned pace and its giving up go into the breaker, and all the rest stays as it was."""
+    line = (SAVED.parent / path).read_text()
+    state = codec.decode(line, "The fixture")
+    old, new = json.loads(line), json.loads(codec.encode(state, key="held.test"))
+    learned = max(old.pop("learning")["interval"], old.pop("trial", {"interval": 0})["interval"])
+    health, breaker = old.pop("health"), state.breaker
+    assert breaker.curve.interval == pytest.approx(learned)
+    assert (breaker.down_since, breaker.opening.holds) == (health["down_since"], 2)
+    assert (breaker.opening.gave_up_at, breaker.has_served) == (health["gave_up_at"], True)
+    old.pop("evidence", None)
+    assert new == {**old, "format": 3, "breaker": new["breaker"]}
 
 
 @pytest.mark.parametrize(

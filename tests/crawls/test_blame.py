@@ -1,10 +1,12 @@
-"""The canary, bad proxies and robots.txt after an outage, in real crawls."""
+"""The canary, redirects, bad proxies and robots.txt in an outage, in real crawls."""
+
+import json
 
 import pytest
 from pytest_twisted import ensureDeferred
 from scrapy import Request
 
-from tests.support.crawls import ADDON, PAIR
+from tests.support.crawls import ADDON, PAIR, Component
 from tests.support.site import Reply, Site, script
 
 either_set_up = pytest.mark.parametrize("set_up", [{}, ADDON], ids=["pair", "addon"])
@@ -18,48 +20,107 @@ def with_dead_links(site, count=6, **index):
     return [site.url("a", "/")]
 
 
+class Stamping(Component):
+    def process_request(self, request):
+        request.headers["X-Stamp"] = "seen"
+
+
 @either_set_up
 @ensureDeferred
-async def test_the_canary_is_seen_only_by_the_site(site, crawl, caplog, tmp_path, set_up):
-    """It is counted in its stat, and reaches no callback, no cache and no saved file."""
-    caplog.set_level("INFO")
-    cache = {"HTTPCACHE_ENABLED": True, "HTTPCACHE_DIR": str(tmp_path / "cache")}
-    spider = await crawl.run(with_dead_links(site), **set_up, **cache, JOBDIR=str(tmp_path / "job"))
-    canaries = site.paths().count("/") - 1
-    assert spider.stats["polite/canary/count"] == canaries > 0
-    assert spider.stats["downloader/request_count"] == len(site.hits) - canaries
-    assert (len(spider.pages), spider.stats["finish_reason"]) == (1, "finished")
+async def test_no_page_is_fetched_again_behind_the_projects_back(site, crawl, set_up):
+    """Dead links are told from an outage by waiting, and each ends with its real error."""
+    spider = await crawl.run(with_dead_links(site), **set_up, POLITE_GIVE_UP_AFTER=0.3)
+    assert (site.paths().count("/"), spider.stats["finish_reason"]) == (1, "finished")
     assert [error.response.status for error in spider.errors] == [502] * 6
-    assert "pages on a.test keep failing, but the site is up" in caplog.text
-    assert "http://" not in (tmp_path / "job" / "polite-state.jsonl").read_text()
 
 
-@pytest.mark.parametrize("why", ["switched off", "POST", "from a CDN"])
+@either_set_up
 @ensureDeferred
-async def test_some_pages_are_never_fetched_again(site, crawl, why):
-    """With no canary, the waiting pages are the probes."""
-    (url,) = with_dead_links(site, headers={"Age": "7"} if why == "from a CDN" else {})
-    request = Request(url, method="POST" if why == "POST" else "GET")
-    await crawl.run([request], POLITE_CANARY=why != "switched off", POLITE_GIVE_UP_AFTER=0.3)
-    assert site.paths().count("/") == 1
-
-
-@ensureDeferred
-async def test_a_canary_from_a_cdn_proves_nothing(site, crawl):
-    """The site stays down, and the pages keep their tries until it is really back."""
-    cached = Reply(headers={"CF-Cache-Status": "HIT"})
-    site.behave = script(200, 521, 521, cached, 521, 521)
-    spider = await crawl.run(site.pages("a", 4), RETRY_TIMES=1, POLITE_BACKOFF_BASE=0.5)
-    assert sorted(spider.pages) == site.pages("a", 4)
-    assert (spider.stats["polite/outage/count"], spider.stats["retry/count"]) == (1, 2)
+async def test_the_users_canary_goes_through_every_middleware(site, crawl, tmp_path, set_up):
+    """It reaches no callback, cache or failure file, and its success ends the waiting."""
+    middlewares = {**({} if set_up else PAIR), Stamping: 990}
+    spider = await crawl.run(
+        with_dead_links(site),
+        **set_up,
+        DOWNLOADER_MIDDLEWARES=middlewares,
+        HTTPCACHE_ENABLED=True,
+        HTTPCACHE_DIR=str(tmp_path / "cache"),
+        POLITE_CANARY=True,
+    )
+    assert spider.stats["polite/canary/count"] == site.paths().count("/") - 1 > 0
+    assert {hit.headers["x-stamp"] for hit in site.hits} == {"seen"}
+    assert (len(spider.pages), spider.stats["polite/failure/count"]) == (1, 6)
 
 
 @ensureDeferred
-async def test_the_canary_leaves_with_fresh_cookies(site, crawl):
-    """An old session would make the site refuse it."""
-    site.behave = script(200, Reply(502, {"Set-Cookie": "session=new"}), 502)
-    await crawl.run(site.pages("a", 4), DOWNLOAD_DELAY=0.02)
-    assert (site.hits[3].path, site.hits[3].headers["cookie"]) == (site.paths()[0], "session=new")
+async def test_the_canary_takes_the_pages_own_proxy(crawl):
+    """It never goes direct where the project's requests do not."""
+    with Site(lambda hit: Reply(200 if hit.path == "/page/0" else 502), proxies=1) as site:
+        meta = {"proxy": f"http://ann:secret@127.0.0.1:{site.ports[1]}"}
+        requests = [Request(url, meta=meta) for url in site.pages("a", 4)]
+        await crawl.run(requests, POLITE_CANARY="/health", POLITE_GIVE_UP_AFTER=0.5)
+    assert "/health" in site.paths()
+    assert {(hit.port, "proxy-authorization" in hit.headers) for hit in site.hits} == {
+        (site.ports[1], True)
+    }
+
+
+@either_set_up
+@ensureDeferred
+async def test_a_maintenance_redirect_is_waited_out(site, crawl, set_up):
+    """Only the first five pages follow it. The probes after them are sent again."""
+
+    def behave(hit):
+        is_closed = 3 < len(site.hits) < 14 and hit.path != "/soon"
+        return Reply(302, {"Location": "/soon"}) if is_closed else Reply()
+
+    site.behave = behave
+    spider = await crawl.run(site.pages("a", 30), **set_up)
+    assert len(set(spider.pages) & set(site.pages("a", 30))) == 25
+    assert site.paths().count("/soon") == 1
+
+
+@either_set_up
+@ensureDeferred
+async def test_a_refusal_after_a_redirect_is_retried_from_its_source(site, crawl, set_up):
+    """The retry gets a fresh link, and the project sees one redirect and none of our notes."""
+
+    def behave(hit):
+        if hit.host == "a":
+            return Reply(302, {"Location": site.url("b", f"/signed/{len(site.hits)}")})
+        return Reply(503 if len(site.hits) == 2 else 200)
+
+    site.behave = behave
+    request = Request(site.url("a", "/file"), headers={"Authorization": "own"})
+    (response,) = (await crawl.run([request], **set_up)).responses
+    assert site.paths() == ["/file", "/signed/1", "/file", "/signed/3"]
+    assert [hit.headers.get("authorization") for hit in site.hits] == ["own", None] * 2
+    assert response.meta["redirect_urls"] == [request.url]
+    assert not [name for name in response.meta if "polite" in name]
+
+
+@ensureDeferred
+async def test_an_overloaded_verdict_on_a_redirect_is_retried(site, crawl):
+    """The redirect is not followed, though its cookie is kept."""
+
+    class Judging(crawl.Recorder):
+        def polite_verdict(self, response):
+            return "overloaded" if response.status == 302 else None
+
+    site.behave = script(Reply(302, {"Location": "/busy", "Set-Cookie": "session=new"}))
+    spider = await crawl.run([site.url("a", "/page")], Judging)
+    assert (site.paths(), spider.pages) == (["/page"] * 2, [site.url("a", "/page")])
+    assert site.hits[1].headers["cookie"] == "session=new"
+
+
+@ensureDeferred
+async def test_the_failure_file_leaves_out_what_the_spider_handles(site, crawl, tmp_path):
+    """The spider may well ask for such a page again itself."""
+    site.behave = lambda hit: Reply(int(hit.path[1:4]))
+    meta = {"handle_httpstatus_list": [403, 429]}
+    requests = [Request(site.url(f"h{n}", f"/{n}"), meta=meta) for n in (403, 429, 430)]
+    await crawl.run(requests, POLITE_FAILURES_FILE=str(path := tmp_path / "failed.jsonl"))
+    assert [json.loads(line)["status"] for line in path.read_text().splitlines()] == [430]
 
 
 @ensureDeferred
@@ -96,23 +157,21 @@ async def test_a_proxy_that_answers_5xx_itself_is_set_aside(crawl, status, works
 
 @either_set_up
 @ensureDeferred
-async def test_robots_txt_is_asked_for_again_after_an_outage(site, crawl, set_up):
-    """Only the probe that finds the site back can go before it."""
+async def test_robots_txt_is_the_probe_of_a_site_that_is_down(site, crawl, set_up):
+    """It outlasts its tries, and no page goes before it has been read."""
     rules = Reply(body="User-agent: *\nDisallow: /page")
     site.behave = lambda hit: (
         Reply(503) if len(site.hits) <= 4 else rules if hit.path == "/robots.txt" else Reply()
     )
     await crawl.run([*site.pages("a", 6), site.url("a", "/open")], ROBOTSTXT_OBEY=True, **set_up)
-    served = [hit.path for hit in site.hits if hit.status == 200]
-    assert served[1] == "/robots.txt"
-    assert "/open" in served
-    assert not [path for path in served[1:] if path.startswith("/page")]
+    assert site.paths() == ["/robots.txt"] * 5 + ["/open"]
 
 
+@pytest.mark.parametrize("refusal", [Reply(500), Reply(429), Reply(hang_up=True)], ids=str)
 @ensureDeferred
-async def test_a_robots_txt_that_fails_on_a_working_site_allows_all(site, crawl, caplog):
-    """It is asked for once more, and then there is one warning."""
-    site.behave = lambda hit: Reply(500 if hit.path == "/robots.txt" else 200)
-    spider = await crawl.run(site.pages("a", 5), ROBOTSTXT_OBEY=True, DOWNLOADER_MIDDLEWARES=PAIR)
-    assert (len(spider.pages), site.paths().count("/robots.txt")) == (5, 4)
-    assert caplog.text.count("fails although the site is up") == 1
+async def test_a_robots_txt_that_fails_on_a_working_site_allows_all(site, crawl, caplog, refusal):
+    """That is so once the patience has ended, and one warning says it."""
+    site.behave = lambda hit: refusal if hit.path == "/robots.txt" else Reply()
+    spider = await crawl.run(site.pages("a", 5), ROBOTSTXT_OBEY=True, POLITE_GIVE_UP_AFTER=0.3)
+    assert len(spider.pages) == 5
+    assert caplog.text.count("so all pages are allowed") == 1

@@ -15,7 +15,11 @@ CASES = {
     "retry-after": (come_back_in(9000), {}, "past max_hold"),
     "on robots.txt": (come_back_in(9000), OBEY, "past max_hold"),
     "crawl-delay": (Reply(body="User-agent: *\nCrawl-delay: 9000"), OBEY, "robots.txt asks"),
-    "down": (Reply(502), {"POLITE_GIVE_UP_AFTER": 0.5, "RETRY_TIMES": 9}, "down for too long"),
+    "down": (
+        Reply(503, {"Retry-After": "0.05"}),
+        {"POLITE_GIVE_UP_AFTER": 0.5, "RETRY_TIMES": 9},
+        "down for too long",
+    ),
 }
 each_case = pytest.mark.parametrize(("reply", "settings", "why"), CASES.values(), ids=CASES)
 
@@ -29,7 +33,7 @@ async def test_with_no_saved_queue_requests_fail(site, crawl, caplog, reply, set
     assert sorted(spider.pages) == site.pages("good", 3)
     assert [(type(error), error.key) for error in spider.errors] == [(Throttled, "bad.test")] * 6
     assert spider.stats["polite/throttled/count"] == 6
-    assert spider.stats["finish_reason"] == "finished"
+    assert spider.stats["finish_reason"] == "polite_gave_up"
     assert "Giving up on bad.test" in caplog.text
     assert why in caplog.text
 
@@ -54,15 +58,17 @@ async def test_a_saved_queue_keeps_them(site, crawl, tmp_path, caplog, reply, se
     assert sorted((await crawl.run(**settings)).pages) == site.pages("bad", 8)
 
 
+@pytest.mark.parametrize(
+    ("failure", "runs"), [(Reply(502), 1), (Reply(hang_up=True), 2)], ids=["502", "silent"]
+)
 @ensureDeferred
-async def test_a_resume_probes_a_host_that_was_down(site, crawl, tmp_path):
-    """While it stays down a run costs no page, and once it is back the next run gets them all."""
+async def test_a_resume_probes_a_host_that_was_down(site, crawl, tmp_path, failure, runs):
+    """Pages that may be at fault are kept for one more run, and others for as long as it takes."""
     settings = {"JOBDIR": str(tmp_path), "POLITE_GIVE_UP_AFTER": 0.2, "RETRY_TIMES": 3}
-    site.behave = lambda _: Reply(502)
-    for requests in (site.pages("a", 6), []):
-        spider = await crawl.run(requests, **settings)
+    site.behave = lambda _: failure
+    for run in range(runs):
+        spider = await crawl.run([] if run else site.pages("a", 6), **settings)
         assert (spider.stats["finish_reason"], spider.errors) == ("polite_gave_up", [])
-    assert "retry/count" not in spider.stats
     site.behave = lambda _: Reply()
     assert sorted((await crawl.run(**settings)).pages) == site.pages("a", 6)
 
@@ -143,3 +149,15 @@ async def test_probes_of_a_silent_host_do_not_drain_a_small_queue(site, crawl, t
     spider = await crawl.run(site.pages("a", 3), **settings, POLITE_GIVE_UP_AFTER=2)
     assert len(site.hits) > 6
     assert (spider.stats["finish_reason"], spider.errors) == ("polite_gave_up", [])
+
+
+@ensureDeferred
+async def test_a_name_that_never_answered_does_not_change_the_reason(site, crawl):
+    """It is more likely a dead link. Only the pages that never left are said to be "not sent"."""
+    site.behave = lambda hit: Reply(hang_up=hit.host == "bad")
+    urls = site.pages("bad", 20)
+    spider = await crawl.run(urls + site.pages("good", 2), POLITE_GIVE_UP_AFTER=0.2)
+    assert spider.stats["finish_reason"] == "finished"
+    sent = {site.url(hit.host, hit.path) for hit in site.hits}
+    unsent = {each.request.url for each in spider.failures if "not sent" in str(each.value)}
+    assert unsent == set(urls) - sent != set()

@@ -9,7 +9,8 @@ from scrapy import Request
 from twisted.internet.task import Clock
 
 from scrapy_polite.errors import FormatError
-from scrapy_polite.policy.learning import Learning
+from scrapy_polite.policy.breaker import Breaker
+from scrapy_polite.policy.curve import Curve
 from scrapy_polite.policy.settling import impose_hold
 from scrapy_polite.stores.memory import MemoryStore
 from scrapy_polite.stores.state_file import NAME as STATE_FILE
@@ -92,12 +93,12 @@ def test_holds_outlive_a_kill_and_an_editor(saved, spoil):
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [('{"format": 3}', "in format 3.*Upgrade"), ("rubbish\n", "Line 3 .*damaged")],
+    [('{"format": 99}', "in format 99.*Upgrade"), ("rubbish\n", "Line 3 .*damaged")],
 )
 def test_unreadable_state_is_refused_and_left_alone(saved, line, message):
     """Each record has a format version, and a newer or damaged one stops the crawl."""
     text = saved.read_text()
-    assert json.loads(text.splitlines()[0])["format"] == 2
+    assert json.loads(text.splitlines()[0])["format"] == 3
     saved.write_text(text + line)
     with pytest.raises(FormatError, match=message):
         MemoryStore(Clock(), saved.parent)
@@ -108,11 +109,11 @@ def test_unreadable_state_is_refused_and_left_alone(saved, line, message):
 async def test_a_learned_rate_is_saved_and_stale_state_is_not(saved):
     """A day later, only the key with a learned rate is remembered."""
     store = MemoryStore(clock := Clock(), saved.parent)
-    store.edit("a", lambda state, _: state._replace(learning=Learning(interval=2.0)))
+    store.edit("a", lambda state, _: state._replace(breaker=Breaker(curve=Curve(0.5, 1, 9))))
     await store.close()
     clock.advance(86400)
     store = MemoryStore(clock, saved.parent)
-    assert (store.peek("a").learning.interval, store.peek("b{")) == (2, None)
+    assert (store.peek("a").breaker.curve.interval, store.peek("b{")) == (2, None)
 
 
 def test_a_hold_binds_although_it_cannot_be_saved(tmp_path, caplog):

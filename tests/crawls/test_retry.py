@@ -25,7 +25,7 @@ async def test_a_failure_is_retried_until_it_succeeds(site, crawl):
         {},
         {
             "RETRY_TIMES": "1",
-            "RETRY_HTTP_CODES": "404,502",
+            "RETRY_HTTP_CODES": "404,429,502",
             "RETRY_PRIORITY_ADJUST": "-7",
             "RETRY_EXCEPTIONS": [],
         },

@@ -12,6 +12,8 @@ from tests.differential.table import Table
 from tests.support.site import Reply
 
 table = Table()
+# A key's last page that keeps failing is waited for, by default for a minute.
+SHORT_PATIENCE = {"POLITE_GIVE_UP_AFTER": 2}
 
 
 @table.row(items=7, shows="session=1")
@@ -202,6 +204,7 @@ class CutBodies(Project):
     """Two bodies end early, and the project accepts one of them."""
 
     links = [*PAGES, "/cut/accepted", "/cut/refused"]
+    config = SHORT_PATIENCE
 
     def serve(self, hit):
         if "cut" in hit.path:
@@ -228,6 +231,7 @@ class DeadEnds(Project):
     """One page times out, one host hangs up, and one link has an unknown scheme."""
 
     links = [*PAGES, "/slow", "dead:/page/0", "gopher://a.test/"]
+    config = SHORT_PATIENCE
 
     def serve(self, hit):
         if hit.host == "dead":
@@ -283,7 +287,7 @@ class FallsBackInTheErrback(Project):
 class RobotsTxt(Project):
     """robots.txt forbids a page, is missing, is broken, fails once, or is on another host."""
 
-    config = {"ROBOTSTXT_OBEY": True}
+    config = {"ROBOTSTXT_OBEY": True, **SHORT_PATIENCE}
     links = ["/page/0", "/private", "missing:/private", "broken:/private"]
     links += ["flaky:/page/0", "moved:/page/0", "moved:/private"]
 

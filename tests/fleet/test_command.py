@@ -125,7 +125,7 @@ async def test_explain_gives_the_keys_that_a_crawl_uses(site, crawl, polite, sto
     printed = polite("explain", url, **settings)
     explained = re.findall(r"(?m)^(?:within the )?key +(\S+)", printed)
     used = [row["key"] for row in json.loads(polite("status", "--json", **settings))["keys"]]
-    assert explained[1:] == ["api.shop.test/search*", "shop.test"]
+    assert explained[1:] == ["api.shop.test/search*", "api.shop.test", "shop.test"]
     assert sorted(explained) == sorted(used)
     assert "9 in 60 s" in printed
     assert "s3cret" not in printed

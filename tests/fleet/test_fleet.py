@@ -271,7 +271,8 @@ async def test_a_given_up_request_that_cannot_be_stored_fails(
     requests = [Request(url, meta={"value": value}) for url in site.pages("a", 3)]
     options = {"SCHEDULER_PERSIST": True, "SCHEDULER_SERIALIZER": serializer, "POLITE_MAX_HOLD": 1}
     spider = await crawl.run(requests, **fleet, **options, CLOSESPIDER_TIMEOUT=10)
-    assert (len(spider.errors), len(site.hits), spider.stats["finish_reason"]) == (3, 1, "finished")
+    assert (len(spider.errors), len(site.hits)) == (3, 1)
+    assert spider.stats["finish_reason"] == "polite_gave_up"
 
 
 @ensureDeferred

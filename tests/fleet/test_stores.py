@@ -16,8 +16,8 @@ from scrapy_polite._util.clock import LoopClock
 from scrapy_polite.config import Config
 from scrapy_polite.errors import FormatError
 from scrapy_polite.policy import state as state_module
-from scrapy_polite.policy.health import Health
-from scrapy_polite.policy.learning import Learning
+from scrapy_polite.policy.breaker import Breaker, Opening
+from scrapy_polite.policy.curve import Curve
 from scrapy_polite.policy.lockout import Exits, Lockout
 from scrapy_polite.policy.quota import Window
 from scrapy_polite.policy.state import Hold, KeyState, Lane, Pace, Turn
@@ -91,9 +91,8 @@ async def test_a_state_comes_back_as_it_was_written(connect):
         rests=(4.0, 5.0),
         turns=(Turn("w", 6),),
         hold=Hold(7, "retry-after", 429, 8),
-        health=Health(True, 9, 1, down_since=10),
+        breaker=Breaker(opening=Opening(10, 2), curve=Curve(4, 5, 9), has_answered=True),
         quota=(Window(0, 11, 12),),
-        learning=Learning(interval=0.25),
         exits=Exits((Lockout("p:1", 13, 14, 2, 15),), ("p:2",), ("p:3",)),
     )
     assert writer.peek(key) is None
@@ -192,11 +191,11 @@ def test_state_is_versioned_json(url):
         throttle.hold(60)
     with closing(backend_of(url)) as backend:
         record = json.loads(backend.swap([Swap("k", "", "", 0)], 0, 0).found[0])
-    assert (record["format"], record["hold"]["cause"]) == (2, "operator")
+    assert (record["format"], record["hold"]["cause"]) == (3, "operator")
 
 
 @pytest.mark.parametrize(
-    ("text", "complaint"), [('{"format":3}', "is in format 3"), ("[1", "is damaged")]
+    ("text", "complaint"), [('{"format":99}', "is in format 99"), ("[1", "is damaged")]
 )
 @ensureDeferred
 async def test_an_unreadable_state_is_refused_by_name(url, site, crawl, caplog, text, complaint):

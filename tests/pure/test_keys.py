@@ -110,9 +110,9 @@ def test_per_host_makes_a_default_rule():
 @pytest.mark.parametrize(
     ("host", "keys"),
     [
-        ("a.b.example.co.uk", ["example.co.uk"]),
-        ("ann.blogspot.com", ["blogspot.com"]),
-        ("a.operator.test", ["operator.test"]),
+        ("a.b.example.co.uk", ["a.b.example.co.uk", "example.co.uk"]),
+        ("ann.blogspot.com", ["ann.blogspot.com", "blogspot.com"]),
+        ("a.operator.test", ["a.operator.test", "operator.test"]),
         ("co.uk", ["co.uk"]),
         ("localhost", ["localhost"]),
         ("10.0.0.1", ["10.0.0.1"]),
@@ -121,7 +121,7 @@ def test_per_host_makes_a_default_rule():
     ],
 )
 def test_a_domain_is_one_key(host, keys):
-    """A host that has a rule keeps a key of its own, within the domain's."""
+    """Each of its hosts has a key of its own within it, so that a dead one stops only itself."""
     grouped = keys_with({"api.example.com": RATE}, POLITE_GROUP_BY="domain")
     assert nest(grouped, f"http://{host}/") == keys
 

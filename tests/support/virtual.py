@@ -10,6 +10,7 @@ from scrapy.settings import BaseSettings, default_settings
 from scrapy.signalmanager import SignalManager
 from scrapy.statscollectors import StatsCollector
 from twisted.internet.defer import Deferred
+from twisted.internet.error import ConnectError, ConnectionLost
 from twisted.internet.task import Clock, deferLater
 
 from scrapy_polite import BackoffRetryMiddleware, Throttled, ThrottleMiddleware
@@ -18,13 +19,15 @@ from tests.support.virtual_engine import VirtualEngine
 
 MAX_FLIGHTS = 10_000
 START = 10_000.0
-TIMEOUT = 0  # in place of a status
+TIMEOUT, UNREACHABLE, DROPPED = 0, 1, 2  # in place of a status
+_ERRORS = {TIMEOUT: TimeoutError, UNREACHABLE: ConnectError, DROPPED: ConnectionLost}
+CANARY = -1  # in place of a page
 # Loading all of Scrapy's defaults would take longer than most of these crawls.
 _DEFAULTS = {
     "CONCURRENT_REQUESTS": 16,
     "CONCURRENT_REQUESTS_PER_DOMAIN": 8,
     "RETRY_ENABLED": True,
-    "RETRY_EXCEPTIONS": [TimeoutError],
+    "RETRY_EXCEPTIONS": list(_ERRORS.values()),
     "RETRY_GIVE_UP_LOG_LEVEL": "DEBUG",
     "RETRY_HTTP_CODES": default_settings.RETRY_HTTP_CODES,
     "RETRY_PRIORITY_ADJUST": -1,
@@ -52,7 +55,6 @@ class Flight:
     tries: int
     start: float
     is_direct: bool = False
-    is_canary: bool = False
     outcome: Outcome | None = None
 
     @property
@@ -112,11 +114,6 @@ class World:
         return [round(flight.start, 6) for flight in self.flights]
 
     @property
-    def pages(self):
-        """The flights that were not canaries."""
-        return [flight for flight in self.flights if not flight.is_canary]
-
-    @property
     def events(self):
         return [notice.event for notice in self.notices if notice.event != "finding"]
 
@@ -130,7 +127,9 @@ class World:
     def send(self, page, key="a", *, tries=0, priority=0, at=0.0, is_direct=False, **meta):
         """*key* is a host, with a path if need be."""
         meta.update(page=page, retry_times=tries, is_direct=is_direct)
-        request = Request(f"http://{key}/{page}", priority=priority, meta=meta)
+        request = Request(
+            f"http://{key}/{page}", priority=priority, meta=meta, method=meta.get("method", "GET")
+        )
         return self.at(at, self.engine.download if is_direct else self.engine.crawl, request)
 
     def send_many(self, count, key="a", **options):
@@ -154,16 +153,16 @@ class World:
 
     async def _transfer(self, request):
         meta, key = request.meta, request.url.removeprefix("http://").rpartition("/")[0]
-        flight = Flight(key, meta["page"], meta.get("retry_times", 0), self.now, meta["is_direct"])
-        flight.is_canary = request not in self.engine.downloader.active
+        page, tries = meta.get("page", CANARY), meta.get("retry_times", 0)
+        flight = Flight(key, page, tries, self.now, meta.get("is_direct", True))
         self.flights.append(flight)
         if len(self.flights) > MAX_FLIGHTS:
             self.clock.calls.clear()
             await Deferred()
         flight.outcome = outcome = self._behave(flight)
         await deferLater(self.clock, outcome.took)
-        if outcome.status == TIMEOUT:
-            raise TimeoutError
+        if outcome.status in _ERRORS:
+            raise _ERRORS[outcome.status]
         headers = {} if outcome.retry_after is None else {"Retry-After": str(outcome.retry_after)}
         if outcome.quota:
             names = "X-RateLimit-Remaining", "X-RateLimit-Reset-After"

@@ -65,6 +65,10 @@ class VirtualEngine:
         """As engine.download_async, where a request that is returned comes straight back."""
         Deferred.fromCoroutine(self._fetch(request, self.download))
 
+    async def download_async(self, request):
+        """Only a canary comes this way, and no callback hears of it."""
+        await self._fetch(request, self.download, lambda *_: None)
+
     def _next_request(self):
         return self.queue.popleft() if self.queue else None
 
@@ -88,7 +92,7 @@ class VirtualEngine:
                 return
             Deferred.fromCoroutine(self._fetch(request, self.queue.append))
 
-    async def _fetch(self, request, again):
+    async def _fetch(self, request, again, on_result=None):
         downloader = self.downloader
         downloader.active.add(request)
         try:
@@ -100,7 +104,7 @@ class VirtualEngine:
         if isinstance(result, Request):
             again(result)
         else:
-            self._on_result(request, result)
+            (on_result or self._on_result)(request, result)
         self._slot.remove_request(request)
         self._wake()
 

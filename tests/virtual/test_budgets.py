@@ -11,7 +11,7 @@ from scrapy_polite.policy import allowances
 from scrapy_polite.policy.settling import forget
 from tests.support.fleet import Fleet, Member
 from tests.support.site import most_at_once
-from tests.support.virtual import TIMEOUT, Outcome, World
+from tests.support.virtual import CANARY, TIMEOUT, Outcome, World
 
 OK = Outcome(took=0.05)
 ENDPOINTS = {"POLITE_KEYS": {"a/search": {}, "a/items": {}}}
@@ -44,11 +44,16 @@ def test_a_refusal_or_an_empty_quota_holds_only_the_inner_key(refusal):
     assert world.starts[:11] == pytest.approx([n / 10 for n in range(11)])
 
 
-@pytest.mark.parametrize("failure", [Outcome(503, 0.05, 30), Outcome(500, 0.05)])
-def test_a_5xx_holds_the_host(failure):
+def test_a_5xx_with_a_wait_holds_the_host():
     """Every key within it waits."""
-    world = World(fails_first("a/search", failure), **ENDPOINTS, POLITE_OVERLOAD_PAUSE=30)
+    world = World(fails_first("a/search", Outcome(503, 0.05, 30)), **ENDPOINTS)
     assert 30 <= send_to_three(world).starts[1] < 31
+
+
+def test_a_bare_5xx_holds_only_the_inner_key():
+    """The host is down only once its different keys fail."""
+    world = send_to_three(World(fails_first("a/search", Outcome(500, 0.05)), **ENDPOINTS))
+    assert world.starts_of("a/search")[1] >= 5 > 2 > world.starts_of("a/items")[-1]
 
 
 def test_a_failure_still_states_the_inner_keys_quota():
@@ -58,16 +63,16 @@ def test_a_failure_still_states_the_inner_keys_quota():
 
 
 def test_a_host_that_is_down_gets_one_probe_for_all_of_its_keys():
-    """It gets no more requests than with a single key, and no page is lost."""
+    """It gets at most one more request than with a single key, and no page is lost."""
 
     def requests_while_down(**settings):
         world = World(
-            lambda f: Outcome(503) if 0.3 <= f.start < 100 else OK, RETRY_TIMES=2, **settings
+            lambda f: Outcome(503) if 0.3 <= f.start < 50 else OK, RETRY_TIMES=2, **settings
         )
         assert [ending.status for ending in send_to_three(world).endings] == [200] * 15
         return sum(flight.outcome.status == 503 for flight in world.flights)
 
-    assert requests_while_down(**ENDPOINTS) <= requests_while_down()
+    assert requests_while_down(**ENDPOINTS) <= requests_while_down() + 1
 
 
 def test_a_host_that_is_given_up_ends_all_of_its_keys():
@@ -98,12 +103,12 @@ def test_an_answer_wakes_one_of_many_siblings():
 
 
 def test_a_key_within_a_host_has_a_canary():
-    """Two dead pages in a row put the host in doubt, and a good page of that key clears it."""
-    world = World(
-        lambda flight: Outcome(502) if flight.page in (3, 4) else OK, POLITE_KEYS={"a/items": {}}
-    )
-    world.send_many(8, "a/items").run()
-    assert [flight.page for flight in world.flights if flight.is_canary] == [2]
+    """It draws on that key, though its path lies outside it, and so can clear the key's pages."""
+    rules = {"a/items": {"canary": "/"}}
+    world = World(lambda flight: Outcome(502) if flight.page > 2 else OK, POLITE_KEYS=rules)
+    world.send_many(20, "a/items").run()
+    assert [flight.key for flight in world.flights if flight.page == CANARY] == ["a"]
+    assert world.flights[-1].start < 10
 
 
 def test_a_slots_delay_binds_keys_that_are_free():

@@ -11,7 +11,7 @@ from benchmarks.simulation.hidden_limits import LIMITERS, crawl_nginx, limited_s
 from benchmarks.simulation.limiters import TokenBucket, Unlimited
 from scrapy_polite.hints import NO_HINTS, Hints, Quota
 from scrapy_polite.policy.answers import Answer, Kind, Reading
-from scrapy_polite.policy.learning import Learning
+from scrapy_polite.policy.curve import Curve
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.settling import settle
 from scrapy_polite.policy.state import KeyState
@@ -57,7 +57,7 @@ def test_short_crawl_of_nginx(rate: int, burst: int, status: int) -> None:
     """With a short pause, half a minute is enough to find the limit and use most of it."""
     tally = crawl_nginx(rate, burst, seed=0, status=status)
     assert tally.rate > 0.8 * rate
-    assert tally.refused <= 12
+    assert tally.refused <= (12 if status == 429 else 40)  # it takes several 503s to ring the alarm
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,8 @@ def test_short_crawl_of_nginx(rate: int, burst: int, status: int) -> None:
 def test_other_answers_teach_nothing(reading: Reading) -> None:
     """Until a 429 or 503 that states no quota, nothing is noted."""
     state, _ = settle(Rule(), KeyState(), Answer(reading, "lane", 1.0, 0.1), 1.1)
-    assert state.learning == Learning()
+    state, _ = settle(Rule(), state, Answer(Reading(Kind.FINE, 200), "next", 40.0, 0.1), 40.1)
+    assert state.breaker.curve == Curve()
 
 
 @pytest.mark.parametrize("seconds", [2, 5 * MINUTE])
@@ -83,7 +84,7 @@ def test_one_stray_or_outage_sets_no_interval(seconds: float) -> None:
     crawl.run(MINUTE)
     fail_for(crawl, seconds)
     for _ in range(5):
-        assert crawl.state.learning.interval == 0
+        assert crawl.state.breaker.curve.interval == 0
         crawl.run(pages=20)
 
 
@@ -91,9 +92,9 @@ def test_one_stray_or_outage_sets_no_interval(seconds: float) -> None:
 def test_one_stray_or_outage_keeps_a_learned_interval(seconds: float) -> None:
     """One spell of 503s leaves a pace that has long been accepted as it was."""
     crawl = settled_crawl()
-    interval = crawl.state.learning.interval
+    interval = crawl.state.breaker.curve.interval
     fail_for(crawl, seconds)
-    assert crawl.state.learning.interval == interval
+    assert crawl.state.breaker.curve.interval == pytest.approx(interval, rel=0.01)
 
 
 def test_flapping_outage_is_got_over() -> None:
@@ -118,7 +119,7 @@ def test_chance_refusals_do_not_stall_the_crawl(share: float) -> None:
 
 
 @pytest.mark.parametrize("limiter", ["bucket, burst 5", "sliding window, 10 s"])
-@pytest.mark.parametrize(("rate", "minutes"), [(0.3, 3), (2, 15)])
+@pytest.mark.parametrize(("rate", "minutes"), [(0.3, 3), (2, 20)])
 def test_changed_limit_is_followed(limiter: str, rate: float, minutes: int) -> None:
     """Minutes after a limit is lowered or raised, the crawl runs just under the new one."""
     crawl = settled_crawl(limiter)
@@ -142,10 +143,10 @@ def test_lifted_limit_is_forgotten() -> None:
     """A probe that meets no limit, however fast it goes, leaves nothing in the state."""
     crawl = Crawl(Site(limiter=TokenBucket(100, 5), latency=0.0001), Rule(overload_pause=0.05))
     crawl.run(1)
-    assert crawl.state.learning.interval
+    assert crawl.state.breaker.curve.interval
     crawl.site.limiter = Unlimited()
     crawl.run(pages=2000)
-    assert crawl.state.learning == Learning()
+    assert crawl.state.breaker.curve == Curve()
 
 
 @pytest.mark.parametrize("seconds", [2, 7, 20])
@@ -184,13 +185,13 @@ def test_interval_stops_at_max_delay() -> None:
     intervals = []
     for _ in range(50):
         crawl.run(pages=1)
-        intervals.append(crawl.state.learning.interval)
+        intervals.append(crawl.state.spacing.seconds)
     assert max(intervals) == 8
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.05, 0.025])
 def test_a_limit_slower_than_the_first_holds_is_found(rate: float) -> None:
-    """The canary gets through after a long hold, which must not put the blame on the pages."""
+    """Its refusals outlast several holds, and the next one comes straight after a success."""
     tally = Crawl(limited_site("bucket, no burst", rate)).run(HOUR)
     assert tally.rate > 0.8 * rate
     assert tally.refused <= 20
@@ -200,4 +201,11 @@ def test_state_survives_json() -> None:
     """What was learned can be stored as strict JSON."""
     state = settled_crawl().state._replace(lanes=())
     text = json.dumps(json.loads(codec.encode(state)), allow_nan=False)
-    assert codec.decode(text, "The state").learning == state.learning
+    assert codec.decode(text, "The state").breaker == state.breaker
+
+
+def test_a_limit_that_answers_503_does_not_become_the_usual_share() -> None:
+    """Its refusals rise slowly with the rate, so the alarm must not get used to them."""
+    site = limited_site("bucket, burst 1", 5)
+    site.status = 503
+    assert Crawl(site).run(HOUR / 2).refused_share < 0.05

@@ -1,26 +1,15 @@
 import pytest
 from pytest import approx  # noqa: PT013
 
-from tests.support.virtual import TIMEOUT, Outcome, World
+from tests.support.virtual import DROPPED, TIMEOUT, UNREACHABLE, Outcome, World
 
 OK = Outcome()
-
-
-@pytest.mark.parametrize("status", [TIMEOUT, 502])
-def test_an_outage_is_noticed_with_only_retries_in_line(status):
-    """After two of them the canary is sent, and when it fails too the rest keep their tries."""
-    world = World([OK, *[Outcome(status)] * 3, OK])
-    world.send(0).send(1, tries=1).send(2, tries=1).send(3, tries=1).run()
-    assert [flight.is_canary for flight in world.flights[:4]] == [False, False, False, True]
-    assert world.starts == [0, 0, 0, 0, 10, 10]
 
 
 @pytest.mark.parametrize("status", [TIMEOUT, 408, 502, 504, 507, 522])
 def test_two_urls_failing_in_a_row_are_an_outage(status):
     """The site gets one probe after each doubling hold, and all lanes again once it answers."""
-    world = World(
-        [OK, *[Outcome(status)] * 4, Outcome(took=1)], POLITE_MAX_LOAD=0, POLITE_CANARY=False
-    )
+    world = World([OK, *[Outcome(status)] * 4, Outcome(took=1)], POLITE_MAX_LOAD=0)
     world.send(0).send(1, at=1).send(2, at=2)
     for page in range(3, 9):
         world.send(page, at=3)
@@ -46,16 +35,16 @@ def test_a_run_of_broken_pages_costs_little():
     """Probes from elsewhere in the line keep thirty broken pages from passing for an outage."""
     world = World(lambda flight: Outcome(500 if 10 <= flight.page < 40 else 200))
     world.send_many(200).run()
-    assert (len(world.pages), world.refusals) == (200, [])
+    assert (len(world.flights), world.refusals) == (200, [])
     assert world.flights[-1].start <= 30
 
 
 @pytest.mark.parametrize(("first", "limit"), [(OK, 900), (Outcome(TIMEOUT), 60)])
 def test_a_dead_host_is_given_up(first, limit):
     """After give_up_after, or a minute if it never answered, its requests are refused unsent."""
-    world = World([first, Outcome(TIMEOUT)]).send_many(50).run()
+    world = World([first, Outcome(UNREACHABLE)]).send_many(50).run()
     assert len(world.flights) < 20
-    assert len(world.refusals) == 50 - len(world.pages)
+    assert len(world.refusals) == 50 - len(world.flights)
     assert {refusal.error.reason for refusal in world.refusals} == {"give_up_after"}
     assert world.refusals[0].at == approx(limit, abs=5)
 
@@ -65,10 +54,59 @@ def test_a_given_up_key_probes_before_it_turns_new_work_away():
     world = World(lambda flight: Outcome(TIMEOUT if flight.start < 100 else 200))
     world.send_many(9).send(20, at=70).send(21, at=71, is_direct=True).send(22, at=201).run()
     assert (world.refusals[-1].page, world.refusals[-1].at) == (21, 71)
-    assert [(flight.page, flight.start) for flight in world.flights[-2:]] == [(20, 155), (22, 201)]
+    assert [(flight.page, flight.start) for flight in world.flights[-2:]] == [(20, 140), (22, 201)]
 
 
 def test_giving_up_can_be_switched_off():
     """With give_up_after off, every request is sent however long the site stays down."""
     world = World([Outcome(TIMEOUT)], POLITE_GIVE_UP_AFTER=0).send_many(50).run()
     assert (len(world.flights), world.refusals) == (50, [])
+
+
+@pytest.mark.parametrize("status", [DROPPED, UNREACHABLE, TIMEOUT])
+def test_no_host_is_blamed_while_our_own_line_is_down(status):
+    """With one page for each host, none is lost, and about one probe leaves each second."""
+    world = World(
+        lambda flight: Outcome(status if 0.2 <= flight.start < 40 else 200, 0.1), RETRY_TIMES=2
+    )
+    for host in range(240):
+        world.send(host, f"h{host}")
+    assert [ending.status for ending in world.run().endings] == [200] * 240
+    assert len(world.flights) <= 240 + 2 * 16 + 45
+    assert world.flights[-1].start < 45
+
+
+def test_a_list_of_dead_names_costs_no_more_than_the_patience():
+    """They look like our own line being down, but each still ends with its real error."""
+    world = World(lambda flight: Outcome(200 if flight.page < 5 else UNREACHABLE), RETRY_TIMES=2)
+    for host in range(100):
+        world.send(host, f"h{host}")
+    assert (len(world.run().endings), world.refusals) == (100, [])
+    assert world.flights[-1].start < 100 + 20
+
+
+@pytest.mark.parametrize(
+    ("settings", "live", "dead"),
+    [
+        (
+            {"POLITE_GROUP_BY": "domain"},
+            {"key": "www.a.test"},
+            lambda n: {"key": f"gone{n}.a.test"},
+        ),
+        ({"POLITE_KEYS": {"a": {"per": "meta:user"}}}, {"user": "live"}, lambda n: {"user": n}),
+    ],
+    ids=["subdomains", "per"],
+)
+@pytest.mark.parametrize("status", [500, UNREACHABLE])
+def test_a_dead_inner_key_stops_only_itself(settings, live, dead, status):
+    """The key around it is not held."""
+    world = World(
+        lambda f: Outcome(200 if f.page < 100 else status, 0.1), RETRY_TIMES=2, **settings
+    )
+    world.send(0, **live)
+    for n in range(10):
+        world.send(100 + n, at=1, **dead(n % 5))
+    world.send_many(30, at=1, **live).run()
+    live_endings = [ending for ending in world.endings if ending.page < 100]
+    assert [ending.status for ending in live_endings] == [200] * 31
+    assert live_endings[-1].at < 15

@@ -30,7 +30,7 @@ def test_a_stated_wait_replaces_the_flat_part(stated, hold):
 
 def test_each_further_incident_doubles_the_pause():
     """The flat part doubles up to max_delay, which caps the whole hold."""
-    world = World([Outcome(500, 0.2)], POLITE_MAX_DELAY=30).send_many(6).run()
+    world = World([Outcome(429, 0.2)], POLITE_MAX_DELAY=30).send_many(6).run()
     assert rests(world.flights) == approx([5.6, 10.6, 20.6, 30, 30])
 
 

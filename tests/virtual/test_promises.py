@@ -86,10 +86,10 @@ def test_no_retry_is_early(chosen, answers, sent, throttle):
     """With the throttle or without, a retry waits for its backoff and for what the site said."""
     world = prepare(chosen, answers, sent, throttle=throttle).run()
     for page in range(len(sent)):
-        tries = [flight for flight in world.flights if flight.page == page and not flight.is_canary]
+        tries = [flight for flight in world.flights if flight.page == page]
         assert all(flight.tries <= chosen["RETRY_TIMES"] for flight in tries)
         for failed, retry in pairwise(tries):
-            backoff = 2**failed.tries if retry.tries > failed.tries else 0  # a probe is no retry
+            backoff = 2**failed.tries if retry.tries > failed.tries else 1  # it kept its try
             assert retry.start - failed.end >= max(backoff, stated_wait(failed.outcome)) - SLACK
 
 
@@ -119,10 +119,7 @@ def test_a_pause_stops_scheduled_requests(chosen, answers, sent, throttle, pause
     """None leaves while the engine is paused, and all of them end once it goes on."""
     world = prepare(chosen, answers, sent, throttle=throttle)
     world.at(paused_at, world.engine.pause).at(paused_at + 5, world.engine.unpause).run()
-    # A direct download goes on, and so does the canary that is sent ahead of it.
-    has_direct = any(is_direct for _, is_direct, *_ in sent)
-    flights = world.pages if has_direct else world.flights
-    scheduled = [flight.start for flight in flights if not flight.is_direct]
+    scheduled = [flight.start for flight in world.flights if not flight.is_direct]
     assert not [start for start in scheduled if SLACK < start - paused_at < 5 - SLACK]
     assert len(world.endings) == len(sent)
 
