@@ -88,29 +88,40 @@ class BackoffRetryMiddleware:
         return None if self._runtime.throttle else await crawl.admission.admit(request)
 
     async def process_response(self, request: Request, response: Response) -> Request | Response:
+        is_listed = self._runtime.attach().reader.is_listed(request, response.status)
+        return await self._retry_for(request, response, is_asked_for=is_listed) or response
+
+    async def instead_of_redirect(self, request: Request, response: Response) -> Request | None:
+        """A retry, if the redirect is a refusal. Scrapy would follow it, whatever is listed."""
+        if retry := await self._retry_for(request, response, is_asked_for=False):
+            meta.restore_filter(retry, request.dont_filter)
+        return retry
+
+    async def _retry_for(
+        self, request: Request, response: Response, *, is_asked_for: bool
+    ) -> Request | None:
         crawl = self._runtime.attach()
         trip = crawl.trips.of(request)
         reading = crawl.reader.of_response(trip, response)
         kind, status = reading.kind, reading.status
         if (kind is Kind.FINE and not reading.place) or request.meta.get("dont_retry"):
-            return response
+            return None
         reason = response_status_message(status) if status >= 300 else kind.name.lower()
         settlement = await crawl.transfers.settlement(trip)
         # The site may have acted on any other request, so only the project can ask for its retry.
         may_repeat = meta.is_idempotent(request) or status == 429
-        is_asked_for = crawl.reader.is_listed(request, status)
         if settlement and settlement.try_another_exit is not None:
             goes_again = settlement.try_another_exit and (
                 may_repeat or is_asked_for or trip.has_verdict
             )
-            return (goes_again and self._next_try(request, reason)) or response
+            return self._next_try(request, reason) if goes_again else None
         is_asked_for |= trip.has_verdict and kind is Kind.OVERLOADED
         if not (
             is_asked_for or (may_repeat and self._is_refusal(crawl, trip, reading, settlement))
         ):
-            return response
+            return None
         if is_cached(response):
-            return self._next_try(request, reason) or response
+            return self._next_try(request, reason)
         wait = heeding(reading, was_refused=meta.tries(request) > 0).hints.wait
         retry = self._delayed_try(crawl, trip, reason, settlement, wait, may_repeat=may_repeat)
         if retry and trip.redirected_from and kind is Kind.OVERLOADED:
@@ -118,7 +129,7 @@ class BackoffRetryMiddleware:
             if wait and not crawl.reader.rule_of(trip).is_too_long(wait):
                 meta.delay_until(retry, self._runtime.clock.seconds() + wait)
             return redirects.from_source(retry, trip.redirected_from)
-        return retry or response
+        return retry
 
     async def process_exception(self, request: Request, exception: Exception) -> Request | None:
         crawl = self._runtime.attach()

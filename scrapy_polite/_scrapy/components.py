@@ -17,6 +17,7 @@ HAS_GIVE_UP_LOG_LEVEL = "give_up_log_level" in signature(get_retry_request).para
 
 # Meta keys in which Scrapy's middlewares keep notes on one pass through the downloader.
 CACHED_RESPONSE = "cached_response"
+PROXY_META = ("proxy", "_auth_proxy", "_scheme_proxy")
 PRIVATE_META = ("_dont_cache", "_auth_proxy", "_scheme_proxy", CACHED_RESPONSE, "cache_timestamp")
 
 
@@ -28,9 +29,7 @@ def has_own_proxy(request: Request) -> bool:
 def share_own_proxy(request: Request, other: Request) -> None:
     """Send *other* through the proxy that the user chose for *request*, with its login."""
     if has_own_proxy(request):
-        other.meta.update(
-            {k: request.meta[k] for k in ("proxy", "_auth_proxy") if k in request.meta}
-        )
+        other.meta.update({k: request.meta[k] for k in PROXY_META if k in request.meta})
         if login := request.headers.get(b"Proxy-Authorization"):
             other.headers[b"Proxy-Authorization"] = login
 

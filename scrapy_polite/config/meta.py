@@ -107,6 +107,11 @@ def copy_to_requeue(
     return copy
 
 
+def restore_filter(retry: Request, dont_filter: bool) -> None:
+    """Once the retry is past the scheduler, its redirects are filtered as the first try's are."""
+    retry.meta[_RESTORE] = [dont_filter, retry.priority]
+
+
 def has_passed(request: Request) -> bool:
     return _HAS_PASSED in request.meta
 

@@ -143,6 +143,7 @@ class Admission:
             # It waits for a probe, unless a saved queue keeps it anyway or a caller waits for it.
             trip.is_scheduled and not self._context.is_queue_saved,
             self._reader.source_of(trip),
+            trip.redirected_from["place"] if trip.redirected_from else 0,
         )
         if route:
             self._add_limits(trip, ticket, route)

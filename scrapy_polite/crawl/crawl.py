@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Sized
+from typing import cast
 
 from scrapy import Request, signals
 from scrapy.exceptions import CloseSpider, IgnoreRequest
@@ -142,10 +143,9 @@ class Crawl:
         """
         trip, retry = self.trips.of(request), self._context.retry
         if redirects.is_redirect(request, onward):
-            if retry and isinstance(trip.result, Response):
-                again = await retry.process_response(request, trip.result)
-                if isinstance(again, Request):
-                    return again
+            is_sent = retry and isinstance(trip.result, Response)
+            if is_sent and (again := await retry.instead_of_redirect(request, trip.result)):
+                return cast(Request, again)
             redirects.pass_on_source(trip, onward)
         elif trip.redirected_from and onward.url == request.url:
             meta.note_redirect_source(onward, trip.redirected_from)

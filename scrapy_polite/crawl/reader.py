@@ -21,7 +21,6 @@ from scrapy_polite._util.recent import Recent
 from scrapy_polite.config import meta
 from scrapy_polite.crawl.cache import is_cached
 from scrapy_polite.crawl.context import Context
-from scrapy_polite.crawl.redirects import TEMPORARY
 from scrapy_polite.crawl.robots import Robots
 from scrapy_polite.crawl.site_clocks import SiteClocks
 from scrapy_polite.crawl.trips import Trip
@@ -114,9 +113,7 @@ class Reader:
     def source_of(self, trip: Trip) -> Source:
         if meta.CANARY in trip.request.meta:
             return Source.CANARY
-        if self._robots.fetch_of(trip):
-            return Source.ROBOTS
-        return Source.REDIRECTED if trip.redirected_from else Source.PAGE
+        return Source.ROBOTS if self._robots.fetch_of(trip) else Source.PAGE
 
     def is_accepted(self, trip: Trip, status: int) -> bool:
         """Whether the request has a callback to which HttpErrorMiddleware would pass the status."""
@@ -174,10 +171,11 @@ class Reader:
         return self.is_listed(request, status) and self.most_retries(request) > 0
 
     def _place(self, trip: Trip, response: Response) -> int:
-        """Only a page's own redirect can be part of a streak, and only if it is safe to repeat."""
+        """A redirect can be part of a streak only if it may mean "not now". A 303 means "done"."""
         location = response.headers.get(b"Location")
-        is_page = self.source_of(trip) is Source.PAGE and meta.is_idempotent(trip.request)
-        if not (location and is_page and response.status in TEMPORARY):
+        is_page = not (trip.redirected_from or self._robots.fetch_of(trip))
+        is_read = trip.request.method in ("GET", "HEAD")
+        if not (location and is_page and is_read and response.status in (302, 307)):
             return 0
         return crc32(urlparse_cached(trip.request).netloc.encode() + location)
 

@@ -9,12 +9,13 @@ from typing import Any
 
 from scrapy import Request
 
+from scrapy_polite._scrapy.components import PROXY_META
 from scrapy_polite.config import meta
 from scrapy_polite.crawl.trips import Trip
 
-TEMPORARY = (302, 303, 307)
-# What Scrapy's redirects write into meta.
-_TRAIL = ("redirect_times", "redirect_ttl", "redirect_urls", "redirect_reasons")
+_TEMPORARY = (302, 303, 307)
+# What Scrapy changes in meta from one redirect to the next.
+_TRAIL = ("redirect_times", "redirect_ttl", "redirect_urls", "redirect_reasons", *PROXY_META)
 
 
 def is_redirect(request: Request, onward: Request) -> bool:
@@ -24,10 +25,12 @@ def is_redirect(request: Request, onward: Request) -> bool:
 def pass_on_source(trip: Trip, onward: Request) -> None:
     """Note the chain's first request that was redirected only for now, and is safe to repeat."""
     request, source = trip.request, trip.redirected_from
-    is_temporary = onward.meta.get("redirect_reasons", [0])[-1] in TEMPORARY
+    is_temporary = onward.meta.get("redirect_reasons", [0])[-1] in _TEMPORARY
     if source is None and is_temporary and request.method in ("GET", "HEAD"):
         source = {
             "url": request.url,
+            "page": meta.page_id(request),
+            "place": trip.reading.place if trip.reading else 0,
             "headers": dict(request.headers),
             "cookies": request.cookies,
             "trail": {name: request.meta[name] for name in _TRAIL if name in request.meta},

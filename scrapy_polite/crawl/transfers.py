@@ -153,7 +153,8 @@ class Transfers:
         if frontier is not None:
             permit.waiting += frontier.queue_length(route.key)
         permit.is_saved = self._unsent.can_keep(trip)
-        self._gate.release(permit, reading, trip.took, meta.page_id(trip.request))
+        page = trip.redirected_from["page"] if trip.redirected_from else meta.page_id(trip.request)
+        self._gate.release(permit, reading, trip.took, page)
         if route.terms.rule.canary:
             deferred_from_coro(self._fetch_canary_if_wanted(trip, route))
 

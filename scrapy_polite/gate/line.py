@@ -48,6 +48,7 @@ class Ticket:
     is_direct: bool = False  # it came by engine.download_async, and not from the scheduler
     waits_for_probe: bool = False  # it may wait for the next probe of a key that is given up
     source: Source = Source.PAGE
+    came_from: int = 0  # the place of the temporary redirect that led to it
     on_decided: Callable[[Permit | None], None] | None = None  # for a ticket that enters a line
     floors: dict[str, Pace] = field(default_factory=dict)  # by the host or slot that each binds
     exits: tuple[str, ...] = ()
@@ -100,6 +101,7 @@ class Permit:
             self.ticket.tries,
             self.go.exit,
             self.ticket.source,
+            self.ticket.came_from,
             self.waiting + in_line,
             self.is_saved,
             uptime,

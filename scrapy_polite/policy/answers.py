@@ -40,7 +40,6 @@ class Source(Enum):
     """What an answer speaks of, from the point of view of one key."""
 
     PAGE = auto()
-    REDIRECTED = auto()  # the page at the end of a redirect
     ROBOTS = auto()  # the robots.txt, which is its host's probe while it fails
     CANARY = auto()  # the path that the user says is safe to fetch
     KEY = auto()  # a key within this one, which has served us before
@@ -104,6 +103,7 @@ class Answer:
     tries: int = 0  # how many came before this one
     exit: str | None = None
     source: Source = Source.PAGE
+    came_from: int = 0  # the `place` of the temporary redirect that led to this request
     waiting: int = 0  # how many requests wait for the key
     is_saved: bool = False  # the request's queue is kept for another run
     uptime: float = inf  # how long this run has lasted

@@ -15,7 +15,8 @@ waits those out for `give_up_after`, and then gives the key up.
 Any other failure may be the page's own. So may a *streak*: five pages in a row that get the same
 403, or a temporary redirect to the same place. The breaker then probes elsewhere in the queue
 before it holds at all, and waits only as long as its *patience*. Once that is spent, such failures
-no longer open it, and each page gets Scrapy's tries and ends with its real answer.
+no longer open it, and each page gets Scrapy's tries and ends with its real answer. If
+the queue is saved, the key is first given up once, so that a later run can try its pages.
 
 The same rules hold for a key around other keys, and for our own line to the network. Their "pages"
 are the keys within them.
@@ -40,8 +41,10 @@ MINUTE = 60.0
 RATE_LIMIT_FACTOR = 8
 # Forbidden pages and redirects are common, so it takes this many in a row to suspect the site.
 STREAK = 5
-# This many successes in a row renew the patience. No more failed pages than that are remembered.
+# This many successes in a row renew the patience.
 CALM = 30
+# Keeps a key's state small. With this many suspects, every page counts as one.
+MAX_SUSPECTS = 30
 # The usual share of failures among keys that have never served us, since dead names are common.
 NEW_KEYS_THAT_FAIL = 0.5
 
@@ -125,8 +128,10 @@ def observe(
     mark = _mark_of_streak(rule, answer) if is_evidence else 0
     is_in_streak = breaker.streak > 0 and mark == breaker.streak_of
     if answer.departed < breaker.judged_at:
-        is_failure |= is_in_streak and breaker.is_blocked
-        return breaker, Ruling(keeps_try=is_failure and _keeps_try(rule, breaker, answer))
+        if not (breaker.is_open and (is_failure or (is_in_streak and breaker.is_blocked))):
+            return breaker, Ruling()
+        breaker = _with_suspect(breaker, answer)
+        return breaker, Ruling(keeps_try=_keeps_try(rule, breaker, answer))
 
     if is_in_streak:
         breaker = breaker._replace(streak=min(breaker.streak + (not answer.tries), STREAK))
@@ -140,9 +145,11 @@ def observe(
 
     if is_failure:
         return _after_failure(rule, breaker, answer, born, now)
-    # The end of a redirect may be the maintenance notice, which says nothing of the other pages.
-    may_be_notice = answer.source is Source.REDIRECTED and breaker.streak > 0 > breaker.streak_of
-    if is_in_streak or may_be_notice or not reading.status:
+    # Where the streak's redirects lead may be a maintenance notice, which says nothing of the other
+    # pages. And a retry that is redirected has yet to reach the URL that failed.
+    may_be_notice = breaker.streak > 0 and breaker.streak_of == -answer.came_from
+    is_on_its_way = answer.tries > 0 and 300 <= reading.status < 400
+    if is_in_streak or may_be_notice or is_on_its_way or not reading.status:
         return breaker, Ruling()
     if not mark:
         is_page = reading.kind is Kind.FINE and answer.source is not Source.ROBOTS
@@ -181,8 +188,8 @@ def _close(rule: Rule, breaker: Breaker, answer: Answer, usual_gap: float) -> tu
     """Close the breaker, and decide what its opening has taught the alarm and the curve."""
     alarm, opening, curve, finding = breaker.alarm, breaker.opening, breaker.curve, ""
     # A site that has its own way to say "too fast" means something else by any other failure.
-    is_other = curve.is_explicit and not opening.is_explicit
-    if not opening.is_refusal or is_other or (alarm.ignores_pace and not opening.holds):
+    is_unrelated = curve.is_explicit and not opening.is_explicit
+    if not opening.is_refusal or is_unrelated or (alarm.ignores_pace and not opening.holds):
         alarm = alarm.reset(harmless=alarm.unjudged)
     elif curve.is_in_vain(opening.held if opening.holds <= 1 else 0.0):
         alarm, curve, finding = alarm.after_slowing_in_vain(), Curve(), "chance"
@@ -201,20 +208,19 @@ def _after_failure(
     rule: Rule, breaker: Breaker, answer: Answer, born: float, now: float
 ) -> tuple[Breaker, Ruling]:
     reading, was_flawless = answer.reading, breaker.alarm == Alarm()
-    # A page that fails again after the key's other pages have succeeded speaks only of itself.
-    is_dead_page = answer.tries > 0 and answer.page not in breaker.suspects
-    is_sites = _is_the_sites(breaker, answer, is_dead_page=is_dead_page)
-    is_told = is_sites and reading.kind is Kind.OVERLOADED
-    breaker = breaker._replace(calm=0)
-    if not (is_dead_page or answer.page in breaker.suspects):
-        breaker = breaker._replace(suspects=(*breaker.suspects, answer.page)[:CALM])
+    is_dead_page = _is_dead_page(breaker, answer)
+    blames_site = _blames_site(breaker, answer, is_dead_page=is_dead_page)
+    says_slow_down = blames_site and reading.kind is Kind.OVERLOADED
+    breaker = _with_suspect(breaker, answer)._replace(calm=0)
+    if is_dead_page and not (blames_site or _is_under_limit(breaker, answer)):
+        is_news = answer.tries == 1 and not answer.source.is_inner_key
+        return breaker, Ruling(finding="page" if is_news else "")
 
     if not breaker.is_open:
-        if is_sites or not breaker.is_patience_spent:
-            breaker = _open_if_alarmed(breaker, answer, now, is_told=is_told)
+        if blames_site or not breaker.is_patience_spent:
+            breaker = _open_if_alarmed(breaker, answer, now, says_slow_down=says_slow_down)
         if not breaker.is_open:
-            is_news = is_dead_page and answer.tries == 1 and not answer.source.is_inner_key
-            return breaker, Ruling(finding="page" if is_news else "")
+            return breaker, Ruling()
     elif _is_alone(breaker, answer):
         return breaker, Ruling()
 
@@ -230,19 +236,21 @@ def _after_failure(
     is_first_overload &= not answer.source.is_inner_key
     # Under a known limit a probe proves nothing, since the refusal has just made room for it.
     is_limit = opening.is_refusal and breaker.curve.high
-    if opening.failures > 1 or is_told or is_first_overload or is_limit:
-        return _hold(rule, breaker, answer, born, now, is_sites=is_sites)
+    if opening.failures > 1 or says_slow_down or is_first_overload or is_limit:
+        return _hold(rule, breaker, answer, born, now, blames_site=blames_site)
     # Look elsewhere before holding. The pages of a streak go on to the project, so that it can log
     # in again.
     return breaker, Ruling(keeps_try=not breaker.is_blocked and _keeps_try(rule, breaker, answer))
 
 
-def _open_if_alarmed(breaker: Breaker, answer: Answer, now: float, *, is_told: bool) -> Breaker:
+def _open_if_alarmed(
+    breaker: Breaker, answer: Answer, now: float, *, says_slow_down: bool
+) -> Breaker:
     is_new_key = answer.source is Source.NEW_KEY
-    if is_told or (answer.reading.is_rate_limit and breaker.curve.high):
+    if says_slow_down or _is_under_limit(breaker, answer):
         is_alarmed = True
     elif answer.tries:
-        is_alarmed = answer.page in breaker.suspects and not is_new_key
+        is_alarmed = not (is_new_key or _is_dead_page(breaker, answer))
     elif breaker.streak == STREAK:
         is_alarmed = True
     else:
@@ -252,7 +260,7 @@ def _open_if_alarmed(breaker: Breaker, answer: Answer, now: float, *, is_told: b
 
 
 def _hold(
-    rule: Rule, breaker: Breaker, answer: Answer, born: float, now: float, *, is_sites: bool
+    rule: Rule, breaker: Breaker, answer: Answer, born: float, now: float, *, blames_site: bool
 ) -> tuple[Breaker, Ruling]:
     """Hold the key once more. If its time is up, give it up, or else stop waiting for it."""
     opening, reading, pause = breaker.opening, answer.reading, rule.overload_pause
@@ -260,10 +268,10 @@ def _hold(
     open_for, limit = now - opening.since, give_up_limit(rule, breaker.has_answered)
     is_robots = answer.source is Source.ROBOTS
     # A robots.txt that is refused is no reason to give up pages that were never asked for.
-    may_give_up = (is_sites or opening.has_canary_failed) and not (is_robots and reading.status)
+    may_give_up = (blames_site or opening.has_canary_failed) and not (is_robots and reading.status)
     if may_give_up:
-        is_short_window = reading.hints.is_challenge or 0 < (reading.hints.wait or 0) < MINUTE / 2
-        factor = RATE_LIMIT_FACTOR if reading.is_rate_limit and not is_short_window else 1
+        may_be_brief = reading.hints.is_challenge or 0 < (reading.hints.wait or 0) < MINUTE / 2
+        factor = RATE_LIMIT_FACTOR if reading.is_rate_limit and not may_be_brief else 1
         time_left = limit * factor - open_for
     else:
         # Patience follows what is at stake: the time that is invested, and the pages that wait.
@@ -276,7 +284,7 @@ def _hold(
     if time_left > 0:
         # The last probe goes when time is up, rather than a whole hold later.
         flat, keeps_try = min(flat, max(time_left, pause)), _keeps_try(rule, breaker, answer)
-    elif may_give_up or (answer.is_saved and not is_rerun):
+    elif may_give_up or (answer.is_saved and not is_rerun and reading.kind is not Kind.FINE):
         flat, opening = max(flat, min(limit, MINUTE)), opening._replace(gave_up_at=now)
         # A later run spends the tries of a site that answers, so that a saved queue can end.
         keeps_try = is_robots or (answer.is_saved and not (is_rerun and reading.status))
@@ -291,9 +299,26 @@ def _hold(
     opening = opening._replace(
         holds=opening.holds + 1, held=open_for + (reading.hints.wait or flat)
     )
-    is_page = answer.source in (Source.PAGE, Source.REDIRECTED)
-    wants_canary = bool(rule.canary) and is_page and time_left > 0 and not is_sites
+    is_page = answer.source is Source.PAGE
+    wants_canary = bool(rule.canary) and is_page and time_left > 0 and not blames_site
     return breaker._replace(opening=opening), Ruling(flat, keeps_try, wants_canary)
+
+
+def _with_suspect(breaker: Breaker, answer: Answer) -> Breaker:
+    if _is_dead_page(breaker, answer) or answer.page in breaker.suspects:
+        return breaker
+    return breaker._replace(suspects=(*breaker.suspects, answer.page)[:MAX_SUSPECTS])
+
+
+def _is_dead_page(breaker: Breaker, answer: Answer) -> bool:
+    """A page that fails again after the key's other pages have succeeded speaks only of itself."""
+    may_be_suspect = answer.page in breaker.suspects or len(breaker.suspects) == MAX_SUSPECTS
+    return answer.tries > 0 and breaker.has_served and not may_be_suspect
+
+
+def _is_under_limit(breaker: Breaker, answer: Answer) -> bool:
+    """On a key that is known to have a limit, any page can be refused more than once."""
+    return answer.reading.is_rate_limit and breaker.curve.high > 0
 
 
 def _mark_of_streak(rule: Rule, answer: Answer) -> int:
@@ -305,7 +330,7 @@ def _mark_of_streak(rule: Rule, answer: Answer) -> int:
     return -answer.reading.place if kind is Kind.FINE else 0
 
 
-def _is_the_sites(breaker: Breaker, answer: Answer, *, is_dead_page: bool) -> bool:
+def _blames_site(breaker: Breaker, answer: Answer, *, is_dead_page: bool) -> bool:
     """Whether no page could have caused this failure."""
     reading = answer.reading
     if reading.hints.wait:
@@ -341,4 +366,6 @@ def _keeps_try(rule: Rule, breaker: Breaker, answer: Answer) -> bool:
     # With no pause, or no end to the waiting, a kept try could be sent for ever.
     is_bounded = rule.overload_pause > 0 and rule.give_up_after is not None
     is_worth_it = breaker.has_served or answer.is_saved or answer.source is Source.ROBOTS
-    return breaker.is_open and is_bounded and is_worth_it and not _is_alone(breaker, answer)
+    is_own_fault = _is_dead_page(breaker, answer) and not _is_under_limit(breaker, answer)
+    is_own_fault |= _is_alone(breaker, answer)
+    return breaker.is_open and is_bounded and is_worth_it and not is_own_fault

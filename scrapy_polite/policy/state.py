@@ -87,8 +87,9 @@ class KeyState(NamedTuple):
     @property
     def probe_position(self) -> float | None:
         """Where in the queue, from 0 to 1, to take the next request from. None for its head."""
-        is_told = self.hold.stated and self.breaker.opening.holds  # so no page is to blame
-        return None if is_told else self.breaker.probe_position
+        opening = self.breaker.opening
+        is_plain_limit = self.hold.stated and opening.is_explicit and opening.failures == 1
+        return None if is_plain_limit else self.breaker.probe_position
 
     @property
     def quiet_at(self) -> float:

@@ -36,5 +36,7 @@ def from_format_1_or_2(record: dict[str, Any]) -> None:
             "high": 1 / interval / MARGIN,
             "rise_time": MIN_STEPS * interval,
             "is_explicit": learning.get("taught_by") == 429,
+            "sent": 1,
+            "accepted": 1,
             "departed": record.get("departed", 1),
         }

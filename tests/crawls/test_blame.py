@@ -175,3 +175,54 @@ async def test_a_robots_txt_that_fails_on_a_working_site_allows_all(site, crawl,
     spider = await crawl.run(site.pages("a", 5), ROBOTSTXT_OBEY=True, POLITE_GIVE_UP_AFTER=0.3)
     assert len(spider.pages) == 5
     assert caplog.text.count("so all pages are allowed") == 1
+
+
+@ensureDeferred
+async def test_a_fresh_link_that_is_always_refused_comes_to_an_end(site, crawl):
+    """The redirect that each retry gets is no success, so the key's time runs out."""
+    site.behave = lambda hit: (
+        Reply(302, {"Location": f"/signed/{len(site.hits)}"}) if hit.path == "/file" else Reply(503)
+    )
+    spider = await crawl.run([site.url("a", "/"), site.url("a", "/file")], POLITE_GIVE_UP_AFTER=0.3)
+    assert len(spider.failures) == 2
+
+
+@pytest.mark.parametrize(("method", "status"), [("DELETE", 302), ("GET", 303), ("POST", 302)])
+@ensureDeferred
+async def test_a_redirect_that_means_done_is_never_sent_again(site, crawl, method, status):
+    """That is so however many lead to one place, and even if its status is listed."""
+    site.behave = lambda hit: Reply() if hit.path == "/" else Reply(status, {"Location": "/"})
+    requests = [Request(url, method=method) for url in site.pages("a", 10)]
+    await crawl.run([site.url("a", "/"), *requests], RETRY_HTTP_CODES=[status])
+    assert sum(path != "/" for path in site.paths()) == 10
+
+
+@ensureDeferred
+async def test_redirects_to_one_place_stay_within_the_projects_filters(site, crawl, tmp_path):
+    """The probes do not carry an offsite redirect past allowed_domains, or leave pages saved."""
+
+    class Confined(crawl.Recorder):
+        allowed_domains = ["a.test"]
+
+    login = Reply(302, {"Location": site.url("elsewhere", "/login")})
+    site.behave = lambda hit: Reply() if hit.path == "/" else login
+    urls = [site.url("a", "/"), *site.pages("a", 12)]
+    spider = await crawl.run(urls, Confined, POLITE_GIVE_UP_AFTER=0.3, JOBDIR=str(tmp_path))
+    assert {hit.host for hit in site.hits} == {"a"}
+    assert (len(set(site.paths())), spider.stats["finish_reason"]) == (13, "finished")
+
+
+@ensureDeferred
+async def test_a_retry_from_the_source_leaves_the_targets_proxy_behind(crawl, monkeypatch):
+    """The source is exempt from the proxy, which must not see its login."""
+
+    def behave(hit):
+        if hit.host == "a":
+            return Reply(302, {"Location": site.url("b", f"/{len(site.hits)}")})
+        return Reply(503 if len(site.hits) == 2 else 200)
+
+    with Site(behave, proxies=1) as site:
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{site.ports[1]}")
+        monkeypatch.setenv("no_proxy", "a.test")
+        await crawl.run([site.url("a", "/file")])
+    assert [hit.port for hit in site.hits] == [site.ports[0], site.ports[1]] * 2

@@ -17,7 +17,7 @@ CASES = {
     "crawl-delay": (Reply(body="User-agent: *\nCrawl-delay: 9000"), OBEY, "robots.txt asks"),
     "down": (
         Reply(503, {"Retry-After": "0.05"}),
-        {"POLITE_GIVE_UP_AFTER": 0.5, "RETRY_TIMES": 9},
+        {"POLITE_GIVE_UP_AFTER": 0.5, "RETRY_TIMES": 9, "POLITE_BACKOFF_BASE": 0},
         "down for too long",
     ),
 }

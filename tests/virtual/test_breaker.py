@@ -303,3 +303,47 @@ def test_a_limit_that_format_1_learned_wrongly_is_unlearned():
     assert crawl.run(30).rate < 0.4
     crawl.run(300)
     assert crawl.run(30).rate > 15
+
+
+@pytest.mark.parametrize(
+    "refusal", [Outcome(429, 0.02, 30), Outcome(503, 0.02, 1)], ids=["429", "503"]
+)
+def test_a_dead_page_that_states_a_wait_gets_only_its_tries(refusal):
+    """Other pages have succeeded since it first failed."""
+    world = World(lambda flight: refusal if flight.page == 10 else OK, **RETRIES).send_many(50)
+    assert (failed_pages(world.run()), len(world.flights)) == ([10], 52)
+
+
+def test_neighbours_that_state_a_long_wait_do_not_get_their_site_given_up():
+    """The probe after the wait comes from elsewhere."""
+    world = World(lambda flight: Outcome(503, 0.02, 3600) if flight.page in (10, 11) else OK)
+    assert failed_pages(world.send_many(200).run()) == [10, 11]
+
+
+def test_dead_pages_do_not_make_a_lone_500_an_outage():
+    """Their retries come at the end, beside those of the very last page."""
+    world = World(lambda flight: Outcome(500, 0.02) if flight.page % 20 == 19 else OK, **RETRIES)
+    assert last_start(world.send_many(200).run()) < 20
+
+
+def test_requests_in_flight_keep_their_tries_too():
+    """They failed in the same outage as the one that opened the breaker."""
+    world = World(
+        lambda f: Outcome(502 if 1 <= f.start < 50 else 200, 0.1), RETRY_TIMES=1, POLITE_MAX_LOAD=0
+    )
+    assert failed_pages(world.send(0).send_many(8, at=1).run()) == []
+
+
+def test_a_canary_that_is_redirected_like_the_pages_has_failed():
+    """It does not vouch for a site under maintenance."""
+    closed = Outcome(302, 0.1, headers={"Location": "/soon"})
+    world = World(lambda f: closed if 1 <= f.start < 50 else OK, **RETRIES, POLITE_CANARY=True)
+    assert len(failed_pages(world.send_many(100).run())) == 5
+
+
+def test_a_migrated_limit_outlives_a_refusal_of_its_first_request():
+    """The curve goes on from where the earlier format left it."""
+    crawl = Crawl(Site(limiter=FixedWindow(1, 1), latency=0.025, error=429))
+    saved = '{"format":2,"departed":1,"health":{"answered":true},"learning":{"interval":2}}'
+    crawl.state, crawl.site.down_until = codec.decode(saved, "The state"), crawl.now + 1
+    assert crawl.run(pages=10).refused == 1
