@@ -31,6 +31,7 @@ CASES: dict[str, Measurement] = {
         costs.many_hosts,
         costs.failing_queue,
         costs.max_wait_queue,
+        costs.inner_keys,
         costs.long_queue,
         costs.few_files,
         fleet.busy_fleet,

@@ -69,7 +69,6 @@ class BackoffRetryMiddleware:
             values.one_of("RETRY_GIVE_UP_LOG_LEVEL", level, _LOG_LEVELS)
         self._runtime = Runtime.of(crawler)
         self._runtime.retry = self
-        self._runtime.on_attach.append(self._drop_idle_hook)
 
     @classmethod
     def from_crawler(cls, crawler: Crawler) -> BackoffRetryMiddleware | stock.RetryMiddleware:
@@ -82,10 +81,8 @@ class BackoffRetryMiddleware:
             raise NotConfigured
         return build_from_crawler(stock.RetryMiddleware, crawler)
 
-    async def process_request(self, request: Request) -> Request | None:
-        crawl = self._runtime.attach()
-        # The throttle does the waiting if there is one, because a cache hit never gets that far.
-        return None if self._runtime.throttle else await crawl.admission.admit(request)
+    async def process_request(self, request: Request) -> None:
+        self._runtime.attach()
 
     async def process_response(self, request: Request, response: Response) -> Request | Response:
         is_listed = self._runtime.attach().reader.is_listed(request, response.status)
@@ -158,12 +155,6 @@ class BackoffRetryMiddleware:
             return not crawl.reader.is_accepted(trip, status)
         return hints.is_challenge or status not in self._runtime.config.overload_codes
 
-    def _drop_idle_hook(self, crawl: Crawl) -> None:
-        """Beside a throttle our process_request does nothing, yet Scrapy's call of it costs CPU."""
-        is_overridden = type(self).process_request is not BackoffRetryMiddleware.process_request
-        if self._runtime.throttle and not is_overridden:
-            crawl.engine.remove_request_hook(self)
-
     def _delayed_try(
         self,
         crawl: Crawl,
@@ -177,7 +168,7 @@ class BackoffRetryMiddleware:
         runtime, request = self._runtime, trip.request
         is_last_try = 0 < crawl.reader.most_retries(request) <= meta.tries(request)
         if is_last_try and may_repeat and settlement and settlement.keeps_try:
-            return _back_off(runtime, meta.copy_to_requeue(request, has_passed=False), 0)
+            return _back_off(runtime, meta.copy_to_requeue(request), 0)
         # A throttle holds the whole key for as long as the site asked, unless an operator ends it.
         wait = 0.0 if settlement else stated_wait or 0.0
         if crawl.reader.rule_of(trip).is_too_long(wait):

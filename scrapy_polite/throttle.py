@@ -10,14 +10,14 @@ from scrapy.crawler import Crawler
 from scrapy.exceptions import NotConfigured
 from scrapy.http import Response
 from scrapy.utils.job import job_dir
-from scrapy.utils.misc import load_object
 
 from scrapy_polite._scrapy.slots import spider_download_delay
-from scrapy_polite.config import meta, mode
+from scrapy_polite.config import mode
+from scrapy_polite.crawl.cache import is_cached
 from scrapy_polite.crawl.context import STORE_LOST
 from scrapy_polite.crawl.observer import Observer
-from scrapy_polite.crawl.runtime import QUEUE_FILE, Runtime, stranded_in
-from scrapy_polite.errors import SettingError
+from scrapy_polite.crawl.runtime import Runtime, refuse_stranded_jobdir
+from scrapy_polite.crawl.trips import Phase
 from scrapy_polite.stores import open_backend
 from scrapy_polite.stores.base import Store
 from scrapy_polite.stores.memory import MemoryStore
@@ -25,7 +25,7 @@ from scrapy_polite.stores.shared import SharedStore
 
 
 class ThrottleMiddleware:
-    """Holds each request until its key's limits allow it. Its place is 950, after the cache."""
+    """Has each request wait until its key's limits allow it. Its place is 950, after the cache."""
 
     def __init__(self, crawler: Crawler) -> None:
         self._runtime = runtime = Runtime.of(crawler)
@@ -39,30 +39,38 @@ class ThrottleMiddleware:
         settings = crawler.settings
         if mode.is_in_charge(settings):
             return cls(crawler)
-        jobdir, scheduler = settings["JOBDIR"], load_object(settings["SCHEDULER"])
-        is_ours = any(kind.__module__.startswith("scrapy_polite.") for kind in scheduler.__mro__)
-        if jobdir and Path(jobdir, QUEUE_FILE).exists() and not is_ours:
-            raise SettingError(stranded_in(jobdir))
+        refuse_stranded_jobdir(settings)
         if not mode.is_observing(settings):
             raise NotConfigured(f"{mode.ENABLED} is off")
         return Observer(crawler)
 
-    async def process_request(self, request: Request) -> Request | Response | None:
-        return await self._runtime.attach().admission.admit(request)
+    async def process_request(self, request: Request) -> None:
+        """The waiting is done by our hooks, before the first middleware and after the last."""
+        crawl = self._runtime.attach()
+        if crawl.has_later_middlewares and (trip := crawl.trips.get(request)):
+            trip.passed_throttle_at = self._runtime.clock.seconds()
+            crawl.lobby.passed_throttle(trip)
 
     async def process_response(self, request: Request, response: Response) -> Request | Response:
         crawl = self._runtime.attach()
         trip = crawl.trips.of(request)
-        if trip.ticket is None:
-            meta.take_notes(request)  # it was answered before it reached us, and may be redirected
+        if (
+            trip.passed_throttle_at
+            and trip.phase is Phase.IN_MIDDLEWARES
+            and not is_cached(response)
+        ):
+            await crawl.admission.count_own_fetch(trip)
+        if trip.permit is None:
             return response
         response = crawl.reader.decoded(request, response)
-        return crawl.transfers.settle(trip, response) or response
+        return crawl.transfers.release(trip, response) or response
 
     async def process_exception(self, request: Request, exception: Exception) -> Request | None:
         crawl = self._runtime.attach()
         trip = crawl.trips.of(request)
-        return crawl.transfers.settle(trip, exception) or await crawl.unsent.failed(trip, exception)
+        return crawl.transfers.release(trip, exception) or await crawl.unsent.failed(
+            trip, exception
+        )
 
 
 def _open_store(runtime: Runtime) -> Store:

@@ -37,6 +37,7 @@ class Job:
     urls: Sequence[str] = ()
     # A URL with {host} and {page} in it, and how many of each. All are queued before any is sent.
     backlog: tuple[str, int, int] | None = None
+    numbers_pages: bool = False  # each request of the backlog has its {page} in meta
     most_files: int | None = None
     stamp: str | None = None  # if set, each request tells the site this name and when it left
     most_seconds: int = 900  # the process then ends itself, even if its parent is gone

@@ -79,7 +79,11 @@ class JobSpider(Spider):
         engine: Any = self.crawler.engine
         for page in range(pages):
             for host in range(hosts):
-                engine.crawl(Request(template.format(host=host, page=page), errback=self.failed))
+                url, meta = (
+                    template.format(host=host, page=page),
+                    {"page": page} if JOB.numbers_pages else None,
+                )
+                engine.crawl(Request(url, errback=self.failed, meta=meta))
         scheduler = getattr(engine, "scheduler", None) or engine._slot.scheduler
         # In newer versions the public attribute makes a copy, which would count toward the peak.
         seen = getattr(scheduler.df, "_fingerprints", None) or scheduler.df.fingerprints

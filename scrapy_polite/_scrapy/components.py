@@ -1,7 +1,6 @@
 """What we patch or read in Scrapy's other components: middlewares, the spider and the log."""
 
-import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Container
+from collections.abc import AsyncIterator, Awaitable, Callable
 from inspect import signature
 from operator import attrgetter
 from typing import Any
@@ -92,15 +91,3 @@ def hide_cache_entries(cache: Any, is_hidden: Callable[[Request, Response], bool
 
 def replace_start(spider: Spider, start: Callable[[], AsyncIterator[Request]]) -> None:
     spider.start = start  # type: ignore[method-assign]
-
-
-def suppress_download_errors(crawler: Crawler, errors: Container[BaseException]) -> None:
-    """Scrapy logs a traceback for each failed request that has no errback. Leave out *errors*."""
-    formatter: Any = crawler.logformatter
-    describe = formatter.download_error
-
-    def describe_unless_suppressed(failure: Any, *args: Any, **kwargs: Any) -> Any:
-        line = describe(failure, *args, **kwargs)
-        return {**line, "level": logging.NOTSET} if failure.value in errors else line
-
-    formatter.download_error = describe_unless_suppressed

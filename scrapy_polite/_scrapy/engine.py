@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import asyncio
-from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Sized
-from functools import partial, wraps
+from functools import partial
 from itertools import count
 from math import inf
 from operator import attrgetter
 from typing import Any, Protocol
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakSet
 
 import scrapy
 from scrapy import Request
 from scrapy.crawler import Crawler
 from scrapy.downloadermiddlewares.robotstxt import RobotsTxtMiddleware
 from scrapy.http import Response
-from scrapy.utils.deprecate import argument_is_required
 
 from scrapy_polite._util.guard import Guard
 
 Send = Callable[[Request], Coroutine[Any, Any, Response]]
-Hook = Callable[[Request], Any]
+# Scrapy's chain of middlewares, given what is to follow the last of them.
+Download = Callable[[Callable[[Request], Awaitable[Any]], Request], Awaitable[Any]]
 
 # While requests wait with us, the engine reads on in start(), and its loop never sleeps. Python
 # then lets no other thread run, not even the name resolver, so the very transfer that they wait
@@ -32,6 +31,9 @@ READS_PER_NAP = 8
 # Without any one of these a promise would be broken, so the crawl does not start.
 _REQUIRED = (
     "_process_start_next",
+    "crawl",
+    "spider_is_idle",
+    "downloader.needs_backout",
     "_slot.close",
     "_slot.nextcall.schedule",
     "_slot.remove_request",
@@ -40,7 +42,6 @@ _REQUIRED = (
     "downloader.active",
     "downloader.handlers.download_request_async",
     "downloader.middleware.download_async",
-    "downloader.middleware.methods",
     "downloader.middleware.middlewares",
     "downloader.total_concurrency",
     "scraper.slot.active",
@@ -73,32 +74,14 @@ class Listener(Protocol):
     def is_handed_back(self, request: Request) -> bool: ...
     def entered(self, request: Request, is_scheduled: bool) -> None: ...
     def transfer(self, send: Send, request: Request) -> Awaitable[Response]: ...
-    def continued(self, request: Request, onward: Request) -> Awaitable[Request]: ...
+    def download(
+        self, middlewares: Download, to_slot: Send, request: Request
+    ) -> Awaitable[Any]: ...
     def downloaded(self, request: Request, result: Response | Request | Exception) -> None: ...
     def left(self, request: Request) -> None: ...
     def done(self, request: Request) -> None: ...
     def closing_began(self) -> None: ...
     def closing_drained(self) -> None: ...
-
-
-class _Active(set[Request]):
-    """The downloader's set of requests. Every request is added and removed, whatever its route."""
-
-    __slots__ = ("handed_out", "on_add", "on_remove")
-
-    on_add: Callable[[Request, bool], object]  # is also told whether the request was scheduled
-    on_remove: Callable[[Request], object]
-    handed_out: set[Request]  # by the scheduler, and not yet added here
-
-    def add(self, request: Request) -> None:
-        set.add(self, request)
-        is_scheduled = request in self.handed_out
-        self.handed_out.discard(request)
-        self.on_add(request, is_scheduled)
-
-    def remove(self, request: Request) -> None:
-        set.remove(self, request)
-        self.on_remove(request)
 
 
 class Engine:
@@ -116,8 +99,6 @@ class Engine:
         self._handed_out: set[Request] = set()  # by the scheduler, and not yet in the downloader
         # None until a download is cancelled, since every page would pay to look in a WeakSet.
         self._interrupted: WeakSet[Request] | None = None
-        # Weak, since a scheduler that serializes a request hands out another object for it.
-        self._queued: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
         self.scheduler: Any = self._slot.scheduler
         self.download: Send = engine.download_async
         self.wake: Callable[[], None] = self._slot.nextcall.schedule
@@ -145,28 +126,17 @@ class Engine:
     def middleware(self, kind: type) -> Any:
         return next((found for found in self.middlewares if isinstance(found, kind)), None)
 
-    def request_hook(self, middleware: Any) -> Hook:
-        """The middleware's process_request, with or without a spider argument as it needs."""
-        method = middleware.process_request
-        if argument_is_required(method, "spider"):
-            return lambda request: method(request=request, spider=self._engine.spider)
-        return lambda request: method(request=request)
-
-    def replace_request_hook(self, middleware: Any, hook: Hook) -> None:
-        """Have Scrapy call *hook* in place of the middleware's process_request."""
-        methods, original = self._downloader.middleware.methods, middleware.process_request
-        renamed = wraps(original)(partial(hook))  # Scrapy's messages name the method
-        # A new deque, since a request may be on its way through the old one.
-        methods["process_request"] = deque(
-            renamed if method == original else method for method in methods["process_request"]
+    def after(self, middleware: object, method: str) -> list[Any]:
+        """The middlewares with that method which lie between this one and the download."""
+        later = (
+            self.middlewares[self.middlewares.index(middleware) + 1 :]
+            if middleware in self.middlewares
+            else ()
         )
+        return [each for each in later if hasattr(each, method)]
 
-    def remove_request_hook(self, middleware: Any) -> None:
-        """Have Scrapy no longer call the middleware's process_request."""
-        methods, original = self._downloader.middleware.methods, middleware.process_request
-        methods["process_request"] = deque(
-            method for method in methods["process_request"] if method != original
-        )
+    def in_downloader(self) -> int:
+        return len(self._downloader.active)
 
     def distinct(self, request: Request) -> Request:
         """A spider may yield one object twice, and requests are tracked by identity."""
@@ -175,31 +145,18 @@ class Engine:
     def stop_silent_resends(self) -> None:
         """If a connection drops, Twisted and aiohttp send a GET again at once, below the gate."""
         get_handler = getattr(self._downloader.handlers, "_get_handler", lambda _: None)
-        for handler in map(get_handler, ("http", "https")):
+        handlers = [*map(get_handler, ("http", "https"))]
+        for handler in handlers:
+            # scrapy-zyte-api builds the handler for plain requests when it first needs it.
+            handlers += getattr(handler, "_iter_fallback_handlers", tuple)()
             for part, flag in (("_pool", "retryAutomatically"), ("_session", "_retry_connection")):
-                if hasattr(client := getattr(handler, part, None), flag):
+                if getattr(client := getattr(handler, part, None), flag, False):
                     setattr(client, flag, False)
 
-    def track_queue(self) -> None:
-        """Make `queued` work, as no scheduler can list its requests. Call it before `install`."""
-        enqueue_request, next_request = self.scheduler.enqueue_request, self.scheduler.next_request
-
-        def enqueue_and_track(request: Request) -> bool:
-            if is_queued := bool(enqueue_request(request)):
-                self._queued[request] = self._queued.get(request, 0) + 1
-            return is_queued
-
-        def next_and_untrack() -> Request | None:
-            request: Request | None = next_request()
-            if request is not None and (copies := self._queued.pop(request, 0)) > 1:
-                self._queued[request] = copies - 1
-            return request
-
-        self.scheduler.enqueue_request = enqueue_and_track
-        self.scheduler.next_request = next_and_untrack
-
-    def queued(self) -> list[Request]:
-        return [request for request, copies in self._queued.items() for _ in range(copies)]
+    def empty_queue(self) -> list[Request]:
+        """Take what Scrapy's scheduler has in memory, since no scheduler can list its requests."""
+        queue = getattr(self.scheduler, "mqs", None)
+        return [] if queue is None else list(iter(queue.pop, None))
 
     def queue_length(self, *, in_memory_only: bool = False) -> int:
         queue = getattr(self.scheduler, "mqs", None) if in_memory_only else self.scheduler
@@ -258,15 +215,17 @@ class Engine:
         engine._process_start_next = read_start_and_yield
 
     def _hook_downloader(self, listener: Listener, guard: Guard) -> None:
-        downloader, downloaded = self._downloader, guard.wrap(listener.downloaded)
-        manager, handlers = downloader.middleware, downloader.handlers
-        download, send = manager.download_async, handlers.download_request_async
+        entered, left = guard.wrap(listener.entered), guard.wrap(listener.left)
+        downloaded = guard.wrap(listener.downloaded)
+        manager, handlers = self._downloader.middleware, self._downloader.handlers
+        middlewares, send = manager.download_async, handlers.download_request_async
 
         async def download_and_tell(to_slot: Send, request: Request) -> Any:
+            entered(request, request in self._handed_out)
+            self._handed_out.discard(request)
             try:
-                result = await download(to_slot, request)
-                if isinstance(result, Request):
-                    result = await listener.continued(request, result)
+                result = await listener.download(middlewares, to_slot, request)
+                downloaded(request, result)
             except asyncio.CancelledError:
                 self._interrupted = self._interrupted or WeakSet()
                 self._interrupted.add(request)
@@ -274,15 +233,10 @@ class Engine:
             except Exception as error:
                 downloaded(request, error)
                 raise
-            downloaded(request, result)
+            finally:
+                left(request)
             return result
 
-        under_way, active = downloader.active, _Active()
-        active.on_add, active.on_remove = guard.wrap(listener.entered), guard.wrap(listener.left)
-        active.handed_out = self._handed_out
-        downloader.active = active
-        for request in under_way:  # a pipeline can download before the spider has opened
-            active.add(request)
         manager.download_async = download_and_tell
         handlers.download_request_async = partial(listener.transfer, send)
 

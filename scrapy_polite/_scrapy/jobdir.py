@@ -4,52 +4,58 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from scrapy import signals
+from scrapy import Request, signals
 from scrapy.crawler import Crawler
 from scrapy.dupefilters import RFPDupeFilter
 from scrapy.extensions.feedexport import FeedExporter
 from scrapy.extensions.spiderstate import SpiderState
 
-SEEN_FILE = "requests.seen"
+SEEN_FILE, STATE_FILE = "requests.seen", "spider.state"
+_KEPT_STATE_FILE = "polite-spider.state"
 
 
-class SeenFile:
-    """Stands in for the file of Scrapy's dupefilter, and keeps its marks until they are taken.
+class Marks:
+    """The set in which Scrapy's dupefilter marks requests as seen, and the file behind that set."""
 
-    A request that is marked as seen on disk, but is not in the saved queue, is lost for good.
-    """
-
-    def __init__(self, file: Any) -> None:
-        self.marks: list[bytes] = []
-        self._file = file
+    def __init__(self, dupefilter: Any) -> None:
+        self._file = dupefilter.file
+        self._is_binary = hasattr(dupefilter, "_fingerprints")  # earlier versions keep text
+        self._known = dupefilter._fingerprints if self._is_binary else dupefilter.fingerprints
+        self.of: Callable[[Request], str] = dupefilter.request_fingerprint
 
     @classmethod
-    def put_into(cls, dupefilter: object) -> SeenFile | None:
-        if not isinstance(dupefilter, RFPDupeFilter) or not getattr(dupefilter, "file", None):
-            return None
-        seen = vars(dupefilter)["file"] = cls(dupefilter.file)
-        return seen
+    def of_dupefilter(cls, dupefilter: Any) -> Marks | None:
+        """None if it decides in a way of its own, and so has to be asked for each request."""
+        is_stock = getattr(type(dupefilter), "request_seen", None) is RFPDupeFilter.request_seen
+        return cls(dupefilter) if is_stock and getattr(dupefilter, "file", None) else None
 
-    def write(self, mark: str | bytes) -> None:
-        self.marks.append(mark.encode() if isinstance(mark, str) else mark)
+    def add(self, mark: str) -> bool:
+        """Mark a request in memory alone, and return whether it is new."""
+        size = len(self._known)
+        self._known.add(bytes.fromhex(mark) if self._is_binary else mark)
+        return len(self._known) > size
 
-    def append(self, data: bytes) -> None:
-        """Write all of it or nothing: half a mark would garble every later one."""
+    def write(self, marks: Iterable[str]) -> None:
+        """Append all to requests.seen, or none, as half a mark would garble every later one."""
         descriptor = self._file.fileno()
         size = os.fstat(descriptor).st_size
         try:
-            while data:
-                data = data[os.write(descriptor, data) :]
+            with open(descriptor, "ab", closefd=False) as file:
+                file.writelines(map(self._as_saved, marks))
         except OSError:
             os.ftruncate(descriptor, size)
             raise
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._file, name)
+    def _as_saved(self, mark: str) -> bytes:
+        if not self._is_binary:
+            return f"{mark}\n".encode()
+        return (len(mark) // 2).to_bytes(2, "big") + bytes.fromhex(mark)
 
 
 def feed_flusher(crawler: Crawler) -> Callable[[], None]:
@@ -72,11 +78,25 @@ def keep_spider_state(crawler: Crawler) -> None:
         crawler.signals.disconnect(extension.spider_closed, signals.spider_closed)
 
 
-def drop_empty_spider_state(folder: Path) -> None:
-    """Scrapy cannot read an empty one, which is what a full disk leaves of it."""
-    path = folder / "spider.state"
+def copy_spider_state(folder: Path) -> None:
+    """Plain Scrapy empties it when it fails to start on a JOBDIR that holds our queue."""
+    with suppress(OSError):  # the disk may be full, and the original is still there
+        if (folder / STATE_FILE).stat().st_size:
+            shutil.copyfile(folder / STATE_FILE, folder / _KEPT_STATE_FILE)
+
+
+def drop_copy_of_spider_state(folder: Path) -> None:
+    (folder / _KEPT_STATE_FILE).unlink(missing_ok=True)
+
+
+def mend_spider_state(folder: Path) -> None:
+    """Scrapy cannot read an empty one, which a failed start or a full disk leaves of it."""
+    path, kept = folder / STATE_FILE, folder / _KEPT_STATE_FILE
     if path.exists() and not path.stat().st_size:
-        path.unlink()
+        if kept.exists():
+            shutil.copyfile(kept, path)
+        else:
+            path.unlink()
 
 
 def _extensions(crawler: Crawler, kind: type) -> list[Any]:

@@ -11,12 +11,20 @@ from scrapy.core.scheduler import Scheduler
 from scrapy.crawler import Crawler
 from scrapy.utils.misc import build_from_crawler, load_object
 
+_INDEX = "requests.queue/active.json"
+_BAR = (
+    "The requests of this JOBDIR are saved in polite-queue.sqlite, which only the scheduler of "
+    "scrapy-polite can read. To go on with the crawl, put scrapy_polite.Addon back in ADDONS. To "
+    "go on without it afterwards, run once with the add-on and with POLITE_ENABLED = False, which "
+    "hands the requests back to Scrapy"
+)
 
-def stock_disk_requests(crawler: Crawler, folder: Path) -> Iterator[Request]:
-    """Yield the requests that Scrapy's scheduler left in *folder*, in order, and leave it be."""
+
+def stock_disk_requests(crawler: Crawler, jobdir: Path) -> Iterator[Request]:
+    """Yield the requests that Scrapy's scheduler left in *jobdir*, in order, and leave it be."""
     from scrapy.pqueues import ScrapyPriorityQueue, _path_safe
 
-    settings = crawler.settings
+    settings, folder = crawler.settings, (jobdir / _INDEX).parent
     state = json.loads((folder / "active.json").read_text(encoding="utf-8"))
     parts = {_path_safe(k): v for k, v in state.items()} if isinstance(state, dict) else {"": state}
     start_queue = settings["SCHEDULER_START_DISK_QUEUE"]
@@ -50,3 +58,28 @@ def save_as_stock(crawler: Crawler, requests: Iterable[Request]) -> None:
                 raise ValueError("SCHEDULER_DISK_QUEUE cannot serialize one of the saved requests")
     finally:
         scheduler.close("shutdown")
+
+
+def has_stock_requests(jobdir: Path) -> bool:
+    return (jobdir / _INDEX).exists() and not is_barred(jobdir)
+
+
+def is_barred(jobdir: Path) -> bool:
+    return (jobdir / _INDEX).exists() and _BAR[:30].encode() in (jobdir / _INDEX).read_bytes()
+
+
+def bar(jobdir: Path) -> None:
+    """Make Scrapy's scheduler fail on this JOBDIR, where it would otherwise find nothing to do.
+
+    It makes a file name of each entry in its index. Ours is too long for any file system, so the
+    error quotes it.
+    """
+    index = {"polite": [_BAR], _BAR: []}  # Scrapy's two priority queues read it differently
+    (jobdir / _INDEX).parent.mkdir(exist_ok=True)
+    (jobdir / _INDEX).write_text(json.dumps(index), encoding="utf-8")
+
+
+def clear(jobdir: Path) -> None:
+    """Remove Scrapy's queue, or our bar."""
+    (jobdir / _INDEX).unlink(missing_ok=True)
+    shutil.rmtree((jobdir / _INDEX).parent, ignore_errors=True)

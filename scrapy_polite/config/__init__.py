@@ -31,6 +31,10 @@ def _path(name: str, value: Any) -> str | None:
     return _text(name, value)
 
 
+def _grace(name: str, value: Any) -> float | None:
+    return None if values.is_unset(value) else values.seconds(name, value)
+
+
 _BACKOFF: _Readers = {
     "base": ("POLITE_BACKOFF_BASE", values.seconds),
     "factor": ("POLITE_BACKOFF_FACTOR", partial(values.number, allowed="1 or more", least=1)),
@@ -40,7 +44,7 @@ _BACKOFF: _Readers = {
 _CRAWL: _Readers = {
     "overload_codes": ("POLITE_OVERLOAD_HTTP_CODES", values.statuses),
     "max_parked": ("POLITE_MAX_PARKED", values.whole_number),
-    "shutdown_grace": ("POLITE_SHUTDOWN_GRACE", values.seconds),
+    "shutdown_grace": ("POLITE_SHUTDOWN_GRACE", _grace),
     "store": ("POLITE_STORE", _text),
     "store_prefix": ("POLITE_STORE_PREFIX", lambda _, value: str(value or "")),
     "lease": ("POLITE_LEASE", partial(values.number, allowed="0.1 seconds or more", least=0.1)),
@@ -65,7 +69,7 @@ class Config:
     retry_exceptions: tuple[type[BaseException], ...]
     overload_codes: frozenset[int] = frozenset({429, 500, 503})
     max_parked: int = 5000
-    shutdown_grace: float = 10.0
+    shutdown_grace: float | None = None
     store: str | None = None
     store_prefix: str = "polite:"
     lease: float = 30.0

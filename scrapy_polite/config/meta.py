@@ -20,10 +20,14 @@ CANARY = "_polite_canary"  # holds the canary's route
 _NOT_BEFORE = "_polite_not_before"  # epoch seconds, so a resume waits only for what is left
 _RESTORE = "_polite_restore"
 _EXIT_FAULTS = "_polite_exit_faults"
-_HAS_PASSED = "_polite_has_passed"
+_CONTINUES = "_polite_continues"
 _REQUIRED_HEADERS = "_polite_required_headers"
 _REDIRECT_SOURCE = "_polite_redirect_source"
-_NOTES = frozenset({DELAY, _NOT_BEFORE, _RESTORE, _EXIT_FAULTS, _HAS_PASSED, _REDIRECT_SOURCE})
+# A saved queue may also hold "_polite_has_passed", which is taken off unread.
+_PASSING_NOTES = frozenset(
+    {_RESTORE, _EXIT_FAULTS, _CONTINUES, _REDIRECT_SOURCE, "_polite_has_passed"}
+)
+_NOTES = _PASSING_NOTES | {DELAY, _NOT_BEFORE}
 # RFC 9110, 9.2.2
 _IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
 
@@ -91,17 +95,10 @@ def take_delay(request: Request, now: float) -> float:
     return max(asked, float(meta.pop(_NOT_BEFORE, now)) - now)
 
 
-def copy_to_requeue(
-    request: Request, *, has_passed: bool = True, priority_adjust: int = 0, exit_faults: int = 0
-) -> Request:
-    """A copy that the dupefilter lets through, and that turns back into the original.
-
-    *has_passed* says that the middlewares before ours have already let this request through.
-    """
+def copy_to_requeue(request: Request, *, priority_adjust: int = 0, exit_faults: int = 0) -> Request:
+    """A copy that the dupefilter lets through, and that turns back into the original."""
     copy = request.replace(dont_filter=True, priority=request.priority + priority_adjust)
     copy.meta.setdefault(_RESTORE, [request.dont_filter, request.priority])
-    if has_passed:
-        copy.meta[_HAS_PASSED] = True
     if exit_faults:
         copy.meta[_EXIT_FAULTS] = exit_faults
     return copy
@@ -112,8 +109,16 @@ def restore_filter(retry: Request, dont_filter: bool) -> None:
     retry.meta[_RESTORE] = [dont_filter, retry.priority]
 
 
-def has_passed(request: Request) -> bool:
-    return _HAS_PASSED in request.meta
+def is_requeued(request: Request) -> bool:
+    return _RESTORE in request.meta
+
+
+def note_continued_key(request: Request, key: str) -> None:
+    request.meta[_CONTINUES] = key
+
+
+def continued_key(request: Request) -> str | None:
+    return request.meta.get(_CONTINUES)
 
 
 def was_deprioritized(request: Request) -> bool:
@@ -137,10 +142,10 @@ def has_notes(request: Request) -> bool:
     return not _NOTES.isdisjoint(request.meta)
 
 
-def take_notes(request: Request) -> None:
+def take_notes(request: Request, *, keeps_delay: bool = False) -> None:
     meta = request.meta
     if not _NOTES.isdisjoint(meta):
         if _RESTORE in meta:
             request.dont_filter, request.priority = meta[_RESTORE]
-        for note in _NOTES:
+        for note in _PASSING_NOTES if keeps_delay else _NOTES:
             meta.pop(note, None)

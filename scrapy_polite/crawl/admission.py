@@ -1,20 +1,22 @@
-"""The one way by which a request gets leave to go, with the throttle or without it."""
+"""A request's two waits: in a room before the middlewares, and for its lane after them."""
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import partial
 
 from scrapy import Request
+from scrapy.http import Response
 
 from scrapy_polite._scrapy.components import has_own_proxy
-from scrapy_polite._scrapy.engine import Engine
+from scrapy_polite._scrapy.engine import Engine, Send
 from scrapy_polite.config import meta
 from scrapy_polite.config.keys import Route
 from scrapy_polite.crawl.cache import Cache
 from scrapy_polite.crawl.closing import Closing
 from scrapy_polite.crawl.context import Context
+from scrapy_polite.crawl.lobby import BRAKE_CHECK_EVERY, Lobby
 from scrapy_polite.crawl.reader import Reader
-from scrapy_polite.crawl.refresh import Refresher
 from scrapy_polite.crawl.robots import Robots
 from scrapy_polite.crawl.transfers import Transfers
 from scrapy_polite.crawl.trips import Phase, Trip, Trips
@@ -22,11 +24,12 @@ from scrapy_polite.crawl.unsent import Unsent
 from scrapy_polite.errors import Throttled
 from scrapy_polite.gate.gate import Gate
 from scrapy_polite.gate.line import UNTHROTTLED, Permit, Ticket
+from scrapy_polite.policy.answers import Source
 from scrapy_polite.policy.state import Pace
 
 
 class Admission:
-    """Takes a request through its delay, the gate's line and the earlier middlewares again."""
+    """Our hook around the middlewares calls `admit`, and then `send` in the place of the slot."""
 
     def __init__(
         self,
@@ -34,6 +37,7 @@ class Admission:
         engine: Engine,
         trips: Trips,
         gate: Gate,
+        lobby: Lobby,
         robots: Robots,
         closing: Closing,
         cache: Cache,
@@ -43,142 +47,142 @@ class Admission:
     ) -> None:
         self._context = context
         self._clock = context.clock
+        self._engine = engine
         self._trips = trips
         self._gate = gate
+        self._lobby = lobby
         self._robots = robots
         self._closing = closing
         self._cache = cache
         self._reader = reader
         self._transfers = transfers
         self._unsent = unsent
-        self._engine = engine
-        self._permit_at_once = context.guard.wrap(gate.permit_at_once)
         self._enter = context.guard.wrap(gate.enter)
-        self._refresher = Refresher(context, engine)
 
-    async def admit(self, request: Request) -> Request | None:
-        """Return None when the request may leave, or else a request for the scheduler."""
-        trip = self._trips.get(request) or self._trips.begin(request, is_scheduled=False)
+    async def admit(self, trip: Trip) -> Request | None:
+        """Return None when the request may enter the middlewares, or else one for the scheduler."""
+        request = trip.request
+        trip.read_notes()
+        trip.source = self._reader.source_of(trip)
+        route = self._context.route(request) if self._context.throttle else None
+        is_handed_out = request in self._lobby.fresh.outgoing  # it has waited in our scheduler
         try:
-            has_slept = False
-            if trip.robots_error or self._reader.url_waits or meta.has_notes(request):
-                has_slept = await self._heed_notes(trip)
-            permit = self._join_line(trip) or await self._wait_in_line(trip)
-            if has_slept or permit.ticket.has_waited:
-                await self._refresh(trip)
-                if self._context.config.keys.rules.splits:
-                    await self._follow_new_value(trip)
-                self._trips.move(trip, Phase.CLEARED)
+            if self._has_delay(trip) and self._cache.will_answer(request):
+                meta.take_delay(request, 0)
+            await self._sleep(trip)
+            if route and (is_handed_out or not self._cache.will_answer(request)):
+                self._forecast_by(trip, route)
+            if is_handed_out and trip.phase is Phase.ENTERING:
+                self._trips.move(trip, Phase.IN_MIDDLEWARES)
+            else:
+                await self._lobby.wait(trip)
+                self._keep_if_given_up(trip)
         except Throttled as error:
             return await self._unsent.turned_away(trip, error)
-        if self._context.throttle:
-            self._transfers.open_slot(trip)
+        trip.remember_request()
         return None
 
-    async def readmit(self, trip: Trip, route: Route | None = None) -> Permit:
-        """Get a new permit for a request that has given one back. Raises Throttled."""
-        return self._join_line(trip, at_front=True, route=route) or await self._wait_in_line(trip)
-
-    async def _heed_notes(self, trip: Trip) -> bool:
-        """Act on what is known of this one request, and return whether it has slept for it."""
+    async def send(self, trip: Trip, to_slot: Send) -> Response | Request:
+        """Every middleware has had its say. Take a lane, and send the request through its slot."""
         request = trip.request
-        trip.was_deprioritized = meta.was_deprioritized(request)
-        if trip.robots_error:
-            raise trip.robots_error
-        if until := self._reader.url_waits.get(meta.page_id(request)):
-            meta.delay_until(request, until)
-        has_slept = meta.has_delay(request) and await self._sleep(trip)
-        trip.exit_faults = meta.exit_faults(request)
-        meta.take_notes(request)
-        return has_slept
+        if meta.lacks_headers(request):
+            self._context.journal.throttled(request, error := Throttled(trip.key, "no_secret", 0))
+            raise error
+        while True:
+            try:
+                if trip.robots_error:
+                    raise trip.robots_error
+                await self._sleep(trip)  # a middleware may have given it a delay
+                await self._take_lane_unbraked(trip)
+            except Throttled as error:
+                return await self._unsent.turned_away(trip, error)
+            if response := await self._transfers.send_through_slot(trip, to_slot):
+                return response
 
-    async def _refresh(self, trip: Trip) -> None:
-        """Run the earlier middlewares again. If that costs the trip its permit, get a new one."""
-        self._trips.move(trip, Phase.REFRESHING)
-        await self._refresher.run(trip.request)
-        if trip.phase is Phase.ASIDE:
-            await self.readmit(trip)
-
-    async def _follow_new_value(self, trip: Trip) -> None:
-        """A refresh may have put another credential on the request, which has a key of its own."""
-        assert trip.ticket
-        assert trip.permit
-        route = self._context.route(trip.request)
-        if route and trip.ticket.route and route.key != trip.ticket.key:
-            self._gate.release(trip.permit)
-            await self.readmit(trip, route)
-
-    async def _sleep(self, trip: Trip) -> bool:
-        """Wait out the request's own delay, and return whether there was any."""
-        request, key = trip.request, self._context.key_of(trip.request)
-        delay = meta.take_delay(request, now := self._clock.seconds())
-        # Only the retry middleware comes before the cache, whose hits are not to wait.
-        if delay <= 0 or (not self._context.throttle and self._cache.will_answer(request)):
-            return False
-        due = now + delay
-        if due < self._closing.last_moment(trip):
-            await self._trips.park(trip, Phase.ASLEEP, delay)
-            self._context.journal.waited(key, "backoff", min(self._clock.seconds() - now, delay))
-        if due >= self._closing.last_moment(trip):
-            meta.delay_until(request, due)
-            raise Throttled(key, "closing", max(due - self._clock.seconds(), 0))
-        return True
-
-    def _join_line(
-        self, trip: Trip, *, at_front: bool = False, route: Route | None = None
-    ) -> Permit | None:
-        """Give the gate a ticket for the request, and return the permit if it comes at once."""
-        request, earlier = trip.request, trip.ticket
-        if earlier:
-            route = route or earlier.route  # its meta may name our own slot by now
-        elif self._context.throttle:
-            route = self._context.route(request)
+    async def take_lane(self, trip: Trip) -> None:
+        """Wait in the line of the key that the request has now. Raises Throttled."""
+        route = self._context.route(trip.request) if self._context.throttle else None
         trip.permit = None
-        ticket = trip.ticket = Ticket(
+        if route:
+            ticket = trip.ticket = self._ticket(trip, route)
+            ticket.on_decided = partial(self._decided, trip)
+            self._enter(ticket)
+            if ticket.is_in_line:
+                await self._trips.park(trip, Phase.IN_LINE)
+            if trip.permit is None:
+                raise ticket.error or Throttled(ticket.key, "closing", 0)
+        else:
+            self._trips.move(trip, Phase.SENDING)
+
+    async def count_own_fetch(self, trip: Trip) -> None:
+        """A middleware after the throttle has fetched the page itself, which uses up a turn."""
+        trip.took = self._clock.seconds() - trip.passed_throttle_at
+        with suppress(Throttled):
+            await self.take_lane(trip)
+        self._trips.move(trip, Phase.RETURNING)
+
+    def _forecast_by(self, trip: Trip, route: Route) -> None:
+        trip.key, trip.host = route.key, route.host
+        trip.keys = self._gate.prospects.keys_of(route)
+        if route.terms.rule.max_wait and trip.source is not Source.ROBOTS:
+            trip.deadline = self._clock.seconds() + route.terms.rule.max_wait
+
+    def _keep_if_given_up(self, trip: Trip) -> None:
+        """A request that is saved for later must not have been through the middlewares."""
+        if self._context.is_queue_saved and trip.key != UNTHROTTLED:
+            free_in, reason, is_given_up, _ = self._gate.prospects.of(trip.key)
+            if is_given_up and self._unsent.can_keep(trip):
+                raise Throttled(trip.key, reason, free_in)
+
+    def _has_delay(self, trip: Trip) -> bool:
+        waits = self._reader.url_waits
+        if waits and (until := waits.get(meta.page_id(trip.request))):
+            meta.delay_until(trip.request, until)
+        return meta.has_delay(trip.request)
+
+    async def _sleep(self, trip: Trip) -> None:
+        """Wait out the request's own delay, if it has one."""
+        request, now = trip.request, self._clock.seconds()
+        if not self._has_delay(trip) or (delay := meta.take_delay(request, now)) <= 0:
+            return
+        key, due = self._context.key_of(request), now + delay
+        if due < self._closing.last_moment(trip, delay):
+            await self._trips.sleep(trip, delay)
+            self._context.journal.waited(key, "backoff", min(self._clock.seconds() - now, delay))
+        if due >= self._closing.last_moment(trip, left := max(due - self._clock.seconds(), 0)):
+            meta.delay_until(request, due)
+            raise Throttled(key, "closing", left)
+
+    async def _take_lane_unbraked(self, trip: Trip) -> None:
+        """No scheduled request leaves while the engine is paused, or the scraper is full."""
+        while True:
+            while trip.is_scheduled and self._engine.is_braking():
+                if self._context.is_closing:
+                    raise Throttled(trip.key, "closing", 0)
+                await self._trips.sleep(trip, BRAKE_CHECK_EVERY)
+            await self.take_lane(trip)
+            if not (trip.permit and trip.is_scheduled and self._engine.is_braking()):
+                return
+            self._gate.release(trip.permit)
+            self._trips.move(trip, Phase.RETURNING)
+
+    def _decided(self, trip: Trip, permit: Permit | None) -> None:
+        trip.permit = permit
+        self._trips.wake(trip, Phase.SENDING if permit else Phase.RETURNING)
+
+    def _ticket(self, trip: Trip, route: Route) -> Ticket:
+        request, terms = trip.request, route.terms
+        ticket = Ticket(
             route,
-            route.key if route else UNTHROTTLED,
-            request.priority,
+            route.key,
             meta.tries(request),
             not trip.is_scheduled,
             # It waits for a probe, unless a saved queue keeps it anyway or a caller waits for it.
             trip.is_scheduled and not self._context.is_queue_saved,
-            self._reader.source_of(trip),
+            trip.source,
             trip.redirected_from["place"] if trip.redirected_from else 0,
         )
-        if route:
-            self._add_limits(trip, ticket, route)
-        if earlier:
-            ticket.deadline, ticket.deadline_reason = earlier.deadline, earlier.deadline_reason
-        if (last_moment := self._closing.last_moment(trip)) < ticket.deadline:
-            if last_moment <= self._clock.seconds():
-                raise Throttled(self._context.key_of(request), "closing", 0)
-            ticket.deadline, ticket.deadline_reason = last_moment, "closing"
-        if permit := self._permit_at_once(ticket):
-            trip.permit = permit
-            self._trips.move(trip, Phase.CLEARED)
-        else:
-            ticket.on_decided = partial(self._decided, trip)
-            self._enter(ticket, at_front)
-        return trip.permit
-
-    async def _wait_in_line(self, trip: Trip) -> Permit:
-        ticket = trip.ticket
-        assert ticket
-        if ticket.is_in_line:
-            await self._trips.park(trip, Phase.IN_LINE)
-            if trip.phase is Phase.ASIDE:  # the permit was taken back before this task resumed
-                return await self.readmit(trip)
-        if trip.permit is None:
-            raise ticket.error or Throttled(ticket.key, "closing", 0)
-        return trip.permit
-
-    def _decided(self, trip: Trip, permit: Permit | None) -> None:
-        trip.permit = permit
-        self._trips.wake(trip, Phase.CLEARED if permit else Phase.RETURNING)
-
-    def _add_limits(self, trip: Trip, ticket: Ticket, route: Route) -> None:
-        request, terms, floors = trip.request, route.terms, ticket.floors
-        spider_delay = self._context.throttle.spider_delay
+        floors, spider_delay = ticket.floors, self._context.throttle.spider_delay
         if route.slot_delay and route.slot != route.key:
             floors[route.slot] = Pace(route.slot_delay, "interval")
         elif spider_delay and not route.slot_delay:
@@ -189,5 +193,7 @@ class Admission:
             ticket.exits = terms.exits
             if terms.pool:
                 self._context.exit_sender.check_request(request)
-        if terms.rule.max_wait and not self._robots.fetch_of(trip):
-            ticket.deadline = self._clock.seconds() + terms.rule.max_wait
+        if terms.rule.max_wait and trip.source is not Source.ROBOTS:
+            trip.deadline = min(trip.deadline, self._clock.seconds() + terms.rule.max_wait)
+        ticket.deadline = trip.deadline
+        return ticket

@@ -45,16 +45,12 @@ class Cache:
                 return bool(cache.policy.is_cached_response_fresh(entry, copy))
         return False
 
-    def note_validators(self, trip: Trip) -> None:
-        if self._cache:
-            trip.own_validators = tuple(filter(trip.request.headers.__contains__, _VALIDATORS))
-
     def undo_validators(self, trip: Trip, requeued: Request) -> None:
         """The entry may expire while the request is queued, and a 304 would then find no page."""
-        if self._cache:
+        if self._cache and trip.untouched:
             requeued.meta.pop(CACHED_RESPONSE, None)
             for name in _VALIDATORS:
-                if name not in trip.own_validators and requeued.url == trip.request.url:
+                if name not in trip.untouched["headers"] and requeued.url == trip.request.url:
                     requeued.headers.pop(name, None)
 
     def _is_failure_of(self, request: Request, entry: Response) -> bool:

@@ -1,4 +1,4 @@
-"""Ends the waits when closing begins, gives running transfers a grace, and then abandons them."""
+"""What may still leave once closing has begun, and what becomes of the pages that it cuts off."""
 
 from __future__ import annotations
 
@@ -22,7 +22,9 @@ from scrapy_polite.gate.gate import Gate
 
 # After the last download, callbacks and pipelines get at least this long to finish their pages.
 SETTLING_TIME = 0.2
-_MAY_STILL_ARRIVE = (Phase.ASLEEP, Phase.IN_LINE, Phase.REFRESHING, Phase.CLEARED, Phase.SENDING)
+# With no grace, a direct download is cut off only by a wait of more than this.
+LONGEST_WAIT = 60.0
+_MAY_STILL_ARRIVE = (Phase.ASLEEP, Phase.IN_ROOM, Phase.IN_LINE, Phase.SENDING)
 
 
 class Closing:
@@ -49,27 +51,35 @@ class Closing:
     def begin(self) -> None:
         grace, trips = self._context.config.shutdown_grace, self._trips
         self._context.is_closing = True
-        self._grace_ends = self._context.clock.seconds() + grace
-        self._end_of_grace.ring_within(grace)
+        now = self._context.clock.seconds()
+        if grace is not None:
+            self._grace_ends = now + grace
+            self._end_of_grace.ring_within(grace)
         self._gate.lanes.stop_waiting()
         for trip in trips.in_phase(Phase.ASLEEP, Phase.SHELVED):
-            if trip.wakeup and trip.wakes_at >= self.last_moment(trip):
-                trips.wake(trip)
-        for trip in trips.in_phase(Phase.IN_LINE):
-            if trip.ticket:
-                self._gate.bring_deadline_forward(trip.ticket, self.last_moment(trip), "closing")
+            if trip.wakeup and trip.wakes_at >= self.last_moment(trip, trip.wakes_at - now):
+                trips.wake(trip, trip.phase)
 
     def end(self) -> None:
         self._end_of_grace.cancel()
         self._settling.cancel()
 
-    def last_moment(self, trip: Trip) -> float:
-        """When the request can no longer leave. One that can wait in the scheduler stays."""
+    def last_moment(self, trip: Trip, wait: float) -> float:
+        """When the request can no longer leave, if it has that long a wait ahead of it.
+
+        One that can wait in the scheduler stays there.
+        """
         if not self._context.is_closing:
             return inf
         fetch = self._robots.fetch_of(trip)
         can_go_back = not fetch.has_direct_page if fetch else trip.is_scheduled
-        return 0.0 if can_go_back or meta.CANARY in trip.request.meta else self._grace_ends
+        if can_go_back or meta.CANARY in trip.request.meta:
+            return 0.0
+        if self._grace_ends != inf:
+            return self._grace_ends
+        # A store that is away gives no forecast, and keeps the request in its line.
+        is_stuck_at = trip.since + 2 * LONGEST_WAIT if trip.phase is Phase.IN_LINE else inf
+        return 0.0 if wait > LONGEST_WAIT else is_stuck_at
 
     async def cut_off(self, trip: Trip) -> None:
         """Put the page that awaits this direct download back in the saved queue.
@@ -85,6 +95,8 @@ class Closing:
 
     async def transfer(self, request: Request, send: Send) -> Response:
         """Run the transfer so that the end of the grace can cancel it."""
+        if self._context.config.shutdown_grace is None:
+            return await send(request)
         if self._is_over:
             raise self._abandoned(request)
         transfer: Any = send(request)
@@ -111,7 +123,8 @@ class Closing:
             return
         for page in self._engine.in_scraper() - self._requeued:
             self._requeued.add(page)
-            self._engine.schedule(meta.copy_to_requeue(page))
+            if meta.is_idempotent(page):
+                self._engine.schedule(meta.copy_to_requeue(page))
         for trip in self._trips.in_phase(Phase.CUT_OFF):
             self._trips.wake(trip, Phase.CUT_OFF)
 

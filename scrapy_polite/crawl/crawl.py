@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Sized
-from typing import cast
+from typing import Any, cast
 
 from scrapy import Request, signals
 from scrapy.exceptions import CloseSpider, IgnoreRequest
@@ -11,18 +11,18 @@ from scrapy.http import Response
 from scrapy.utils.defer import maybe_deferred_to_future
 from twisted.internet.defer import CancelledError
 
-from scrapy_polite._scrapy.engine import Engine, Send
+from scrapy_polite._scrapy.engine import Download, Engine, Send
 from scrapy_polite._util.clock import after
 from scrapy_polite.config import meta
 from scrapy_polite.crawl import redirects
 from scrapy_polite.crawl.admission import Admission
 from scrapy_polite.crawl.cache import Cache
-from scrapy_polite.crawl.canaries import Canaries
 from scrapy_polite.crawl.closing import Closing
 from scrapy_polite.crawl.context import GAVE_UP, Context
-from scrapy_polite.crawl.dawdlers import Dawdlers
+from scrapy_polite.crawl.deadlines import Deadlines
 from scrapy_polite.crawl.inheritance import Inheritance
 from scrapy_polite.crawl.leftovers import Leftovers
+from scrapy_polite.crawl.lobby import Lobby
 from scrapy_polite.crawl.reader import Reader
 from scrapy_polite.crawl.robots import Robots
 from scrapy_polite.crawl.snapshots import Snapshots
@@ -31,7 +31,6 @@ from scrapy_polite.crawl.start_urls import StartUrlFeed
 from scrapy_polite.crawl.transfers import Transfers
 from scrapy_polite.crawl.trips import Phase, Trip, Trips
 from scrapy_polite.crawl.unsent import Unsent
-from scrapy_polite.errors import Throttled
 from scrapy_polite.gate.gate import Gate
 from scrapy_polite.policy.answers import Kind, Source
 from scrapy_polite.reporting.failures.recorder import Failure
@@ -56,7 +55,9 @@ class Crawl:
             max_parked = min(max_parked, engine.concurrency())  # or one worker would hoard them
         self.trips = trips = Trips(engine, clock, max_parked, caps_shelf=context.pops_blindly)
         self.shelved: Sized = trips.shelved
-        self.gate = gate = Gate(config, context.store or MemoryStore(clock), clock, journal, engine)
+        self.gate = gate = Gate(
+            config, context.store or MemoryStore(clock), clock, journal, engine.concurrency
+        )
         self.robots = robots = Robots(context, engine, trips)
         self.reader = Reader(context, engine, robots)
         self.cache = Cache(context, engine)
@@ -64,22 +65,26 @@ class Crawl:
         self.leftovers = Leftovers(context, engine, gate)
         self.unsent = Unsent(context, trips, gate, robots, closing, self.leftovers)
         self._inheritance = Inheritance()
+        self.lobby = lobby = Lobby(context, engine, trips, gate)
+        self._deadlines = Deadlines(context, trips, gate, lobby, closing)
         self.transfers = Transfers(
             context,
+            engine,
             trips,
             gate,
+            lobby,
             self.reader,
             robots,
             closing,
             self._inheritance,
             self.unsent,
-            Canaries(context, engine),
         )
         self.admission = Admission(
             context,
             engine,
             trips,
             gate,
+            lobby,
             robots,
             closing,
             self.cache,
@@ -87,17 +92,10 @@ class Crawl:
             self.transfers,
             self.unsent,
         )
+        self.has_later_middlewares = bool(engine.after(context.throttle, "process_request"))
         self._stalls = Stalls(clock, trips, gate)
-        self.snapshots = Snapshots(context, engine, trips, gate)
-        self.start_url_feed = StartUrlFeed(context, engine, trips, gate)
-        self._dawdlers = Dawdlers(clock, trips, gate, self.transfers)
-
-        if context.throttle:
-            self._dawdlers.start()
-            self._stalls.start()
-            engine.stop_silent_resends()
-        if journal.recorder and not (context.is_queue_saved or context.is_queue_shared):
-            engine.track_queue()
+        self.snapshots = Snapshots(context, engine, trips, gate, lobby)
+        self.start_url_feed = StartUrlFeed(context, engine, trips, gate, lobby)
         context.crawler.signals.connect(self._spider_idle, signals.spider_idle)
         context.crawler.signals.connect(self._spider_closed, signals.spider_closed)
 
@@ -106,8 +104,10 @@ class Crawl:
         return self.trips.spare_places() <= 0
 
     def is_any_waiting(self) -> bool:
-        """Whether a request waits at the gate, or in our scheduler besides the one just added."""
-        return bool(self.gate.lines) or (self._frontier is not None and len(self._frontier) > 1)
+        """Whether a request waits in the lobby, or in our scheduler besides the one just added."""
+        return self.lobby.is_any_waiting() or (
+            self._frontier is not None and len(self._frontier) > 1
+        )
 
     def nap(self) -> Awaitable[None]:
         return maybe_deferred_to_future(after(self._context.clock, NAP))
@@ -115,33 +115,41 @@ class Crawl:
     def is_handed_back(self, request: Request) -> bool:
         """Called for each request that is about to be scheduled."""
         self._inheritance.drop_inherited(request)
-        return meta.has_passed(request)
+        return meta.is_requeued(request)
 
     def entered(self, request: Request, is_scheduled: bool) -> None:
         if not is_scheduled:
             self._inheritance.drop_inherited(request)
-        trip = self.trips.begin(request, is_scheduled)
-        trip.redirected_from = meta.redirect_source(request)
-        self.cache.note_validators(trip)
+        self.trips.begin(request, is_scheduled)
 
-    def transfer(self, send: Send, request: Request) -> Awaitable[Response]:
-        """Scrapy's slot is about to give the request to its download handler."""
+    async def download(self, middlewares: Download, to_slot: Send, request: Request) -> Any:
+        """Take the request through its room, the middlewares and the gate."""
         trip = self.trips.of(request)
-        if meta.lacks_headers(request):  # only by now has every middleware had its say
-            key = trip.ticket.key if trip.ticket else ""
-            self._context.journal.throttled(request, error := Throttled(key, "no_secret", 0))
-            raise error
-        if trip.phase is Phase.ASIDE:
-            return self._readmit_and_send(trip, send)
-        return self.transfers.send(trip, send)
+        if requeued := await self.admission.admit(trip):
+            return requeued
+        result = await middlewares(lambda _: self.admission.send(trip, to_slot), request)
+        return await self._continued(trip, result) if isinstance(result, Request) else result
 
-    async def continued(self, request: Request, onward: Request) -> Request:
+    async def transfer(self, send: Send, request: Request) -> Response:
+        """Scrapy's slot is about to give the request to its download handler."""
+        if trip := self.trips.get(request):
+            return await self.transfers.send(trip, send)
+        # It has not passed our other hook. A pipeline can download before the spider has opened.
+        trip = self.trips.begin(request, is_scheduled=False)
+        try:
+            await self.admission.admit(trip)
+            await self.admission.take_lane(trip)
+            return await self.transfers.send(trip, send)
+        finally:
+            self.left(request)
+
+    async def _continued(self, trip: Trip, onward: Request) -> Request:
         """A middleware has put *onward* in the request's place. Return what is to go on.
 
         Scrapy follows a redirect before the retry middleware sees it, so a redirect that is a
         refusal gets its retry here.
         """
-        trip, retry = self.trips.of(request), self._context.retry
+        request, retry = trip.request, self._context.retry
         if redirects.is_redirect(request, onward):
             is_sent = retry and isinstance(trip.result, Response)
             if is_sent and (again := await retry.instead_of_redirect(request, trip.result)):
@@ -149,12 +157,16 @@ class Crawl:
             redirects.pass_on_source(trip, onward)
         elif trip.redirected_from and onward.url == request.url:
             meta.note_redirect_source(onward, trip.redirected_from)
+        if not (meta.is_requeued(onward) or meta.tries(onward) > meta.tries(request)):
+            meta.note_continued_key(onward, trip.ticket.key if trip.ticket else trip.key)
         return onward
 
     def downloaded(self, request: Request, result: Response | Request | Exception) -> None:
         """The last middleware has made *result* of the request."""
         if (trip := self.trips.get(request)) is None:
             return
+        if result is not request:
+            meta.take_notes(request)
         self._inheritance.note(request, result)
         if isinstance(result, Request):
             self.cache.undo_validators(trip, result)
@@ -170,7 +182,7 @@ class Crawl:
             return  # the project's own choice
         else:
             failure = Failure.of_error(result)
-        if self.reader.source_of(trip) not in (Source.ROBOTS, Source.CANARY):
+        if trip.source is Source.PAGE:
             key = self._context.key_of(request)
             self._context.journal.given_up(key, request, failure, is_direct=not trip.is_scheduled)
 
@@ -178,13 +190,11 @@ class Crawl:
         """Every request comes by here, even one that skipped both of our response hooks."""
         trip = self.trips.of(request)
         try:
-            if trip.own_slot or not (trip.permit and trip.permit.reading):  # it is not settled yet
-                self.transfers.settle(trip, None)
+            self.transfers.release(trip, None)
         finally:
             self.trips.move(trip, Phase.ENDED)
-        if trip.ticket and trip.ticket.is_in_line:
-            self.gate.turn_away(trip.ticket, "cancelled")
-        meta.take_notes(request)
+        if trip.ticket:
+            self.gate.turn_away(trip.ticket, "cancelled", 0)
 
     def done(self, request: Request) -> None:
         """All that the request's callback or errback returned has been handled."""
@@ -194,18 +204,11 @@ class Crawl:
 
     def closing_began(self) -> None:
         self.closing.begin()
+        self._deadlines.begin_closing()
 
     def closing_drained(self) -> None:
         self._context.journal.advice.name_unused_rules()
         self.leftovers.account()
-
-    async def _readmit_and_send(self, trip: Trip, send: Send) -> Response:
-        try:
-            await self.admission.readmit(trip)
-        except Throttled:
-            self.trips.move(trip, Phase.ASIDE)  # `Unsent.failed` takes it from here
-            raise
-        return await self.transfers.send(trip, send)
 
     def _spider_idle(self) -> None:
         if self.shelved or self.leftovers.has_left_a_working_site:
@@ -213,8 +216,9 @@ class Crawl:
 
     async def _spider_closed(self) -> None:
         self.closing.end()
-        self._dawdlers.close()
+        self._deadlines.close()
+        self.lobby.close()
         self._stalls.close()
-        self.transfers.loop_lag.close()
+        self.transfers.close()
         await self.start_url_feed.close()
         await self.gate.close()

@@ -21,14 +21,20 @@ class Inheritance:
         self._slots: dict[Request, str] = {}
         self._continued: WeakSet[Request] = WeakSet()  # retries and redirects keep their count
 
-    def stamp_slot(self, request: Request) -> None:
-        """Write the host into meta, as Scrapy does. It is known again as that very object."""
-        self._slots[request] = request.meta[meta.SLOT] = urlparse_cached(request).hostname or ""
+    def restore_slot(self, request: Request, own: object) -> None:
+        """Put back the user's slot after a transfer, or else write the host, as Scrapy does."""
+        if own is None:
+            own = self._slots[request] = urlparse_cached(request).hostname or ""
+        request.meta[meta.SLOT] = own
+
+    def unstamp(self, request: Request, copy: Request) -> None:
+        if request in self._slots and copy.meta.get(meta.SLOT) == self._slots[request]:
+            del copy.meta[meta.SLOT]
 
     def note(self, request: Request, result: Response | Request | Exception) -> None:
         if isinstance(result, Request):
             self._continued.add(result)
-            self.drop_inherited(result)
+            self.unstamp(request, result)
         elif tries := meta.tries(request):
             self._tries[request] = tries, meta.page_id(request)
 
@@ -37,7 +43,10 @@ class Inheritance:
         self._slots.pop(request, None)
 
     def drop_inherited(self, request: Request) -> None:
-        if (slot := request.meta.get(meta.SLOT)) and any(slot is s for s in self._slots.values()):
+        slot = request.meta.get(meta.SLOT)
+        # A slot that is passed on by itself is the user's choice. A whole meta also has these.
+        is_copied = slot and not {"download_latency", "download_timeout"}.isdisjoint(request.meta)
+        if is_copied and slot in self._slots.values():
             del request.meta[meta.SLOT]
         if self._tries and (tries := meta.tries(request)) and request not in self._continued:
             pages = {page for spent, page in self._tries.values() if spent == tries}

@@ -42,7 +42,17 @@ class Leftovers:
             total = saved + unsaved + context.journal.turned_away
             were = f"{counted(total, 'request')} {'was' if total == 1 else 'were'}"
             logger.warning("%s left unsent. %s", were, " ".join(parts + self._given_up_keys()))
-        left = self._engine.queued() if unsaved else []
+        left = []
+        if (
+            unsaved
+            and context.journal.recorder
+            and not (context.is_queue_saved or context.is_queue_shared)
+        ):
+            left = (
+                self._engine.empty_queue()
+                if context.frontier is None
+                else context.frontier.unsaved()
+            )
         for request in left:
             context.journal.given_up(context.key_of(request), request, _LEFT, is_direct=False)
         context.journal.drained(len(left) >= unsaved and not context.is_queue_shared)

@@ -144,11 +144,7 @@ class Reader:
         lines, now = dict(dict.items(headers)), self._context.clock.seconds()
         hints = read_hints(lines, now)
         if date := lines.get(b"Date"):
-            key = (
-                trip.ticket.key
-                if trip.ticket and trip.ticket.route
-                else self._context.key_of(trip.request)
-            )
+            key = trip.ticket.key if trip.ticket else self._context.key_of(trip.request)
             if hints is not NO_HINTS and (site_now := self._clocks.correction(key, date, now)):
                 corrected = read_hints(lines, now, site_now)
                 # One answer with a wrong clock gives no key up.
@@ -160,7 +156,7 @@ class Reader:
         return hints
 
     def rule_of(self, trip: Trip) -> Rule:
-        route = (trip.ticket and trip.ticket.route) or self._context.route(trip.request)
+        route = trip.ticket.route if trip.ticket else self._context.route(trip.request)
         return (route.terms if route else self._config.keys.default).rule
 
     def is_retryable(self, error: Exception) -> bool:

@@ -103,7 +103,7 @@ class Robots:
         is_first = fetch is None
         if fetch is None:
             fetch = self._fetches[url.netloc] = Fetch(url.hostname or "", url.netloc)
-        fetch.pages.append(trip := self._trips.of(request))
+        fetch.pages.append(trip := self._trips.of(request, Phase.IN_MIDDLEWARES))
         fetch.has_direct_page |= not trip.is_scheduled
         # Parked first, since a robots.txt from the cache can come before this returns.
         arrival = self._trips.park(trip, Phase.ROBOTS)
@@ -133,4 +133,4 @@ class Robots:
         for trip in fetch.pages:
             if fetch.error and trip.phase is Phase.ROBOTS:
                 trip.robots_error = Throttled(*fetch.error.args)
-            self._trips.wake(trip, result=failure or parser)
+            self._trips.wake(trip, Phase.IN_MIDDLEWARES, failure or parser)

@@ -7,12 +7,15 @@ from pathlib import Path
 
 from scrapy import signals
 from scrapy.crawler import Crawler
+from scrapy.settings import BaseSettings
+from scrapy.utils.misc import load_object
 
 from scrapy_polite._scrapy.engine import Engine, UnsupportedScrapy
 from scrapy_polite._util.clock import Clock
 from scrapy_polite.config import mode
 from scrapy_polite.crawl.context import Context
 from scrapy_polite.crawl.crawl import Crawl
+from scrapy_polite.errors import SettingError
 from scrapy_polite.reporting import opening
 from scrapy_polite.reporting.reporter import Reporter
 
@@ -20,17 +23,27 @@ QUEUE_FILE = "polite-queue.sqlite"
 _ATTRIBUTE = "_scrapy_polite"
 
 
-def stranded_in(jobdir: str) -> str:
-    return (
-        f"{jobdir} holds requests that only scrapy_polite.Scheduler can read. To hand them back to "
-        "Scrapy's scheduler, run once with the add-on and POLITE_ENABLED = False"
-    )
+def refuse_stranded_jobdir(settings: BaseSettings) -> None:
+    """Another scheduler would find nothing to do, and the saved requests would be missing."""
+    jobdir, scheduler = settings["JOBDIR"], settings["SCHEDULER"]
+    if (
+        jobdir
+        and Path(jobdir, QUEUE_FILE).exists()
+        and not any(
+            kind.__module__.startswith("scrapy_polite.") for kind in load_object(scheduler).__mro__
+        )
+    ):
+        raise SettingError(
+            f"{jobdir} holds requests that only scrapy_polite.Scheduler can read. To hand them "
+            "back to Scrapy's scheduler, run once with the add-on and POLITE_ENABLED = False"
+        )
 
 
 class Runtime(Context):
     """A crawler's context, which also attaches to the engine and opens the reporting."""
 
     def __init__(self, crawler: Crawler, clock: Clock | None = None) -> None:
+        refuse_stranded_jobdir(crawler.settings)
         super().__init__(crawler, clock)
         self.crawl: Crawl | None = None
         self.on_attach: list[Callable[[Crawl], None]] = []
@@ -66,13 +79,10 @@ class Runtime(Context):
         return self.crawl
 
     def _spider_opened(self) -> None:
-        # Each stop is put off, since only from Scrapy 2.19 may this handler raise CloseSpider.
-        jobdir = self.crawler.settings["JOBDIR"]
-        if jobdir and self.frontier is None and Path(jobdir, QUEUE_FILE).exists():
-            self.clock.callLater(0, self.stop, "polite_wrong_scheduler", stranded_in(jobdir))
         try:
             crawl = self.attach()
         except UnsupportedScrapy as error:
+            # The stop is put off, since only from Scrapy 2.19 may this handler raise CloseSpider.
             self.clock.callLater(0, self.stop, "polite_unsupported_scrapy", str(error).rstrip("."))
             return
         if self._reporter is None:

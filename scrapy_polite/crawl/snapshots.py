@@ -6,6 +6,7 @@ from itertools import islice
 
 from scrapy_polite._scrapy.engine import Engine
 from scrapy_polite.crawl.context import Context
+from scrapy_polite.crawl.lobby import Lobby
 from scrapy_polite.crawl.trips import Trips
 from scrapy_polite.gate.gate import Gate
 from scrapy_polite.policy import overrides
@@ -15,20 +16,25 @@ from scrapy_polite.reporting.census import MAX_KEYS, Census, KeySnapshot
 class Snapshots:
     """The monitor calls this every second or so."""
 
-    def __init__(self, context: Context, engine: Engine, trips: Trips, gate: Gate) -> None:
+    def __init__(
+        self, context: Context, engine: Engine, trips: Trips, gate: Gate, lobby: Lobby
+    ) -> None:
         self.has_throttle = context.throttle is not None
         self.is_store_shared = gate.store.is_shared
         self._context = context
         self._engine = engine
         self._trips = trips
         self._gate = gate
+        self._lobby = lobby
         self._touched: set[str] = set()
         if context.is_queue_shared:
             gate.on_change.append(self._touched.add)  # no queue here would name these keys
 
     def census(self) -> Census:
         context, frontier = self._context, self._context.frontier
-        counts = Counter({key: len(line) for key, line in self._gate.lines.items() if key and line})
+        counts: Counter[str] = Counter()
+        for key, length in self._lobby.lengths():
+            counts.update({key: length} if key and length else {})
         total = max(self._trips.parked(), counts.total())
         if frontier is not None:
             counts.update({key: n for key, n in frontier.queue_lengths() if key and n})

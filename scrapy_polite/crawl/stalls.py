@@ -16,9 +16,7 @@ class Stalls:
         self._trips = trips
         self._gate = gate
         self._patrol = Patrol(clock, LOOK_EVERY, self._look)
-
-    def start(self) -> None:
-        self._trips.listen(self._patrol.ask, Phase.SENDING)
+        trips.listen(self._patrol.ask, Phase.SENDING)
 
     def close(self) -> None:
         self._patrol.close()

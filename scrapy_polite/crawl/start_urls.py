@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
+from itertools import chain
 
 from scrapy import signals
 
 from scrapy_polite._scrapy.engine import Engine
 from scrapy_polite._util.clock import Alarm
 from scrapy_polite.crawl.context import Context
+from scrapy_polite.crawl.lobby import Lobby
 from scrapy_polite.crawl.trips import Trips
 from scrapy_polite.gate.gate import Gate
 from scrapy_polite.stores.link import Link
@@ -22,11 +24,14 @@ LOOK_EVERY = 0.5
 class StartUrlFeed:
     """Such a spider reads more only when it is idle. A fleet's scheduler feeds it by itself."""
 
-    def __init__(self, context: Context, engine: Engine, trips: Trips, gate: Gate) -> None:
+    def __init__(
+        self, context: Context, engine: Engine, trips: Trips, gate: Gate, lobby: Lobby
+    ) -> None:
         self._context = context
         self._engine = engine
         self._trips = trips
         self._gate = gate
+        self._lobby = lobby
         self._link: Link | None = None
         self._look = Alarm(context.clock, self._feed_if_stuck)
 
@@ -61,10 +66,8 @@ class StartUrlFeed:
         if is_busy or trips.spare_places() <= 0 or waiting >= self._context.config.max_parked:
             return
         # A key that is only being paced still works, and must not hoard the start URLs.
-        queued = () if frontier is None else (key for key, _ in frontier.queue_lengths())
-        if all(map(gate.prospects.is_stopped, gate.lines)) and all(
-            map(gate.prospects.is_stopped, queued)
-        ):
+        queued = chain(self._lobby.lengths(), () if frontier is None else frontier.queue_lengths())
+        if all(gate.prospects.is_stopped(key) for key, _ in queued):
             self._link.nudge()
 
     def _fetch(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from operator import attrgetter
 
 from scrapy import Request, signals
@@ -10,15 +11,18 @@ from scrapy.utils.defer import deferred_from_coro, maybe_deferred_to_future
 from scrapy.utils.httpobj import urlparse_cached
 from twisted.internet.defer import Deferred
 
-from scrapy_polite._scrapy.engine import Send
+from scrapy_polite._scrapy.engine import Engine, Send
 from scrapy_polite._scrapy.slots import Slots
+from scrapy_polite._util.clock import Patrol
 from scrapy_polite.config import meta
 from scrapy_polite.config.keys import Route
 from scrapy_polite.crawl.cache import is_cached
 from scrapy_polite.crawl.canaries import Canaries
 from scrapy_polite.crawl.closing import Closing
+from scrapy_polite.crawl.connections import Connections, was_closed_unused
 from scrapy_polite.crawl.context import Context
 from scrapy_polite.crawl.inheritance import Inheritance
+from scrapy_polite.crawl.lobby import Lobby
 from scrapy_polite.crawl.loop_lag import LoopLag
 from scrapy_polite.crawl.reader import Reader, is_from_cdn
 from scrapy_polite.crawl.robots import Robots
@@ -27,6 +31,7 @@ from scrapy_polite.crawl.unsent import Unsent
 from scrapy_polite.exits import is_exit_fault
 from scrapy_polite.gate.gate import Gate
 from scrapy_polite.gate.line import Permit
+from scrapy_polite.gate.outgoing import TIME_IN_MIDDLEWARES
 from scrapy_polite.policy.answers import FAILURES, Kind, Reading, Source, Timing, read
 from scrapy_polite.policy.lockout import DIRECT
 from scrapy_polite.policy.settling import Settlement
@@ -35,19 +40,20 @@ _finds_load = attrgetter("finds_load")
 
 
 class Transfers:
-    """The engine's hook calls `send`, and the throttle calls `open_slot` and `settle`."""
+    """`Admission` and the engine's hook send each request, and the throttle calls `release`."""
 
     def __init__(
         self,
         context: Context,
+        engine: Engine,
         trips: Trips,
         gate: Gate,
+        lobby: Lobby,
         reader: Reader,
         robots: Robots,
         closing: Closing,
         inheritance: Inheritance,
         unsent: Unsent,
-        canaries: Canaries,
     ) -> None:
         self._context = context
         self._clock = context.clock
@@ -56,7 +62,11 @@ class Transfers:
         self._reader = reader
         self._robots = robots
         self._unsent = unsent
-        self._canaries = canaries
+        self._lobby = lobby
+        self._canaries = Canaries(context, engine)
+        self._connections = Connections(engine)
+        self._has_later_middlewares = bool(engine.after(context.throttle, "process_response"))
+        self._slow_returns = Patrol(context.clock, TIME_IN_MIDDLEWARES, self._release_slow_returns)
         self.loop_lag = LoopLag(context.clock)
         self._closing = closing
         self._inheritance = inheritance
@@ -65,46 +75,58 @@ class Transfers:
         gate.on_change.append(self._show_pace)
         context.crawler.signals.connect(self._headers_received, signals.headers_received)
 
-    def open_slot(self, trip: Trip) -> None:
-        """Send the request through the slot of its key, which then adds no wait of its own."""
+    async def send_through_slot(self, trip: Trip, to_slot: Send) -> Response | None:
+        """Use the slot of the request's key, which then adds no wait of its own.
+
+        Return None if the request is to go again in its turn, since its connection was stale.
+        """
         request, permit = trip.request, trip.permit
-        assert permit
-        if (route := permit.ticket.route) and permit.go:
-            name, pace, lanes = route.key, permit.go.pace, route.terms.rule.most_lanes
+        own_slot = request.meta.get(meta.SLOT)
+        if permit:
+            name, pace, lanes = permit.ticket.key, permit.go.pace, permit.nest.rules[0].most_lanes
         else:  # a slot of its own, since the key's slot holds the key's pace
             name, pace, lanes = f"{self._context.key_of(request)} (unthrottled)", 0.0, 0
-        trip.own_slot = (request.meta.get(meta.SLOT),)
-        request.meta[meta.SLOT] = name
-        self._slots.open_for(request, name, pace, lanes)
+        if self._context.throttle:
+            request.meta[meta.SLOT] = name
+            self._slots.open_for(request, name, pace, lanes)
+        try:
+            return await to_slot(request)
+        except Exception:
+            if not (permit and trip.is_stale):
+                raise
+        finally:
+            self._inheritance.restore_slot(request, own_slot)
+        self._gate.release(permit, Reading(Kind.INCONCLUSIVE), trip.took)
+        trip.result, trip.is_stale = None, False
+        self._inheritance.unstamp(request, request)
+        return None
 
     async def send(self, trip: Trip, send: Send) -> Response:
-        request = trip.request
-        self._trips.move(trip, Phase.SENDING)
-        exit = None
+        """Scrapy's slot is giving the request to its download handler."""
+        request, exit, is_reused = trip.request, None, False
         if permit := trip.permit:
             self._gate.lanes.note_sending(permit)
-            if permit.ticket.source is Source.CANARY:
+            is_reused = self._connections.take(trip)
+            exit = permit.ticket.route.terms.pool.get(permit.go.exit or "")
+            if trip.source is Source.CANARY:
                 self._context.journal.canary_sent()
-            if permit.go and permit.go.exit and permit.ticket.route:
-                exit = permit.ticket.route.terms.pool.get(permit.go.exit)
         try:
-            if exit is None:
+            with self._context.exit_sender.through(exit, request) if exit else nullcontext():
                 response = await self._closing.transfer(request, send)
-            else:
-                with self._context.exit_sender.through(exit, request):
-                    response = await self._closing.transfer(request, send)
         except Exception as error:
+            trip.is_stale = is_reused and was_closed_unused(trip, error)
             self._transferred(trip, error)
             raise
+        if permit:
+            self._connections.give_back(trip, response)
         self._transferred(trip, response)
         if 300 <= response.status < 400:
             self._delay_redirect(trip, response)
         return response
 
-    def settle(self, trip: Trip, result: Response | Exception | None) -> Request | None:
-        """The request is on its way back. Return a new try if its exit was at fault."""
-        self._restore_slot(trip)
-        return self.release(trip, result)
+    def close(self) -> None:
+        self._slow_returns.close()
+        self.loop_lag.close()
 
     def release(self, trip: Trip, result: Response | Exception | None) -> Request | None:
         """Give the request's permit back, once, with *result* or what its transfer gave."""
@@ -115,13 +137,11 @@ class Transfers:
         is_real = isinstance(result, Response) and not is_cached(result)
         if isinstance(trip.result, Exception) or not is_real:
             result = trip.result
-        if result is None or permit.go is None or (route := permit.ticket.route) is None:
-            if trip.phase is not Phase.SENDING:  # or else its transfer will settle it
+        if result is None:
+            if permit.sent_at is None:  # or else its transfer will settle it
                 self._gate.release(permit)
             return None
-        if permit.sent_at is None:  # a later middleware fetched it by its own means
-            trip.took = max(self._gate.store.now() - permit.go.departed, 0)
-        reading = self._reader.of_result(trip, result)
+        route, reading = permit.ticket.route, self._reader.of_result(trip, result)
         if permit.go.exit and self._blames_exit(trip, permit, result, reading):
             self._gate.release(permit)
             faults = trip.exit_faults + 1
@@ -148,8 +168,9 @@ class Transfers:
     def _release_failure(self, trip: Trip, permit: Permit, route: Route, reading: Reading) -> None:
         """The breaker also needs to know which page has failed, and what is at stake."""
         frontier = self._context.frontier
+        permit.waiting = self._lobby.count_waiting(route.key)
         if fetch := self._robots.fetch_of(trip):
-            permit.waiting = len(fetch.pages)
+            permit.waiting += len(fetch.pages)
         if frontier is not None:
             permit.waiting += frontier.queue_length(route.key)
         permit.is_saved = self._unsent.can_keep(trip)
@@ -178,7 +199,7 @@ class Transfers:
 
     def _note_timing(self, trip: Trip, permit: Permit, response: Response) -> None:
         """A success tells "auto" how fast the site is."""
-        if permit.nest and any(map(_finds_load, permit.nest.rules)):
+        if any(map(_finds_load, permit.nest.rules)):
             sent_at = permit.sent_at
             first_byte = trip.headers_at - sent_at if trip.headers_at and sent_at else None
             permit.timing = Timing(first_byte, self.loop_lag.read(), is_from_cdn(response))
@@ -186,7 +207,7 @@ class Transfers:
     async def settlement(self, trip: Trip) -> Settlement | None:
         """What the key's policy made of the answer, or None if the request was not throttled."""
         permit = trip.permit
-        if permit is None or permit.go is None:
+        if permit is None:
             return None
         if permit.reading and permit.settlement is None:
             settled = Deferred[None]()
@@ -205,8 +226,10 @@ class Transfers:
             trip.took = self._clock.seconds() - permit.sent_at
         self._trips.move(trip, Phase.RETURNING)
         # An ended trip's caller has cancelled the download, but the site still got the request.
-        if trip.phase is Phase.ENDED or (permit and permit.go is None):
-            self.settle(trip, result)
+        if trip.phase is Phase.ENDED:
+            self.release(trip, result)
+        elif self._has_later_middlewares:
+            self._slow_returns.ask()
 
     def _delay_redirect(self, trip: Trip, response: Response) -> None:
         """Retry-After delays the redirected request (RFC 9110, 10.2.3), which inherits the meta."""
@@ -215,21 +238,17 @@ class Transfers:
         if wait and not self._reader.rule_of(trip).is_too_long(wait):
             meta.delay_until(trip.request, self._clock.seconds() + wait)
 
-    def _restore_slot(self, trip: Trip) -> None:
-        """Put back the user's slot, or what Scrapy would have written for a request it sent."""
-        if trip.own_slot:
-            (own,), trip.own_slot = trip.own_slot, None
-            trip.request.meta.pop(meta.SLOT, None)
-            if own is not None:
-                trip.request.meta[meta.SLOT] = own
-            elif trip.result is not None and trip.phase is not Phase.ENDED:
-                self._inheritance.stamp_slot(trip.request)
+    def _release_slow_returns(self) -> None:
+        """A middleware that keeps a response may be waiting for another request of its key."""
+        for trip in self._trips.in_phase(Phase.RETURNING):
+            if self._clock.seconds() - trip.since < TIME_IN_MIDDLEWARES:
+                self._slow_returns.ask()
+            elif not trip.is_stale:
+                self.release(trip, None)
 
     def _blames_exit(
         self, trip: Trip, permit: Permit, result: Response | Exception, reading: Reading
     ) -> bool:
-        assert permit.ticket.route
-        assert permit.go
         key, terms, name = permit.ticket.key, permit.ticket.route.terms, permit.go.exit
         exits = self._gate.exits
         if name is None or name not in terms.pool:
@@ -258,6 +277,6 @@ class Transfers:
 
 def _address_of(trip: Trip, response: Response) -> str | None:
     """The host's address. Through a proxy it is unknown, since the response has the proxy's."""
-    exit = trip.permit and trip.permit.go and trip.permit.go.exit
+    exit = trip.permit and trip.permit.go.exit
     is_direct = exit in (None, DIRECT) and not trip.request.meta.get("proxy")
     return str(response.ip_address) if is_direct and response.ip_address else None

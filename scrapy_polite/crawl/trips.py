@@ -2,16 +2,7 @@
 
 A trip begins when a request enters Scrapy's downloader, and ends when the request leaves it: as a
 response, an exception or another request. A retry or a redirect is a new trip. Only `Trips.move`
-changes a phase, and every count of requests in the downloader is read from the phases.
-
-    APPROACHING -> ASLEEP -> IN_LINE -> REFRESHING -> CLEARED -> SENDING -> RETURNING -> ENDED
-      |      ^                ^   |         |           |
-      v      |                |   |         +-> ASIDE <-+
-    DAWDLING, ROBOTS          +---|---------------+
-                                  +-> SHELVED, CUT_OFF -> RETURNING
-
-Any phase can be skipped. Any can also lead straight to ENDED, since another middleware may answer
-or drop the request, and the caller of a direct download may cancel it.
+changes a phase, by the table `MOVES`. Every count of waiting requests is read from the phases.
 """
 
 from __future__ import annotations
@@ -19,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from enum import IntEnum
+from math import inf
 from typing import Any
 
 from scrapy import Request
@@ -28,28 +20,43 @@ from twisted.internet.defer import Deferred
 
 from scrapy_polite._scrapy.engine import Engine
 from scrapy_polite._util.clock import Clock, after
+from scrapy_polite.config import meta
 from scrapy_polite.errors import Throttled
-from scrapy_polite.gate.line import Permit, Ticket
-from scrapy_polite.policy.answers import Reading
+from scrapy_polite.gate.line import UNTHROTTLED, Permit, Ticket
+from scrapy_polite.policy.answers import Reading, Source
 
 
 class Phase(IntEnum):
-    APPROACHING = 0  # in the middlewares before ours
-    DAWDLING = 1  # still there after a while, so a frontier no longer counts on it
-    ROBOTS = 2  # parked until its host's robots.txt has come
-    ASLEEP = 3  # parked for its backoff or its polite_delay
-    IN_LINE = 4  # parked at the gate
-    REFRESHING = 5  # it has a permit, and the earlier middlewares are running again
-    CLEARED = 6  # it has a permit, and is in the later middlewares
-    ASIDE = 7  # a middleware kept it too long, so it gave its permit back
-    SENDING = 8
-    RETURNING = 9  # on its way back through the middlewares
-    SHELVED = 10  # parked because its key is given up; it does not keep the spider open
-    CUT_OFF = 11  # a direct download that closing has stopped, whose caller is yet to be told
-    ENDED = 12
+    ENTERING = 0
+    ASLEEP = 1  # parked for its backoff or its polite_delay, or while Scrapy brakes
+    IN_ROOM = 2  # parked until its key and a place are free
+    IN_MIDDLEWARES = 3
+    ROBOTS = 4  # parked until its host's robots.txt has come
+    IN_LINE = 5  # parked at the gate, since the room's forecast was wrong
+    SENDING = 6
+    RETURNING = 7  # on its way back, with a response, an error or a refusal of ours
+    SHELVED = 8  # parked because its key is given up; it does not keep the spider open
+    CUT_OFF = 9  # a direct download that closing has stopped, whose caller is yet to be told
+    ENDED = 10
 
 
-_PARKED = (Phase.ROBOTS, Phase.ASLEEP, Phase.IN_LINE, Phase.SHELVED)
+_TO_THE_GATE = {Phase.ASLEEP, Phase.IN_LINE, Phase.SENDING}
+# Any phase can also lead to ENDED, since a middleware may answer or drop the request, and the
+# caller of a direct download may cancel it.
+MOVES = {
+    Phase.ENTERING: {Phase.ASLEEP, Phase.IN_ROOM, Phase.IN_MIDDLEWARES, Phase.RETURNING},
+    Phase.ASLEEP: {Phase.ENTERING, Phase.IN_MIDDLEWARES, Phase.RETURNING},
+    Phase.IN_ROOM: {Phase.IN_MIDDLEWARES, Phase.RETURNING},
+    Phase.IN_MIDDLEWARES: {Phase.ROBOTS, Phase.RETURNING, Phase.CUT_OFF, *_TO_THE_GATE},
+    Phase.ROBOTS: {Phase.IN_MIDDLEWARES},
+    Phase.IN_LINE: {Phase.SENDING, Phase.RETURNING},
+    Phase.SENDING: {Phase.RETURNING},
+    # It goes to the gate again if its connection was stale, or if Scrapy has begun to brake.
+    Phase.RETURNING: {Phase.SHELVED, Phase.CUT_OFF, *_TO_THE_GATE},
+    Phase.SHELVED: {Phase.RETURNING},
+    Phase.CUT_OFF: set(),
+}
+_PARKED = (Phase.ASLEEP, Phase.IN_ROOM, Phase.ROBOTS, Phase.IN_LINE, Phase.SHELVED)
 
 
 @dataclass(slots=True, eq=False)
@@ -59,23 +66,58 @@ class Trip:
     request: Request
     is_scheduled: bool  # if not, it came by download_async, and cannot go back to the scheduler
     since: float  # when its phase began
-    phase: Phase = Phase.APPROACHING
+    phase: Phase = Phase.ENTERING
+    source: Source = Source.PAGE
+    # What it draws on as far as is known before the middlewares, which may change that.
+    key: str = UNTHROTTLED
+    keys: tuple[str, ...] = ()  # from the innermost
+    host: str = ""
+    deadline: float = inf  # by max_wait
     wakeup: Deferred[Any] | None = None  # while it is parked
     wakes_at: float = 0.0  # while it sleeps
     ticket: Ticket | None = None
     permit: Permit | None = None  # what the gate gave for that ticket
+    continues: str | None = None  # the key of the request in whose place a middleware put it
+    redirected_from: dict[str, Any] | None = None  # see `redirects`
     exit_faults: int = 0  # how often a proxy has failed it
     was_deprioritized: bool = False  # it has come back from the end of a shared queue
-    redirected_from: dict[str, Any] | None = None  # see `redirects`
-    robots_error: Throttled | None = None  # why that robots.txt was not sent
-    own_slot: tuple[Any] | None = None  # its download_slot, while ours stands in meta
-    own_validators: tuple[bytes, ...] = ()  # its conditional headers before the cache added any
+    robots_error: Throttled | None = None  # why its robots.txt was not sent
+    untouched: dict[str, Any] | None = None  # its attributes before the middlewares
+    passed_throttle_at: float = 0.0
     headers: Headers | None = None  # of the response, as soon as they have arrived
     headers_at: float = 0.0
     result: Response | Exception | None = None  # of the transfer, before any middleware saw it
+    is_stale: bool = False  # the transfer found its kept connection closed
     took: float = 0.0
     reading: Reading | None = None
     has_verdict: bool = False  # the spider's polite_verdict gave that reading
+
+    def read_notes(self) -> None:
+        """Take our notes off the request, so that no middleware sees or copies them."""
+        request = self.request
+        if meta.has_notes(request):
+            self.continues = meta.continued_key(request)
+            self.redirected_from = meta.redirect_source(request)
+            self.exit_faults = meta.exit_faults(request)
+            self.was_deprioritized = meta.was_deprioritized(request)
+            meta.take_notes(request, keeps_delay=True)
+
+    def remember_request(self) -> None:
+        request = self.request
+        self.untouched = {
+            "url": request.url,
+            "body": request.body,
+            "headers": request.headers.copy(),
+            "meta": request.meta.copy(),
+        }
+
+    def copy_to_requeue(self, priority_adjust: int = 0) -> Request:
+        """The request as it came, since it will go through the middlewares from the start."""
+        request = self.request.replace(**self.untouched) if self.untouched else self.request
+        copy = meta.copy_to_requeue(request, priority_adjust=priority_adjust)
+        if self.redirected_from:
+            meta.note_redirect_source(copy, self.redirected_from)
+        return copy
 
 
 class Trips:
@@ -101,20 +143,23 @@ class Trips:
         for phase in phases:
             self._listeners[phase].append(listener)
 
-    def of(self, request: Request) -> Trip:
-        """The request's trip. One that is not in the downloader gets a trip that has ended."""
-        return self.get(request) or Trip(request, False, 0.0, Phase.ENDED)
+    def of(self, request: Request, phase: Phase | None = None) -> Trip:
+        """The request's trip, if it has one, and in that phase. Otherwise a trip that has ended."""
+        trip = self.get(request)
+        return (
+            trip if trip and phase in (None, trip.phase) else Trip(request, False, 0, Phase.ENDED)
+        )
 
     def begin(self, request: Request, is_scheduled: bool) -> Trip:
         trip = self._by_request[request] = Trip(request, is_scheduled, self._clock.seconds())
         self._by_phase[trip.phase][trip] = None
-        for listener in self._listeners[trip.phase]:
-            listener(trip)
         return trip
 
     def move(self, trip: Trip, phase: Phase) -> None:
-        if trip.phase is Phase.ENDED:
-            return  # a cancelled download's coroutine can outlive its trip
+        if trip.phase is phase or trip.phase is Phase.ENDED:
+            return  # the transfer of a cancelled download outlives its trip
+        if phase is not Phase.ENDED and phase not in MOVES[trip.phase]:
+            raise RuntimeError(f"A trip cannot go from {trip.phase.name} to {phase.name}")
         del self._by_phase[trip.phase][trip]
         trip.phase, trip.since = phase, self._clock.seconds()
         if phase is Phase.ENDED:
@@ -134,35 +179,35 @@ class Trips:
         return sum(map(len, self._parked))
 
     def can_park_more(self) -> bool:
-        return self.parked() + self.count(Phase.APPROACHING) < self._max_parked
+        return self.parked() + self.count(Phase.ENTERING) < self._max_parked
 
     def spare_places(self) -> float:
         """How many more requests the engine may start. A parked request gives its place back."""
         uncapped = 0 if self._caps_shelf else len(self.shelved)
         given_back = min(self.parked() - uncapped, self._max_parked) + uncapped
-        return self._engine.concurrency() - len(self) + given_back
+        return self._engine.concurrency() - self._engine.in_downloader() + given_back
 
-    def park(self, trip: Trip, phase: Phase, seconds: float | None = None) -> Awaitable[Any]:
-        """Wait in *phase* until `wake` is called, or for at most *seconds*."""
+    async def sleep(self, trip: Trip, seconds: float, phase: Phase = Phase.ASLEEP) -> None:
+        """Park for that long, or until `wake` is called, and then go back to the same phase."""
+        before, trip.wakes_at = trip.phase, self._clock.seconds() + seconds
+        timer = after(self._clock, seconds)
+        timer.addCallbacks(lambda _: self.wake(trip, phase), lambda _cancelled: None)
+        try:
+            await self.park(trip, phase)
+        finally:
+            timer.cancel()
+        self.move(trip, before)
+
+    def park(self, trip: Trip, phase: Phase) -> Awaitable[Any]:
+        """Wait in *phase* until `wake` is called."""
         wakeup = trip.wakeup = Deferred[Any]()
-        if seconds is not None:
-            trip.wakes_at = self._clock.seconds() + seconds
-            timer = after(self._clock, seconds)
-            timer.addCallbacks(lambda _: self.wake(trip), lambda _cancelled: None)
-            wakeup.addBoth(_cancel, timer)
         self.move(trip, phase)
         self._engine.wake()
         return maybe_deferred_to_future(wakeup)
 
-    def wake(self, trip: Trip, phase: Phase = Phase.APPROACHING, result: Any = None) -> None:
+    def wake(self, trip: Trip, phase: Phase, result: Any = None) -> None:
         """The phase changes now, or the engine could fill the place before asyncio resumes us."""
         wakeup, trip.wakeup = trip.wakeup, None
         self.move(trip, phase)
         if wakeup and not wakeup.called:
             wakeup.callback(result)
-
-
-def _cancel(result: Any, timer: Deferred[None]) -> Any:
-    if not timer.called:
-        timer.cancel()
-    return result

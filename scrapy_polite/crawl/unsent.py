@@ -49,12 +49,12 @@ class Unsent:
         if meta.CANARY in trip.request.meta:
             raise IgnoreRequest(str(error))  # nobody waits for it
         if error.reason == RECALLED:
-            return meta.copy_to_requeue(trip.request)
+            return trip.copy_to_requeue()
         if error.reason not in ("max_wait", "closing"):
             self._leftovers.given_up.put(error.key, None)
         if error.reason != "max_wait" and trip.is_scheduled:
             if self._context.is_closing:
-                return meta.copy_to_requeue(trip.request)
+                return trip.copy_to_requeue()
             if self.can_keep(trip):
                 return await self._keep(trip, error)
         if error.reason == "closing":
@@ -69,8 +69,6 @@ class Unsent:
         """Look at an exception on its way back through the middlewares, in case it is ours."""
         if trip.phase is Phase.ENDED or not isinstance(error, Throttled | TransferAbandoned):
             return None
-        if isinstance(error, Throttled) and trip.phase is Phase.ASIDE and not trip.permit:
-            return await self.turned_away(trip, error)  # it stood aside, and got no new permit
         if not self._context.is_closing or getattr(error, "reason", "closing") != "closing":
             return None
         # Closing has ended the request's own transfer, or a download that a middleware awaited.
@@ -81,7 +79,7 @@ class Unsent:
         if not trip.is_scheduled and meta.CANARY not in trip.request.meta:
             await self._closing.cut_off(trip)
         elif trip.is_scheduled and (not was_sent or meta.is_idempotent(trip.request)):
-            return meta.copy_to_requeue(trip.request, has_passed=trip.ticket is not None)
+            return trip.copy_to_requeue()
         return None
 
     def can_keep(self, trip: Trip) -> bool:
@@ -98,21 +96,21 @@ class Unsent:
         """Keep a given-up key's request out of the way until the key is worth a probe."""
         request, frontier = trip.request, self._context.frontier
         if frontier is not None and frontier.keeps(request):
-            return meta.copy_to_requeue(request)
+            return trip.copy_to_requeue()
         if self._context.pops_blindly and not trip.was_deprioritized:
-            return meta.copy_to_requeue(request, priority_adjust=_TO_THE_END)
+            return trip.copy_to_requeue(_TO_THE_END)
         # Scrapy's own scheduler would hand it straight out again, ahead of other hosts' work.
         shelf = self._shelves.setdefault(error.key, set())
         shelf.add(trip)
         try:
-            await self._trips.park(trip, Phase.SHELVED, error.retry_in)
+            await self._trips.sleep(trip, error.retry_in, Phase.SHELVED)
         finally:
             shelf.discard(trip)
             if not shelf:
                 self._shelves.pop(error.key, None)
-        return meta.copy_to_requeue(request)
+        return trip.copy_to_requeue()
 
     def _key_changed(self, key: str) -> None:
         if key in self._shelves and not self._gate.prospects.of(key).is_given_up:
             for trip in list(self._shelves[key]):
-                self._trips.wake(trip)
+                self._trips.wake(trip, trip.phase)

@@ -121,7 +121,7 @@ def _is_zytes(handler: Any) -> bool:
 
 def is_exit_fault(error: BaseException) -> bool:
     """Whether the proxy itself failed: through one, we connect to nothing else."""
-    for cause in _chain(error):
+    for cause in causes_of(error):
         name = type(cause).__name__
         if name in ("TunnelError", "ClientHttpProxyError", "ProxyError"):
             # The proxy answered. Unless it refused our login, which tinyproxy does with a 401,
@@ -139,7 +139,7 @@ def is_unreachable(error: BaseException) -> bool:
     return any(kind.__name__ in _CANNOT_CONNECT for kind in type(error).__mro__)
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
+def causes_of(error: BaseException | None) -> Iterator[BaseException]:
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -151,7 +151,7 @@ def _hide_login(error: BaseException, exit: Exit, authorization: str) -> None:
     """Some HTTP clients quote the proxy's URL, login and all, in their errors."""
     secrets = [authorization.split()[1], f":{exit.password}@", f":{quote(exit.password)}@"]
     pattern = re.compile("|".join([r"(?<=://)[^/\s@]*:[^\s@]*@", *map(re.escape, secrets)]))
-    if any(pattern.search(str(cause)) for cause in _chain(error)):
+    if any(pattern.search(str(cause)) for cause in causes_of(error)):
         is_fault = is_exit_fault(error)
         error.args = (pattern.sub("***@", str(error)),)
         # The causes would be printed too. What they told us is kept as a plain one.

@@ -1,7 +1,8 @@
 """A queue of requests for each key, in one SQLite file under JOBDIR.
 
 A row is deleted only once its callback's output is queued, so a killed crawl resumes with it.
-Requests are pickled, as in Scrapy's own disk queues.
+A request is marked as seen in the transaction that queues it, since one that is marked on disk but
+is not in the saved queue is lost for good. Requests are pickled, as in Scrapy's own disk queues.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import pickle
 import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from math import inf
 from pathlib import Path
@@ -28,21 +29,20 @@ from scrapy_polite.reporting.text import printable
 
 logger = logging.getLogger("scrapy_polite")
 
-FORMAT = 1
+FORMAT = 2
 _MAX_RANK = 2**62
-_MAX_SEEN_LIMIT = 2**31 - 1  # SQLite's application_id, which holds it, has 32 bits
 # due is NULL in a key's queue, a time while the request is delayed, and 0 once it is handed out.
-_SCHEMA = f"""
-BEGIN;
+_SCHEMA_1 = """
 CREATE TABLE requests (
     id INTEGER PRIMARY KEY, key TEXT NOT NULL, rank INTEGER NOT NULL, position INTEGER NOT NULL,
     due REAL, tries INTEGER NOT NULL, request BLOB NOT NULL
 );
 CREATE INDEX queued ON requests (key, rank, position) WHERE due IS NULL;
 CREATE INDEX delayed ON requests (due) WHERE due IS NOT NULL;
-PRAGMA user_version = {FORMAT};
-COMMIT;
 """
+# Format 1 left its marks in requests.seen, where the dupefilter still finds them.
+_SCHEMA_2 = "CREATE TABLE seen (mark TEXT NOT NULL);"
+_ADD_MARK = "INSERT INTO seen VALUES (?)"
 _FIRST_IN_QUEUE = """
 SELECT id, rank, tries FROM requests WHERE key = ? AND due IS NULL ORDER BY rank, position LIMIT ?
 """
@@ -57,10 +57,7 @@ class DiskQueues:
 
     place = "disk"
 
-    def __init__(
-        self, path: Path, spider: Spider, may_be_new: bool = True, seen_size: int = 0
-    ) -> None:
-        """*seen_size* is given if no -wal file was found, to be checked against `vouch_for`."""
+    def __init__(self, path: Path, spider: Spider, may_be_new: bool = True) -> None:
         self._path = path
         self._spider = spider
         self.writes = Writes()
@@ -71,7 +68,7 @@ class DiskQueues:
         self._lengths: Counter[str] = Counter()
         self._db = sqlite3.connect(path, isolation_level=None, timeout=0)
         try:
-            _prepare(self._db, path, may_be_new, seen_size)
+            _prepare(self._db, path, may_be_new)
             self._load()
         except (FormatError, sqlite3.Error) as error:
             self._db.close()
@@ -80,14 +77,22 @@ class DiskQueues:
     def __len__(self) -> int:
         return self._size
 
-    def push(self, key: str, request: Request, order: int, due: float | None, number: int) -> None:
+    def push(
+        self,
+        key: str,
+        request: Request,
+        order: int,
+        due: float | None,
+        number: int,
+        mark: str | None = None,
+    ) -> None:
         try:
             data = pickle.dumps(request.to_dict(spider=self._spider), protocol=4)
         except (ValueError, TypeError, AttributeError, pickle.PicklingError) as error:
             raise Unserializable(str(error)) from error
         rank = max(-_MAX_RANK, min(-request.priority, _MAX_RANK))
         row = (number, key, rank, order, due, meta.tries(request), data)
-        self._write("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?)", *row)
+        self.writes.make(partial(self._insert, row, mark))
         self.last_number = max(self.last_number, number)
         self._size += 1
         if due is None:
@@ -132,20 +137,12 @@ class DiskQueues:
         if (row_id := self._handed_out.pop(request, None)) is not None:
             self._write("DELETE FROM requests WHERE id = ?", row_id)
 
-    def vouch_for(self, seen_size: int | None) -> None:
-        """Note that the requests in that many bytes of requests.seen have been saved.
+    def add_mark(self, mark: str) -> None:
+        """For a request that cannot be saved."""
+        self._write(_ADD_MARK, mark)
 
-        Without its -wal file the queue falls back to its last checkpoint, and looks whole. This
-        note falls back with it, and requests.seen is then longer than the note allows. None takes
-        the note away, since a release that does not keep it may be the next to use the file.
-        """
-        limit = 0 if seen_size is None else min(seen_size + 1, _MAX_SEEN_LIMIT)
-        self._write(f"PRAGMA application_id = {limit}")
-
-    def vouched_size(self) -> int | None:
-        """The size that `vouch_for` has last noted, if any."""
-        limit: int = self._one("PRAGMA application_id")
-        return limit - 1 if 0 < limit < _MAX_SEEN_LIMIT else None
+    def marks(self) -> Iterator[str]:
+        return (mark for (mark,) in self._db.execute("SELECT mark FROM seen"))
 
     def checkpoint(self) -> None:
         self._write("PRAGMA wal_checkpoint")
@@ -187,19 +184,31 @@ class DiskQueues:
     def all_or_nothing(self) -> Iterator[None]:
         """Raises FormatError if the disk refuses any of it."""
         try:
-            with self._db:
-                self._db.execute("BEGIN")
+            with self._transaction():
                 yield
                 if self.writes.error:
                     raise self.writes.error
         except (sqlite3.Error, OSError) as error:
             raise FormatError(f"{self._path} cannot be written: {error}") from None
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.writes.error or self._size or self._handed_out or self.unreadable)
+
     def close(self) -> None:
-        is_empty = not (self.writes.error or self._size or self._handed_out or self.unreadable)
         self._db.close()
-        if is_empty:
-            self._path.unlink(missing_ok=True)
+
+    def _insert(self, row: tuple[object, ...], mark: str | None) -> None:
+        with self._transaction() if mark else nullcontext():
+            self._db.execute("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+            if mark:
+                self._db.execute(_ADD_MARK, (mark,))
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with self._db:
+            self._db.execute("BEGIN")
+            yield
 
     def _load(self) -> None:
         self._db.execute("UPDATE requests SET due = NULL WHERE due = 0")
@@ -255,13 +264,12 @@ def _refusal(path: Path, error: Exception) -> Exception:
     return FormatError(f"{path} cannot be opened: {error}.{hint}")
 
 
-def _prepare(db: sqlite3.Connection, path: Path, may_be_new: bool, seen_size: int) -> None:
+def _prepare(db: sqlite3.Connection, path: Path, may_be_new: bool) -> None:
     db.execute("PRAGMA locking_mode = EXCLUSIVE")
     (version,) = db.execute("PRAGMA user_version").fetchone()
-    if version not in (0, FORMAT):
+    if version not in range(FORMAT + 1):
         raise FormatError.newer(str(path), version, FORMAT)
-    (seen_limit,) = db.execute("PRAGMA application_id").fetchone()
-    if not (version or may_be_new) or 0 < seen_limit <= min(seen_size, _MAX_SEEN_LIMIT - 1):
+    if not (version or may_be_new):
         raise damaged(path, "its -wal file is gone")
     if (finding := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
         raise damaged(path, " ".join(finding.split()))
@@ -269,5 +277,5 @@ def _prepare(db: sqlite3.Connection, path: Path, may_be_new: bool, seen_size: in
     db.execute("PRAGMA journal_mode = WAL")
     db.execute("PRAGMA synchronous = NORMAL")
     db.execute("PRAGMA wal_autocheckpoint = 10000")
-    if not version:
-        db.executescript(_SCHEMA)
+    if missing := "".join([_SCHEMA_1, _SCHEMA_2][version:]):
+        db.executescript(f"BEGIN; {missing} PRAGMA user_version = {FORMAT}; COMMIT;")

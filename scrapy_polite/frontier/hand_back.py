@@ -14,12 +14,12 @@ from scrapy.utils.job import job_dir
 from scrapy.utils.misc import build_from_crawler
 from twisted.internet.defer import Deferred
 
-from scrapy_polite._scrapy.jobdir import keep_spider_state
-from scrapy_polite._scrapy.queues import save_as_stock
+from scrapy_polite._scrapy import queues as stock
+from scrapy_polite._scrapy.jobdir import Marks, keep_spider_state
 from scrapy_polite.config import meta
 from scrapy_polite.crawl.runtime import QUEUE_FILE
 from scrapy_polite.frontier.disk_queues import DiskQueues
-from scrapy_polite.frontier.jobdir import open_queues
+from scrapy_polite.frontier.jobdir import delete, open_queues
 
 logger = logging.getLogger("scrapy_polite")
 
@@ -35,16 +35,20 @@ class _TakingOver(Scheduler):
 
     def open(self, spider: Spider) -> Deferred[None] | None:
         crawler, self.dqs = spider.crawler, None  # Scrapy closes it even if this raises
-        path = Path(crawler.settings["JOBDIR"], QUEUE_FILE)
+        folder, marks = Path(crawler.settings["JOBDIR"]), Marks.of_dupefilter(self.df)
         try:
-            with closing(open_queues(path, spider)) as queues:
+            with closing(open_queues(folder, spider, marks)) as queues:
                 # They are read twice, so that one which cannot be read leaves all of them here.
                 count = sum(1 for _ in queues.all_requests())
-                save_as_stock(crawler, _without_notes(queues))
+                if marks:
+                    marks.write(queues.marks())
+                if stock.is_barred(folder):
+                    stock.clear(folder)
+                stock.save_as_stock(crawler, _without_notes(queues))
+                delete(folder, queues)
         except Exception:
             keep_spider_state(crawler)
             raise
-        path.unlink(missing_ok=True)
         logger.info("Handed %d saved requests back to Scrapy's scheduler", count)
         return super().open(spider)
 

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import logging
-import os
-import shutil
 import sqlite3
 from collections.abc import Callable
 from contextlib import closing, suppress
-from functools import partial
 from itertools import count
 from pathlib import Path
 
-from scrapy import Request, Spider
+from scrapy import Request, Spider, signals
 from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_polite._scrapy import jobdir
-from scrapy_polite._scrapy.queues import stock_disk_requests
+from scrapy_polite._scrapy import queues as stock
 from scrapy_polite._util.clock import Alarm
 from scrapy_polite.crawl.context import QUEUE_FULL, QUEUE_LOST
 from scrapy_polite.crawl.runtime import QUEUE_FILE, Runtime
@@ -28,7 +25,6 @@ from scrapy_polite.gate.line import UNTHROTTLED
 logger = logging.getLogger("scrapy_polite")
 
 RETRY_EVERY = 0.25
-MAX_UNWRITTEN_MARKS = 64
 
 
 class JobDir:
@@ -43,34 +39,27 @@ class JobDir:
         wake: Callable[[], None],
     ) -> None:
         self._runtime = runtime
+        self._folder = folder
         self._path = folder / QUEUE_FILE
+        self.marks = jobdir.Marks.of_dupefilter(dupefilter)
         self._wake = wake
         try:
-            self.queues = self._open(folder, spider)
+            self.queues = self._open(spider)
         except Exception:
             jobdir.keep_spider_state(runtime.crawler)
             raise
         self._writes = self.queues.writes
         self._writes.on_error = self._got_stuck
-        self._seen = jobdir.SeenFile.put_into(dupefilter)
         self._flush_feeds = jobdir.feed_flusher(runtime.crawler)
         self._stuck_at = 0.0
         self._retry = Alarm(runtime.clock, self._try_again)
-        self._seen_size = _size(folder / jobdir.SEEN_FILE) or 0
-        self.queues.vouch_for(self._seen_size if self._seen else None)
-        self.queues.checkpoint()  # or that note would be lost together with the -wal file
+        runtime.crawler.signals.connect(self._copy_spider_state, signals.engine_stopped)
 
     @property
     def is_stuck(self) -> bool:
         return self._writes.error is not None
 
-    def queued(self) -> None:
-        """A request has been queued, so its mark in the dupefilter may follow it to the disk."""
-        if self._seen and len(self._seen.marks) >= MAX_UNWRITTEN_MARKS:
-            self._write_marks()
-
     def done(self, request: Request) -> None:
-        self._write_marks()
         self._writes.make(self._flush_feeds)  # or a kill would lose the items of a finished page
         self.queues.done(request)
 
@@ -83,8 +72,6 @@ class JobDir:
         )
 
     def close(self) -> None:
-        self._write_marks()
-        self.queues.vouch_for(None)
         self._retry.cancel()
         if not self._writes.catch_up():
             logger.error(
@@ -93,40 +80,43 @@ class JobDir:
                 self._path,
                 self._writes.error,
             )
-        self.queues.close()
+        # With no request left, the JOBDIR becomes Scrapy's again. On a full disk it stays ours.
+        with closing(self.queues), suppress(OSError):
+            if self.queues.is_empty:
+                if self.marks:
+                    self.marks.write(self.queues.marks())
+                stock.clear(self._folder)
+                delete(self._folder, self.queues)
 
-    def _open(self, folder: Path, spider: Spider) -> DiskQueues:
-        queues = open_queues(self._path, spider)
+    def _open(self, spider: Spider) -> DiskQueues:
+        queues = open_queues(self._folder, spider, self.marks)
         try:
-            self._take_over(folder / "requests.queue", queues)
-            jobdir.drop_empty_spider_state(folder)
+            if stock.has_stock_requests(self._folder):
+                self._take_over(queues)
+            queues.checkpoint()  # or what was taken over would be lost together with the -wal file
+            if not stock.is_barred(self._folder):
+                stock.clear(self._folder)
+                stock.bar(self._folder)
         except Exception:
             queues.close()
             raise
         return queues
 
-    def _take_over(self, folder: Path, queues: DiskQueues) -> None:
+    def _take_over(self, queues: DiskQueues) -> None:
         """Move in the requests that Scrapy's own scheduler left."""
-        if not (folder / "active.json").exists():
-            return
         numbers = count(queues.last_number + 1)
         with queues.all_or_nothing():
-            for request in stock_disk_requests(self._runtime.crawler, folder):
+            for request in stock.stock_disk_requests(self._runtime.crawler, self._folder):
                 if request.meta.get("download_slot") == urlparse_cached(request).hostname:
                     del request.meta["download_slot"]  # Scrapy wrote that, not the user
                 route, number = self._runtime.route(request), next(numbers)
                 key = route.key if route else UNTHROTTLED
                 order = number + AFTER_THE_REST * bool(request.meta.get("is_start_request"))
-                queues.push(key, request, order, None, number)  # the gate waits out any delay
-        (folder / "active.json").unlink()
-        shutil.rmtree(folder)
+                queues.push(key, request, order, None, number)  # the lobby waits out any delay
 
-    def _write_marks(self) -> None:
-        if (seen := self._seen) and seen.marks:
-            marks, seen.marks = b"".join(seen.marks), []
-            self._seen_size += len(marks)
-            self.queues.vouch_for(self._seen_size)  # first, so that a kill here is no alarm
-            self._writes.make(partial(seen.append, marks))
+    def _copy_spider_state(self) -> None:
+        if self._path.exists():
+            jobdir.copy_spider_state(self._folder)
 
     def _got_stuck(self, error: Exception) -> None:
         self._stuck_at = self._runtime.clock.seconds()
@@ -150,42 +140,34 @@ class JobDir:
             self._retry.ring_within(RETRY_EVERY)
 
 
-def forget_unsaved(folder: Path, spider: Spider) -> None:
-    """Cut requests.seen back to the moment that the queue shows, before a dupefilter reads it.
-
-    A power cut may take the end of the queue's journal, and spare the marks that followed. Those
-    requests would be dropped as duplicates when the pages that link to them are fetched again.
-    """
-    path, seen = folder / QUEUE_FILE, folder / jobdir.SEEN_FILE
-    if not (_size(path) and _size(_journal_of(path))):
-        return
-    # The scheduler meets the same error when it opens, and refuses the start there.
-    with suppress(FormatError, OSError), closing(open_queues(path, spider)) as queues:
-        if (size := queues.vouched_size()) is not None and size < seen.stat().st_size:
-            os.truncate(seen, size)
-            logger.warning(
-                "%s lacks the last moments of the previous run, as after a power cut. The pages "
-                "of those moments are fetched again.",
-                path,
-            )
-
-
-def open_queues(path: Path, spider: Spider) -> DiskQueues:
+def open_queues(folder: Path, spider: Spider, marks: jobdir.Marks | None) -> DiskQueues:
+    """Open our queue, and tell the dupefilter what it has seen. Raises FormatError."""
+    path = folder / QUEUE_FILE
+    size, is_barred = _size(path), stock.is_barred(folder)
     # A queue with nothing left in it is deleted, so an empty file has lost its contents.
-    journal = _journal_of(path)
-    seen_size, has_journal = _size(path.with_name(jobdir.SEEN_FILE)) or 0, bool(_size(journal))
-    size, has_had_requests = _size(path), bool(seen_size) or has_journal
-    if size == 0 and has_had_requests:
-        raise damaged(path, "it is empty")
-    may_be_new = size is None or not has_had_requests
+    has_had_requests = is_barred or bool(
+        _size(folder / jobdir.SEEN_FILE) or _size(_journal_of(path))
+    )
+    if (size == 0 and has_had_requests) or (size is None and is_barred):
+        raise damaged(path, "it is gone" if size is None else "it is empty")
     try:
-        # If the journal is there, a longer requests.seen is no damage: `forget_unsaved` cuts it.
-        return DiskQueues(path, spider, may_be_new, seen_size=0 if has_journal else seen_size)
+        queues = DiskQueues(path, spider, may_be_new=size is None or not has_had_requests)
     except FormatError:
         if size is None:  # a full disk has left a stub, which the next start would take for damage
-            for stub in path, journal:
+            for stub in path, _journal_of(path):
                 stub.unlink(missing_ok=True)
         raise
+    if marks:
+        for mark in queues.marks():
+            marks.add(mark)
+    jobdir.mend_spider_state(folder)
+    return queues
+
+
+def delete(folder: Path, queues: DiskQueues) -> None:
+    queues.close()
+    (folder / QUEUE_FILE).unlink(missing_ok=True)
+    jobdir.drop_copy_of_spider_state(folder)
 
 
 def _journal_of(path: Path) -> Path:

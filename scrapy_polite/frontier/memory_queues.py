@@ -32,7 +32,7 @@ class MemoryQueues:
         self._queues: dict[str, list[_Entry]] = {}
         self._delayed: list[tuple[float, str, _Entry]] = []
 
-    def push(self, key: str, request: Request, due: float | None) -> str:
+    def push(self, key: str, request: Request, due: float | None, _mark: str | None = None) -> str:
         """Return the place where the request is kept, by its name in Scrapy's stats."""
         entry = (-request.priority, self._order.position(request, next(self._numbers)), request)
         if due is None:
@@ -76,3 +76,7 @@ class MemoryQueues:
 
     def length(self, key: str) -> int:
         return len(self._queues.get(key, ()))
+
+    def requests(self) -> list[Request]:
+        queued = (entry for queue in self._queues.values() for entry in queue)
+        return [request for *_, request in (*queued, *(entry for *_, entry in self._delayed))]

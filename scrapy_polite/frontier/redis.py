@@ -27,6 +27,7 @@ from scrapy_polite._scrapy.components import is_run_by_a_tool
 from scrapy_polite._scrapy.jobdir import feed_flusher
 from scrapy_polite._scrapy.start_urls import StartUrls
 from scrapy_polite._util.clock import Alarm
+from scrapy_polite._util.recent import Recent
 from scrapy_polite.config import meta, values
 from scrapy_polite.crawl.context import QUEUE_LOST, STORE_LOST
 from scrapy_polite.crawl.crawl import Crawl
@@ -41,7 +42,7 @@ from scrapy_polite.frontier.redis_names import Names
 from scrapy_polite.frontier.redis_trouble import Trouble
 from scrapy_polite.frontier.sampler import Sampler
 from scrapy_polite.gate.line import RECALLED, UNTHROTTLED
-from scrapy_polite.policy.turns import lead_for
+from scrapy_polite.gate.prospects import Prospect
 from scrapy_polite.stores.link import Link
 from scrapy_polite.stores.redis import Connection
 
@@ -52,8 +53,9 @@ MAX_WANTED = 32
 GATHER_FOR = 0.02
 # A request that the engine has not taken by then goes back: it is paused, or busy with items.
 MAX_AT_HAND = 0.5
-# A request that would wait longer than this at the gate goes back, for any worker to take.
-MAX_GATE_WAIT = 2.0
+# A request that would wait longer than this in the lobby goes back, for any worker to take.
+MAX_LOBBY_WAIT = 2.0
+MAX_STOPPED_KEYS = 10_000
 # How long a key stays with this worker while it awaits an answer, unless it says more.
 AWAITING_ANSWER = 1.0
 
@@ -70,6 +72,11 @@ class RedisScheduler(Frontier):
         self._logs_unserializable = True  # other workers cannot take it, and nothing saves it
         self._at_hand: deque[Request] = deque()
         self._leases: dict[Request, str] = {}
+        # The leased requests that have yet to leave the lobby, by key, and the key of each.
+        self._on_its_way: dict[str, set[Request]] = {}
+        self._keys_on_the_way: dict[Request, str] = {}
+        # For each key that is stopped, the keys within it whose queues wait for that reason.
+        self._stopped_within = Recent[str, set[str]](MAX_STOPPED_KEYS)
         # For each leased request, the serial of the first push that it could have yielded.
         self._first_pushes: dict[Request, int] = {}
         self._pushes = self._unconfirmed = 0
@@ -163,6 +170,8 @@ class RedisScheduler(Frontier):
     def _follow(self, crawl: Crawl) -> None:
         super()._follow(crawl)
         crawl.trips.listen(self._note_answer, Phase.RETURNING)
+        after_lobby = Phase.IN_MIDDLEWARES, Phase.RETURNING, Phase.ENDED
+        crawl.trips.listen(lambda trip: self._passed(trip.request), *after_lobby)
 
     def _note_answer(self, trip: Trip) -> None:
         if trip.request in self._leases:
@@ -226,30 +235,58 @@ class RedisScheduler(Frontier):
             self._send.ring_within(seconds)
 
     def key_changed(self, key: str) -> None:
-        free_in, cause, is_given_up, _ = prospect = self._prospect(key)
-        if MAX_GATE_WAIT < free_in < inf or is_given_up:
-            for request in list(self._out_by_key.get(key, ())):
-                self._recall(request)
-            self._crawl.gate.watch.add(key)
-        elif not self._has_room(key, prospect):
+        for told in (key, *self._stopped_within.pop(key, ())):
+            self._report(told)
+
+    def _report(self, key: str) -> None:
+        """Tell Redis when it may hand out the key's next request."""
+        binding, prospect = self._prospect(key)
+        free_in, _, is_given_up, room = prospect
+        on_its_way = self._on_its_way.get(key, ())
+        if MAX_LOBBY_WAIT < free_in < inf or is_given_up:
+            for trip in filter(None, map(self._crawl.trips.get, list(on_its_way))):
+                if trip.phase is Phase.IN_ROOM:
+                    self._crawl.lobby.turn_away(trip, RECALLED, 0)
+        elif len(on_its_way) + self._crawl.lobby.fresh.outgoing.count(key) >= room:
             if self._is_open:
-                self._crawl.engine.wake()  # a place that it held at the gate may be free
+                self._crawl.engine.wake()  # a place may be free
             return
-        if free_in and not is_given_up:
-            self._note_wait(key, cause)
+        if free_in or is_given_up:
+            self._note_wait(key, binding, prospect)
         if 0 < free_in < inf and not is_given_up:
-            # The next request is to be at the gate in time to book its departure.
-            round_trip = self._crawl.gate.store.round_trip()
-            free_in = max(free_in - lead_for(round_trip) - 2 * round_trip, 0)
+            free_in = max(free_in - self._crawl.gate.store.round_trip(), 0)
         free_at = time.monotonic() + (AWAITING_ANSWER if free_in == inf else free_in)
         self._exchange.outbox.append(Report(key, free_at, is_given_up, self._probe_position(key)))
         if free_in != inf:
             self._tell_within(min(free_in, GATHER_FOR))
 
-    def _recall(self, request: Request) -> None:
-        trip = self._crawl.trips.get(request)
-        if trip and trip.ticket and request in self._leases:
-            self._crawl.gate.turn_away(trip.ticket, RECALLED)
+    def _prospect(self, key: str) -> tuple[str, Prospect]:
+        """Keys that share a pace take their turns in the lobby, so only a stop around them counts.
+
+        A queue in Redis that waited for a shared key to be free would always find it taken.
+        """
+        if self._waits_in_lobby(key):
+            return key, Prospect(room=MAX_WANTED)
+        prospects = self._crawl.gate.prospects
+        forecast = prospects.forecast(key)
+        if not self._runtime.is_queue_saved and any(each.is_given_up for _, each in forecast):
+            return key, Prospect()
+        if stops := [level for level in forecast if prospects.is_stop(*level)]:
+            binding, stop = max(stops, key=lambda level: (level[1].is_given_up, level[1].free_in))
+            if binding != key:
+                self._stopped_within.put(binding, self._stopped_within.get(binding, set()))
+                self._stopped_within[binding].add(key)
+            return binding, stop
+        return (
+            (key, Prospect()) if self._crawl.lobby.fresh.room.has_keys_within(key) else forecast[0]
+        )
+
+    def _passed(self, request: Request) -> None:
+        if (key := self._keys_on_the_way.pop(request, None)) is not None:
+            self._on_its_way[key].discard(request)
+            if not self._on_its_way[key]:
+                del self._on_its_way[key]
+            self._report(key)
 
     def done(self, request: Request) -> None:
         if (lease := self._leases.pop(request, None)) is not None:
@@ -327,9 +364,12 @@ class RedisScheduler(Frontier):
             self.key_changed(leased.key)
             return
         self._leases[request] = leased.id
-        self._mark_out(request, leased.key)
-        if self._prospect(leased.key).room > 1:
-            self.key_changed(leased.key)  # Redis hands out no more of a key until it is told to
+        self._end_wait(leased.key)
+        if not self._waits_in_lobby(leased.key):
+            self._on_its_way.setdefault(leased.key, set()).add(request)
+            self._keys_on_the_way[request] = leased.key
+        if leased.key != UNTHROTTLED:
+            self._report(leased.key)  # Redis hands out no more of a key until it is told to
         self._at_hand.append(request)
         self._untaken.ring_within(0 if self._runtime.is_closing else MAX_AT_HAND)
 

@@ -86,10 +86,12 @@ class Duplicates:
 def _build(crawler: Crawler, spider: Spider) -> Any:
     kind = load_object(crawler.settings["DUPEFILTER_CLASS"])
     if kind is LocalDupeFilter:  # Scrapy's default, which each worker would keep to itself
-        shared, fingerprinter = RFPDupeFilter.from_spider(spider), crawler.request_fingerprinter
-        if type(fingerprinter) is not RequestFingerprinter:  # the project has its own
-            shared.request_fingerprint = fingerprinter.fingerprint
-        return shared
+        fingerprinter = crawler.request_fingerprinter
+
+        class WithOwnFingerprints(RFPDupeFilter):  # type: ignore[misc]
+            request_fingerprint = staticmethod(fingerprinter.fingerprint)
+
+        kind = RFPDupeFilter if type(fingerprinter) is RequestFingerprinter else WithOwnFingerprints
     if _is_for_scrapy_redis(kind):
         return kind.from_spider(spider)
     return build_from_crawler(kind, crawler)

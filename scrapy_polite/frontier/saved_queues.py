@@ -37,14 +37,15 @@ class SavedQueues:
     def is_stuck(self) -> bool:
         return self._jobdir.is_stuck
 
-    def push(self, key: str, request: Request, due: float | None) -> str:
+    def push(self, key: str, request: Request, due: float | None, mark: str | None) -> str:
         place, number = self._disk.place, self._disk.last_number + 1
         try:
-            self._disk.push(key, request, self._order.position(request, number), due, number)
+            self._disk.push(key, request, self._order.position(request, number), due, number, mark)
         except Unserializable as error:
             self._on_unserializable(request, error)
             place = self._memory.push(key, request, due)
-        self._jobdir.queued()
+            if mark:
+                self._disk.add_mark(mark)
         return place
 
     def best_rank(self, key: str) -> float:

@@ -17,7 +17,6 @@ from scrapy_polite.policy.nesting import Nest
 from scrapy_polite.policy.state import Pace
 from scrapy_polite.policy.turns import Ask, GiveUp, Go, Wait
 from scrapy_polite.stores.base import Store
-from scrapy_polite.stores.memory import MemoryStore
 
 # A lane whose news took this much longer than usual may predate a hold, so it is asked for again.
 STALE_AFTER = 0.5
@@ -32,28 +31,12 @@ class Asker:
     def __init__(self, store: Store, clock: Clock, lanes: Lanes, lease: float) -> None:
         self.worker = secrets.token_hex(4)
         self._store = store
-        self._private_store = store if isinstance(store, MemoryStore) else None
         self._clock = clock
         self._lanes = lanes
         self._lease = lease if store.is_shared else inf
         self._lane_numbers = count()
         self._lanes_asked_for: set[str] = set()
         self._bookings: dict[str, Alarm] = {}  # by lane, each ringing when its lane is due
-
-    def take_if_free(self, ticket: Ticket, nest: Nest) -> Permit | None:
-        """Take a lane that can be had this moment, or else change nothing and leave it to `ask`."""
-        store = self._private_store
-        # Floors bring in the states of other keys, and exits have to be checked by the gate first.
-        if store is None or ticket.floors or ticket.exits:
-            return None
-        lane, now = f"{self.worker}.{next(self._lane_numbers)}", self._clock.seconds()
-        ask = Ask(lane, self.worker, random.random())
-        before = store.read(nest.keys, now)
-        after, reply = nesting.depart(nest, before, ask, None, now)
-        if not isinstance(reply, Go):
-            return None
-        store.write(nest.keys, before, after, now)
-        return self._permit(ticket, nest, lane, reply)
 
     def ask(
         self,
@@ -86,8 +69,6 @@ class Asker:
 
     def is_outdated(self, permit: Permit) -> bool:
         """Whether a hold may have come since a shared store gave the lane."""
-        assert permit.nest
-        assert permit.go
         departed, store = permit.go.departed, self._store
         states = filter(None, map(store.peek, permit.nest.keys))
         # A rule's quota that is spent has already counted this very request.

@@ -51,8 +51,6 @@ class Lanes:
         self._renewal = Alarm(clock, self._renew)
 
     def lease(self, permit: Permit, worker: str) -> None:
-        assert permit.nest
-        assert permit.go
         lane = Lane(permit.lane, worker, permit.go.departed, permit.go.departed + self._lease)
         for key in permit.nest.keys:
             self._leased.setdefault(key, {})[lane.id] = lane
@@ -64,11 +62,14 @@ class Lanes:
             return None
         return [tuple(self._leased.get(key, {}).values()) for key in nest.keys]
 
+    def holds_one_of(self, key: str) -> bool:
+        return key in self._leased
+
     def note_sending(self, permit: Permit) -> None:
         go, nest, floors = permit.go, permit.nest, permit.ticket.floors
         permit.sent_at = self._clock.seconds()
         # A robots.txt has a floor and no spacing yet, but its Crawl-delay will count from now.
-        if not (go and nest and (go.spacing or floors or go.spends_quota)):
+        if not (go.spacing or floors or go.spends_quota):
             return
         if (now := self._store.now()) - go.departed <= NOTABLE_LATENESS:
             return
@@ -83,7 +84,6 @@ class Lanes:
 
     def note_stall(self, permit: Permit, then: Callable[[str], None]) -> None:
         """Stop counting a transfer as load, if the policy allows it."""
-        assert permit.nest
         keys, is_retry = permit.nest.keys, permit.ticket.tries > 0
 
         def change(states: Sequence[KeyState], _: float) -> tuple[Sequence[KeyState], None]:

@@ -6,22 +6,20 @@ Nothing here asks the store, so an answer may be stale. The gate checks every de
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from math import inf
 from typing import NamedTuple
 
 from scrapy_polite.config.keys import Keys, Route
 from scrapy_polite.exits import ExitHealth
-from scrapy_polite.gate.siblings import Siblings
+from scrapy_polite.gate.lanes import Lanes
+from scrapy_polite.gate.line import UNTHROTTLED
+from scrapy_polite.gate.uplink import UPLINK, Uplink
 from scrapy_polite.policy import turns
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import KeyState
 from scrapy_polite.policy.turns import GiveUp, Wait
 from scrapy_polite.stores.base import Store
 
-# With this many lines waiting for one key, a frontier keeps the others, or they could take up all
-# of POLITE_MAX_PARKED. It looks at them again when about half of those have had a turn.
-CROWD, MIN_CROWD_WAIT = 64, 0.1
 _STOPS = ("quota", "lockout", "no exit")
 
 
@@ -32,13 +30,10 @@ class Prospect(NamedTuple):
     room: int = 1  # how many requests could then leave together
 
 
+# A key and each of the keys around it, with its prospect.
+Forecast = list[tuple[str, Prospect]]
+
 _FREE = Prospect()
-
-
-@cache
-def _free_for(room: int) -> Prospect:
-    """Most pages find their key free, and a lookup costs them less than a new record."""
-    return Prospect(room=room)
 
 
 class Prospects:
@@ -49,14 +44,15 @@ class Prospects:
         keys: Keys,
         store: Store,
         exits: ExitHealth,
-        siblings: Siblings,
+        lanes: Lanes,
+        uplink: Uplink,
         uptime: Callable[[], float],
     ) -> None:
-        self.on_stopped_by: Callable[[str, str], None] = lambda _key, _outer: None
         self._keys = keys
         self._store = store
         self._exits = exits
-        self._siblings = siblings
+        self._lanes = lanes
+        self._uplink = uplink
         self._uptime = uptime
 
     def of(self, key: str) -> Prospect:
@@ -67,53 +63,67 @@ class Prospects:
         """Also says which key that depends on: this one, or one around it."""
         return max(self._of_each(key), key=self._rank)
 
-    def for_frontier(self, key: str) -> Prospect:
-        """When to send the key's next request to the gate.
+    def forecast(self, key: str) -> Forecast:
+        """When a room is to let the key's next request go."""
+        if key == UNTHROTTLED:
+            return [(key, _FREE)]
+        forecast = self._of_each(key)
+        if self._store.is_shared:
+            forecast = [(name, self._in_shared_store(name, each)) for name, each in forecast]
+        if (free_in := self._uplink.free_in(self._store.peek(key))) is not None:
+            forecast.append((UPLINK, Prospect(free_in, "outage")))
+        return forecast
 
-        Where several lines share a key's pace, they take their turns at the gate. A queue that
-        waited for that key to be free would always find it taken.
-        """
-        each = self._of_each(key)
-        own = each[0][1]
-        if len(each) == 1 and key not in self._siblings.by_key:
-            return own
-        if key in self._siblings.by_key and not self._is_stop(key, own):
-            own = _FREE
-        stops = [(name, prospect) for name, prospect in each if self._is_stop(name, prospect)]
-        if not stops:
-            return self.wait_in_crowd(key) or own
-        name, stop = max(stops, key=self._rank)
-        if name != key:
-            self.on_stopped_by(key, name)
-        return stop
+    def keys_of(self, route: Route) -> tuple[str, ...]:
+        """The keys in the forecast of this route's requests."""
+        keys = self._keys.nest(route).keys
+        return (
+            keys if self._uplink.free_in(self._store.peek(route.key)) is None else (*keys, UPLINK)
+        )
 
-    def wait_in_crowd(self, key: str) -> Prospect | None:
-        """None unless a crowd of lines already waits for one of the keys around this one."""
-        if len(self._siblings.awaited) < CROWD or key in self._siblings.awaited:
-            return None
-        for outer in self._keys.nest(self._keys.route_of_key(key)).keys[1:]:
-            if len(self._siblings.by_key.get(outer, ())) >= CROWD:
-                seconds, cause = state.pace if (state := self._store.peek(outer)) else (0.0, "")
-                return Prospect(max(seconds * CROWD / 2, MIN_CROWD_WAIT), cause or "load")
-        return None
+    def turn_and_step(self, key: str) -> tuple[float, float]:
+        """The least time until the key's next turn, and the time from one turn to the next."""
+        if key == UNTHROTTLED:
+            return 0.0, 0.0
+        nest, prospect = self._keys.nest(self._keys.route_of_key(key)), self.of(key)
+        states = filter(None, map(self._store.peek, nest.keys))
+        steps = [max(state.pace, state.spacing).seconds for state in states]
+        # The gate turns a given-up key's requests away, with the reason.
+        is_known = prospect.free_in != inf and not prospect.is_given_up
+        return prospect.free_in if is_known else 0.0, max(steps, default=0.0)
 
     def is_stopped(self, key: str) -> bool:
         """Whether the key waits for more than its steady pace."""
-        return self._is_stop(*self.binding(key))
+        return self.is_stop(*self.binding(key))
 
-    def probed_state(self, route: Route) -> KeyState | None:
-        """The state of the first of the route's keys whose next request is to be a probe."""
-        for key in self._keys.nest(route).keys:
-            if (state := self._store.peek(key)) and state.breaker.is_open:
-                return state
+    def is_stop(self, key: str, prospect: Prospect) -> bool:
+        state, (free_in, cause, is_given_up, _) = self._store.peek(key), prospect
+        is_held = state is not None and state.hold.until > self._store.now()
+        return is_given_up or (free_in != inf and (is_held or cause in _STOPS))
+
+    def probed(self, key: str) -> KeyState | None:
+        """The state of the first of the key's nest whose next request is to be a probe."""
+        for name in self._keys.nest(self._keys.route_of_key(key)).keys:
+            if (state := self._store.peek(name)) and state.breaker.is_open:
+                return None if self.of(key).is_given_up else state
         return None
 
     def probe_position(self, key: str) -> float | None:
         """None unless one of the key's waiting requests is to be sent as a probe."""
-        state = self.probed_state(self._keys.route_of_key(key))
-        return state.probe_position if state and not self.of(key).is_given_up else None
+        return state.probe_position if (state := self.probed(key)) else None
 
-    def _of_each(self, key: str) -> list[tuple[str, Prospect]]:
+    def _in_shared_store(self, key: str, prospect: Prospect) -> Prospect:
+        if prospect.free_in == inf:
+            # No one tells us of another worker's answer, so that wait is left to the gate.
+            return prospect if self._lanes.holds_one_of(key) else _FREE
+        if prospect.is_given_up:
+            return prospect
+        # The request is to be at the gate in time to book its departure.
+        round_trip = self._store.round_trip()
+        lead = turns.lead_for(round_trip) + round_trip
+        return prospect._replace(free_in=max(prospect.free_in - lead, 0))
+
+    def _of_each(self, key: str) -> Forecast:
         route = self._keys.route_of_key(key)
         terms, nest = route.terms, self._keys.nest(route)
         exits = self._exits.usable(terms, terms.exits) if terms.pool else terms.exits
@@ -147,12 +157,7 @@ class Prospects:
             return _FREE  # so that a request comes to the gate, and the key is given up there
         if free_at > now:
             return Prospect(free_at - now, cause)
-        return _FREE if state.spacing.seconds else _free_for(spare_lanes)
-
-    def _is_stop(self, key: str, prospect: Prospect) -> bool:
-        state, (free_in, cause, is_given_up, _) = self._store.peek(key), prospect
-        is_held = state is not None and state.hold.until > self._store.now()
-        return is_given_up or (free_in != inf and (is_held or cause in _STOPS))
+        return _FREE if state.spacing.seconds else Prospect(room=spare_lanes)
 
     def _rank(self, entry: tuple[str, Prospect]) -> tuple[bool, bool, float]:
-        return entry[1].is_given_up, self._is_stop(*entry), entry[1].free_in
+        return entry[1].is_given_up, self.is_stop(*entry), entry[1].free_in

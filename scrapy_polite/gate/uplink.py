@@ -39,14 +39,20 @@ class Uplink:
     def is_down(self) -> bool:
         return self._breaker.is_open
 
-    def take_turn(self, state: KeyState | None) -> Wait | None:
-        """None if a request of the key with this state may leave now."""
+    def free_in(self, state: KeyState | None) -> float | None:
+        """None if the key with this state does not wait for our line at all."""
         if not self.is_down or (state and state.breaker.has_served):
             return None
-        now, step = self._clock.seconds(), min(PROBE_EVERY, self._rule.overload_pause)
-        if (wait := self._next_probe_at - now) > 0:
-            return Wait(wait, "outage", wait, step)
-        self._next_probe_at = now + step
+        return max(self._next_probe_at - self._clock.seconds(), 0)
+
+    def take_turn(self, state: KeyState | None) -> Wait | None:
+        """None if a request of the key with this state may leave now."""
+        if wait := self.free_in(state):
+            return Wait(wait, "outage", wait, PROBE_EVERY)
+        if wait is not None:
+            self._next_probe_at = self._clock.seconds() + min(
+                PROBE_EVERY, self._rule.overload_pause
+            )
         return None
 
     def observe(self, key: str, state: KeyState, answer: Answer, waiting: int) -> bool:

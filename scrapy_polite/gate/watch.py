@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from math import inf
 
 from scrapy_polite._util.clock import Alarm, Clock
 from scrapy_polite.policy.state import KeyState
@@ -35,6 +36,10 @@ class Watch:
         if self._is_open:
             self._keys.setdefault(key, self._store.peek(key))
             self._alarm.ring_within(LOOK_EVERY)
+
+    def add_if_long(self, key: str, wait: float) -> None:
+        if LOOK_EVERY < wait < inf:
+            self.add(key)
 
     def look(self, key: str, then: Callable[[], None]) -> None:
         self._store.edit(key, lambda state, _: state, lambda _: then())

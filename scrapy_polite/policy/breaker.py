@@ -41,6 +41,8 @@ MINUTE = 60.0
 RATE_LIMIT_FACTOR = 8
 # Forbidden pages and redirects are common, so it takes this many in a row to suspect the site.
 STREAK = 5
+# Half of a site's pages may be forbidden, so this many probes go before a block earns a hold.
+LOOKS_IN_A_BLOCK = 3
 # This many successes in a row renew the patience.
 CALM = 30
 # Keeps a key's state small. With this many suspects, every page counts as one.
@@ -88,19 +90,19 @@ class Breaker(NamedTuple):
 
     @property
     def down_since(self) -> float | None:
-        """A site counts as down once a probe has failed too."""
-        return self.opening.since if self.opening.failures > 1 else None
+        """A site counts as down once it is held, and a probe has failed too."""
+        return self.opening.since if self.opening.holds and self.opening.failures > 1 else None
 
     @property
     def probe_position(self) -> float | None:
         """Where in the queue, from 0 to 1, to take the next probe from. None for no such place.
 
         Broken pages come in runs, so each probe comes from a new place. The multiples of the
-        golden ratio spread those places most evenly. In a block, every other probe is the newest
-        request instead, since that may be the login that ends the block.
+        golden ratio spread those places most evenly. In a block, every other hold is followed by
+        the newest request instead, since that may be the login that ends the block.
         """
         failures = self.opening.failures
-        if not self.is_open or (self.is_blocked and failures % 2 == 0):
+        if not self.is_open or (self.is_blocked and self.opening.holds % 2):
             return None
         return float(failures * (1 + 5**0.5) / 2 % 1)
 
@@ -176,7 +178,7 @@ def _after_success(
         breaker, finding = breaker._replace(alarm=alarm), ""
     breaker = breaker._replace(suspects=(), calm=breaker.calm + 1)
     # A retry's success shows that waiting helps here, so it renews the patience too.
-    is_renewed = breaker.calm >= CALM or answer.tries > 0
+    is_renewed = breaker.calm >= CALM or (answer.tries > 0 and not breaker.streak_of)
     if answer.source is Source.CANARY:  # the site is up, so the pages are at fault
         breaker = breaker._replace(is_patience_spent=True)
     elif is_renewed or not (breaker.waited or breaker.is_patience_spent):
@@ -224,10 +226,11 @@ def _after_failure(
     elif _is_alone(breaker, answer):
         return breaker, Ruling()
 
+    looks_elsewhere = breaker.opening.failures < (LOOKS_IN_A_BLOCK if breaker.is_blocked else 1)
     opening = breaker.opening._replace(
         failures=breaker.opening.failures + 1,
         # A block that ends with no wait at all was only a run of forbidden pages.
-        is_refusal=_is_refusal(answer) and (breaker.opening.failures > 0 or not breaker.is_blocked),
+        is_refusal=_is_refusal(answer) and not (breaker.is_blocked and looks_elsewhere),
         is_explicit=reading.is_rate_limit and not breaker.alarm.ignores_pace,
         has_canary_failed=breaker.opening.has_canary_failed or answer.source is Source.CANARY,
     )
@@ -236,11 +239,12 @@ def _after_failure(
     is_first_overload &= not answer.source.is_inner_key
     # Under a known limit a probe proves nothing, since the refusal has just made room for it.
     is_limit = opening.is_refusal and breaker.curve.high
-    if opening.failures > 1 or says_slow_down or is_first_overload or is_limit:
+    if not looks_elsewhere or says_slow_down or is_first_overload or is_limit:
         return _hold(rule, breaker, answer, born, now, blames_site=blames_site)
     # Look elsewhere before holding. The pages of a streak go on to the project, so that it can log
     # in again.
-    return breaker, Ruling(keeps_try=not breaker.is_blocked and _keeps_try(rule, breaker, answer))
+    is_of_streak = breaker.is_blocked and opening.failures == 1
+    return breaker, Ruling(keeps_try=not is_of_streak and _keeps_try(rule, breaker, answer))
 
 
 def _open_if_alarmed(

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import logging
 from typing import Protocol
-from weakref import WeakSet
 
 from scrapy import Request
 from scrapy.crawler import Crawler
 
 from scrapy_polite import signals
-from scrapy_polite._scrapy.components import suppress_download_errors
 from scrapy_polite._util.clock import Clock
 from scrapy_polite.config import meta
 from scrapy_polite.config.keys import Keys
@@ -69,7 +67,6 @@ class Journal:
         self._clock = clock
         self._findings = Findings(clock, self.volume)
         self._has_explained_403 = False
-        self._unlogged: WeakSet[BaseException] | None = None
 
     def notice(self, key: str, notice: Notice) -> None:
         event, cause, seconds, status, exit = notice
@@ -173,11 +170,6 @@ class Journal:
         self._count(f"polite/throttled/reason_count/{error.reason}")
         if self.volume.allows(f"Throttled ({error.reason})", MAX_THROTTLED_LINES):
             logger.warning("Throttled: %s was %s", printable(request), error)
-            return
-        if self._unlogged is None:
-            self._unlogged = WeakSet()
-            suppress_download_errors(self._crawler, self._unlogged)
-        self._unlogged.add(error)
 
     def given_up(self, key: str, request: Request, failure: Failure, *, is_direct: bool) -> None:
         """The request has ended without its page, and no queue keeps it."""

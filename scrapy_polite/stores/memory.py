@@ -24,23 +24,15 @@ class MemoryStore(Store):
         self._file = jobdir and StateFile(jobdir / NAME, self._states, clock.seconds())
 
     def update(self, keys: Sequence[str], change: Change[T], then: Callable[[T], None]) -> None:
-        before = self.read(keys, now := self._clock.seconds())
+        now = self._clock.seconds()
+        before = [self._states.get(key) or KeyState(now) for key in keys]
         after, result = change(before, now)
-        self.write(keys, before, after, now)
-        then(result)
-
-    def read(self, keys: Sequence[str], now: float) -> list[KeyState]:
-        return [self._states.get(key) or KeyState(now) for key in keys]
-
-    def write(
-        self, keys: Sequence[str], before: Sequence[KeyState], after: Sequence[KeyState], now: float
-    ) -> None:
-        """Store a change to what `read` has just given. The loop must not have run in between."""
-        for level, key in enumerate(keys):
-            if (new := after[level]) is not before[level]:
+        for key, old, new in zip(keys, before, after, strict=True):
+            if new is not old:
                 self._states.put(key, new, now)
                 if self._file:
-                    self._file.note(key, before[level], new, now)
+                    self._file.note(key, old, new, now)
+        then(result)
 
     def peek(self, key: str) -> KeyState | None:
         return self._states.get(key)

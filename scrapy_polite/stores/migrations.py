@@ -25,7 +25,7 @@ def from_format_1_or_2(record: dict[str, Any]) -> None:
         breaker["opening"] = {
             "since": health["down_since"],
             "failures": 2 + health.get("probes", 0),
-            "holds": health.get("holds", health.get("incidents", 0)),
+            "holds": health.get("holds", health.get("incidents", 1)),
             "gave_up_at": health.get("gave_up_at"),
         }
     interval = learning.get("interval") or learning.get("goal", 0)

@@ -19,6 +19,13 @@ from scrapy_polite.errors import SettingError
 from scrapy_polite.stores.swapping import Swap, Swapped, Unreachable
 
 TIMEOUT = 2.0
+_TIMEOUTS: dict[str, Any] = {"socket_timeout": TIMEOUT, "socket_connect_timeout": TIMEOUT}
+# The library's own retries could run a script twice, and our replies hold pickles.
+_FIXED_OPTIONS: dict[str, Any] = {
+    "retry": Retry(NoBackoff(), 0),
+    "retry_on_timeout": False,
+    "decode_responses": False,
+}
 _URL_FORM = "a Redis URL such as redis://user:password@host:6379/0. Percent-encode the password."
 _CLUSTER_ERRORS = (AskError, ClusterCrossSlotError, ClusterDownError)
 _BAD_OPTIONS = (ValueError, TypeError, AttributeError, redis.RedisError)
@@ -83,9 +90,7 @@ class Connection:
 
     def __init__(self, client: Any) -> None:
         pool = client.connection_pool
-        self._options = options = pool.connection_kwargs
-        options.update(socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT)
-        options.update(retry=Retry(NoBackoff(), 0), retry_on_timeout=False, decode_responses=False)
+        self._options = options = client.get_connection_kwargs()
         pool.connection_class(**options)  # refuses an unknown option now, and does not connect
         host, port = options.get("host", "localhost"), options.get("port", 6379)
         self.name = f"redis://{options.get('path') or f'{host}:{port}'}/{options.get('db', 0)}"
@@ -99,18 +104,24 @@ class Connection:
     @classmethod
     def from_url(cls, url: str) -> Connection:
         with suppress(*_BAD_OPTIONS):
-            _check_url(url)
-            return cls(redis.Redis.from_url(url))
+            return cls(redis.Redis.from_url(_checked(url), **_TIMEOUTS, **_FIXED_OPTIONS))
         raise SettingError(f"POLITE_STORE is not {_URL_FORM}")
 
     @classmethod
     def from_settings(cls, settings: BaseSettings) -> Connection:
         """Connect where scrapy-redis does."""
-        from scrapy_redis.connection import get_redis_from_settings
+        from scrapy_redis.connection import SETTINGS_PARAMS_MAP, get_redis_from_settings
 
         with suppress(*_BAD_OPTIONS):
-            _check_url(settings["REDIS_URL"] or settings.getdict("REDIS_PARAMS").get("url") or "")
-            return cls(get_redis_from_settings(settings))
+            params = {**_TIMEOUTS, **settings.getdict("REDIS_PARAMS"), **_FIXED_OPTIONS}
+            params["url"] = _checked(settings["REDIS_URL"] or params.get("url") or "")
+            names = [
+                name
+                for name in SETTINGS_PARAMS_MAP
+                if SETTINGS_PARAMS_MAP[name] not in (*_FIXED_OPTIONS, "url")
+            ]
+            ours = BaseSettings({name: settings[name] for name in names} | {"REDIS_PARAMS": params})
+            return cls(get_redis_from_settings(ours))
         raise SettingError(
             "The REDIS_* settings do not describe one Redis server. Check REDIS_PARAMS, and that "
             f"any REDIS_URL is {_URL_FORM}"
@@ -166,12 +177,17 @@ class Connection:
         self.client.connection_pool.disconnect()
 
 
-def _check_url(url: str) -> None:
+def _checked(url: str) -> str:
     """The library passes over a bad path, and would take half a password for the host."""
     parts = urlsplit(url)
     has_bad_path = parts.scheme != "unix" and not re.fullmatch(r"/?[0-9]*/?", parts.path)
     if has_bad_path or "#" in url or "@" in parts.query.partition("=")[0]:
         raise ValueError
+    # The options in a URL would win over ours.
+    query = [
+        pair for pair in parts.query.split("&") if pair.partition("=")[0] not in _FIXED_OPTIONS
+    ]
+    return f"{url.partition('?')[0]}?{'&'.join(query)}".removesuffix("?")
 
 
 class RedisBackend:

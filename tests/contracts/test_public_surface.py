@@ -68,7 +68,7 @@ def test_the_defaults():
         "finds_load": False,
     }
     assert config.overload_codes == {429, 500, 503}
-    assert (config.lease, config.max_parked, config.shutdown_grace) == (30, 5000, 10)
+    assert (config.lease, config.max_parked, config.shutdown_grace) == (30, 5000, None)
     assert (config.store, config.store_prefix) == (None, "polite:")
     with_pool = Config.from_settings(Settings({"POLITE_PROXIES": ["proxy.test:1"]}))
     assert with_pool.keys.default.rule.lock_base == 120

@@ -9,7 +9,7 @@ import pytest
 from scrapy.settings import default_settings
 
 from tests.support.crawls import ADDON, PAIR, QUIET
-from tests.support.site import Reply, come_back_in, rests, script
+from tests.support.site import Reply, come_back_in, keeps_interval, rests, script
 from tests.support.workers import TIME_LIMIT, wait_until
 
 
@@ -66,7 +66,10 @@ if hasattr(default_settings, "TWISTED_REACTOR_ENABLED"):
         assert sorted(worker(**settings).finish().pages) == urls
 
     def test_aiohttp_sends_nothing_again_by_itself(site, worker):
-        """A dropped connection comes back as one counted retry."""
+        """A request whose kept connection was closed goes again in its turn."""
         site.behave = script(Reply(), Reply(hang_up=True))
-        process = worker(site.pages("a", 2), TWISTED_REACTOR_ENABLED=False).finish()
-        assert (len(site.hits), process.summary["stats"].get("retry/count")) == (3, 1)
+        process = worker(
+            site.pages("a", 2), TWISTED_REACTOR_ENABLED=False, DOWNLOAD_DELAY=0.4
+        ).finish()
+        assert (len(process.pages), len(site.hits)) == (2, 3)
+        assert keeps_interval(site.hits, 0.4)

@@ -8,7 +8,6 @@ from pytest_twisted import ensureDeferred
 from scrapy import Request
 
 from scrapy_polite import Throttle
-from scrapy_polite.gate import prospects
 from tests.support.crawls import ADDON, PAIR, AllAtOnce, Recorder
 from tests.support.site import Reply, come_back_in, keeps_interval
 
@@ -120,22 +119,20 @@ async def test_the_hosts_own_queue_is_not_starved(site, crawl, set_up):
 
 
 @ensureDeferred
-async def test_a_crowd_of_siblings_waits_in_the_frontier(site, crawl, monkeypatch):
+async def test_a_crowd_of_siblings_waits_in_the_frontier(site, crawl):
     """They do not use up POLITE_MAX_PARKED, so another host still goes."""
-    monkeypatch.setattr(prospects, "CROWD", 4)
     requests = [*searches(site, 80, *map(str, range(80))), Request(site.url("b", "/"), priority=-1)]
     settings = {"POLITE_MAX_PARKED": 30, "CONCURRENT_REQUESTS": 4, "DOWNLOAD_DELAY": 600}
     crawler, done = crawl.start(requests, AllAtOnce, **ADDON, **settings, POLITE_KEYS=PER_KEY)
     await crawl.until(lambda: any(hit.host == "b" for hit in site.hits))
-    assert crawl.parked(crawler) <= 12
+    assert crawl.parked(crawler) <= 1
     crawl.close(crawler)
     await done
 
 
 @ensureDeferred
-async def test_a_crowd_with_a_max_wait_comes_to_an_end(site, crawl, monkeypatch):
-    """Such requests wait at the gate however many they are."""
-    monkeypatch.setattr(prospects, "CROWD", 4)
+async def test_a_crowd_with_a_max_wait_comes_to_an_end(site, crawl):
+    """Such requests wait in the lobby however many they are."""
     rules = {"api.test": {"per": "header:X-Tenant", "max_wait": 60}}
     requests = searches(site, 40, *map(str, range(40)))
     spider = await crawl.run(requests, AllAtOnce, **ADDON, POLITE_KEYS=rules, DOWNLOAD_DELAY=0.01)

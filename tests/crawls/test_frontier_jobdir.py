@@ -8,7 +8,7 @@ import pytest
 from pytest_twisted import ensureDeferred
 from scrapy import Request, Spider
 
-from scrapy_polite.errors import FormatError
+from scrapy_polite.errors import FormatError, SettingError
 from scrapy_polite.frontier.disk_queues import DiskQueues
 from tests.support.crawls import Recorder
 from tests.support.site import Reply
@@ -48,11 +48,11 @@ async def test_scrapys_own_jobdir_is_taken_over_whole(site, crawl, job, queue):
 
 
 @ensureDeferred
-async def test_another_scheduler_does_not_pass_over_our_queue(site, crawl, job, caplog):
-    """The crawl stops with a reason, rather than finishing with the requests unseen."""
+async def test_another_scheduler_does_not_pass_over_our_queue(site, crawl, job):
+    """The start is refused, rather than finishing with the requests unseen."""
     await crawl.run([Request(site.url("a", "/"))], QueuesAndStops, **job)
-    spider = await crawl.run(JOBDIR=job["JOBDIR"])
-    assert spider.stats["finish_reason"] == "polite_wrong_scheduler"
+    with pytest.raises(SettingError, match="POLITE_ENABLED = False"):
+        await crawl.run(JOBDIR=job["JOBDIR"])
     assert len((await crawl.run(**job)).pages) == 1
 
 
@@ -151,6 +151,6 @@ def test_a_newer_or_busy_file_is_refused_by_name(tmp_path):
     with closing(DiskQueues(path, Spider("a"))), pytest.raises(FormatError, match="another crawl"):
         DiskQueues(path, Spider("a"))
     with closing(sqlite3.connect(path)) as db:
-        db.execute("PRAGMA user_version = 2")
-    with pytest.raises(FormatError, match="in format 2"):
+        db.execute("PRAGMA user_version = 99")
+    with pytest.raises(FormatError, match="in format 99"):
         DiskQueues(path, Spider("a"))

@@ -16,9 +16,11 @@ from scrapy.utils.test import get_crawler
 from scrapy_polite import BackoffRetryMiddleware, get_retry_request
 from scrapy_polite._scrapy.engine import READS_PER_NAP
 from scrapy_polite.crawl.crawl import Crawl
+from scrapy_polite.crawl.deadlines import Deadlines
 from scrapy_polite.crawl.runtime import Runtime
 from scrapy_polite.frontier.base import Frontier
 from scrapy_polite.gate.gate import Gate
+from scrapy_polite.gate.room import Room
 from tests.support import timers
 from tests.support.crawls import ADDON, PAIR, RETRY, THROTTLE, Component, Recorder
 from tests.support.site import Reply, come_back_in, most_at_once, rests, script
@@ -40,35 +42,18 @@ class OnceOnly:
         self.seen.add(request.url)
 
 
-class Declared(OnceOnly):
-    polite_rerun = False
-
-
-@pytest.mark.parametrize(("kind", "warnings"), [(OnceOnly, 1), (Declared, 0)])
+@either_set_up
 @ensureDeferred
-async def test_a_second_run_never_vetoes(site, crawl, caplog, kind, warnings):
-    """Every page is sent, and a middleware that did not declare itself is named once."""
-    spider = await crawl.run(site.pages("a", 10), **with_middleware({}, kind, 543))
+async def test_a_middleware_sees_each_request_once(site, crawl, set_up):
+    """One that drops what it has seen before drops nothing, however long the requests wait."""
+    settings = with_middleware(set_up, OnceOnly, 543)
+    spider = await crawl.run(site.pages("a", 10), **settings, DOWNLOAD_DELAY=0.01)
     assert sorted(spider.pages) == site.pages("a", 10)
-    assert caplog.text.count(f"{kind.__name__} dropped a request") == warnings
-
-
-@ensureDeferred
-async def test_a_second_run_that_fails_loses_nothing(site, crawl, caplog):
-    """The request leaves as the first run made it, after one warning."""
-
-    class Brittle(OnceOnly):
-        def process_request(self, request):
-            request.meta.pop("used once")
-
-    requests = [Request(url, meta={"used once": 1}) for url in site.pages("a", 5)]
-    assert len((await crawl.run(requests, **with_middleware({}, Brittle, 543))).pages) == 5
-    assert [r.levelname for r in caplog.records if "to refresh" in r.msg].count("WARNING") == 1
 
 
 @ensureDeferred
 async def test_a_subclass_of_the_retry_sees_every_request(site, crawl):
-    """Beside a throttle, only the retry's own process_request is left out of Scrapy's chain."""
+    """Its process_request stays in Scrapy's chain."""
     seen = []
 
     class Watchful(BackoffRetryMiddleware):
@@ -82,12 +67,10 @@ async def test_a_subclass_of_the_retry_sees_every_request(site, crawl):
 
 @ensureDeferred
 async def test_a_slow_middleware_works_on_several_requests_at_once(site, crawl):
-    """The add-on hands out more of a key while the first ones dawdle, and still keeps the limit."""
+    """The add-on hands out more of a key while the first ones linger, and still keeps the limit."""
     arrived = []
 
     class Slow:
-        polite_rerun = False
-
         async def process_request(self, request):
             arrived.append(request)
             while len(arrived) < 4:
@@ -267,7 +250,8 @@ def test_the_retry_helper_works_in_a_unit_test(caplog):
         (Crawl, "left"),
         (Crawl, "downloaded"),
         (Frontier, "is_backlogged"),
-        (Gate, "_on_wait"),
+        (Room, "_find_binding"),
+        (Deadlines, "_review"),
         (Gate, "_pump"),
     ],
     ids=lambda part: getattr(part, "__name__", part),
@@ -282,7 +266,7 @@ async def test_a_bug_of_ours_closes_the_crawl(
         set_up = {**set_up, **crawl.ADDON}
 
     def fails_once(*args):
-        if site.hits and site.hits[0].end and not has_failed:
+        if (name == "_review" or (site.hits and site.hits[0].end)) and not has_failed:
             has_failed.append(True)
             raise ZeroDivisionError
         return original(*args)

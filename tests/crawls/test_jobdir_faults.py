@@ -16,7 +16,7 @@ from scrapy_polite.errors import FormatError
 from scrapy_polite.frontier.disk_queues import DiskQueues, read_lengths
 from scrapy_polite.policy.settling import impose_hold
 from scrapy_polite.stores.memory import MemoryStore
-from tests.support.crawls import ADDON, Recorder
+from tests.support.crawls import ADDON, AllAtOnce, Recorder
 from tests.support.site import Reply
 from tests.support.workers import wait_until
 
@@ -76,7 +76,7 @@ async def save_queue(crawl, site, job):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("newer", "in format 2"),
+        ("newer", "in format 99"),
         ("in use", "another crawl"),
         ("empty", "is empty.*start over"),
         ("no journal", "-wal file is gone.*start over"),
@@ -101,7 +101,7 @@ async def test_a_refused_start_changes_nothing(site, crawl, job, folder, fault, 
     path.write_bytes(damaged.get(fault, data))
     with closing(sqlite3.connect(path, isolation_level=None)) as db:
         if fault == "newer":
-            db.execute("PRAGMA user_version = 2")
+            db.execute("PRAGMA user_version = 99")
             db.close()
         elif fault == "no journal":  # which leaves a file with no tables
             db.executescript("DROP TABLE requests; PRAGMA user_version = 0")
@@ -122,8 +122,8 @@ async def test_a_start_on_a_full_disk_leaves_no_stub(site, crawl, job, monkeypat
     await crawl.run(site.pages("a", 1), **job)
     with monkeypatch.context() as patch:
         patch.setattr(
-            "scrapy_polite.frontier.disk_queues._SCHEMA",
-            "PRAGMA query_only = 1; CREATE TABLE t (x)",
+            "scrapy_polite.frontier.disk_queues._SCHEMA_1",
+            "PRAGMA query_only = 1; CREATE TABLE t (x);",
         )
         with pytest.raises(FormatError, match="cannot be opened"):
             await crawl.run(**job)
@@ -177,17 +177,6 @@ def resume_and_kill(site, worker, job):
     return links
 
 
-def test_a_lost_journal_is_noticed_late_in_a_crawl(site, worker, job, folder):
-    """The queue file looks whole without it. Each start is refused until the journal is back."""
-    links, journal = resume_and_kill(site, worker, job), folder / f"{QUEUE}-wal"
-    kept = journal.read_bytes()
-    journal.unlink()
-    for _ in range(2):
-        assert "its -wal file is gone" in worker(**job).finish().log
-    journal.write_bytes(kept)
-    assert sorted(worker(**job).finish().pages) == links
-
-
 def test_a_journal_that_was_not_lost_raises_no_alarm(site, worker, job, folder):
     """Any SQLite client merges the journal and deletes it."""
     links = resume_and_kill(site, worker, job)
@@ -196,23 +185,47 @@ def test_a_journal_that_was_not_lost_raises_no_alarm(site, worker, job, folder):
     assert sorted(worker(**job).finish().pages) == links
 
 
+@pytest.mark.parametrize("left", [100, None], ids=["cut short", "deleted"])
 @pytest.mark.parametrize("enabled", [True, False], ids=["resumed", "handed back"])
-def test_a_power_cut_loses_no_page(site, worker, job, folder, enabled):
-    """The links had reached requests.seen, but not the journal. They are found and queued again."""
+def test_a_lost_journal_loses_no_page(site, worker, job, folder, enabled, left):
+    """The links and their marks are lost together, so the links are found and queued again."""
     links, journal = resume_and_kill(site, worker, job), folder / f"{QUEUE}-wal"
-    journal.write_bytes(journal.read_bytes()[:100])
+    journal.write_bytes(journal.read_bytes()[:left]) if left else journal.unlink()
     resumed = worker(**job, POLITE_ENABLED=enabled).finish()
     assert sorted(resumed.pages) == [site.url("a", "/more"), *links]
-    assert "as after a power cut" in resumed.log
 
 
+@pytest.mark.parametrize("ending", ["finished", "handed back"])
 @ensureDeferred
-async def test_marks_that_follow_an_orderly_close_raise_no_alarm(site, crawl, job, folder):
-    """An earlier release adds to requests.seen without telling the queue file."""
-    await save_queue(crawl, site, job)
-    seen = folder / "requests.seen"
-    seen.write_bytes(seen.read_bytes() * 2)
-    assert (await crawl.run(**job, CLOSESPIDER_PAGECOUNT=1)).pages
+async def test_scrapy_gets_the_marks_with_the_jobdir(site, crawl, job, folder, ending):
+    """What was seen under the add-on is still seen without it, and the other way round."""
+    plain = {"JOBDIR": job["JOBDIR"], "DOWNLOADER_MIDDLEWARES": {}}
+    await crawl.run(site.pages("a", 2), **plain)
+    if ending == "finished":
+        await crawl.run(site.pages("a", 5), **job)
+    else:
+        await crawl.run(
+            site.pages("a", 5), AllAtOnce, **job, DOWNLOAD_DELAY=9, CLOSESPIDER_PAGECOUNT=1
+        )
+        await crawl.run(**job, POLITE_ENABLED=False)
+    await crawl.run(site.pages("a", 6), **plain)
+    assert sorted(site.paths()) == [f"/page/{n}" for n in range(6)]
+    assert not list(folder.glob("polite-[qs][up]*"))
+
+
+@pytest.mark.parametrize("queue", ["ScrapyPriorityQueue", "DownloaderAwarePriorityQueue"])
+def test_plain_scrapy_fails_on_our_queue_and_says_what_to_do(site, worker, job, folder, queue):
+    """Once the add-on is back, the crawl goes on with its requests and its spider.state."""
+    urls = site.pages("a", 20)
+    first = worker(urls, **job, DOWNLOAD_DELAY=0.05, CLOSESPIDER_PAGECOUNT=3).finish()
+    state = (folder / "spider.state").read_bytes()
+    plain = {"ADDONS": {}, "DOWNLOADER_MIDDLEWARES": {}, "JOBDIR": job["JOBDIR"]}
+    second = worker(**plain, SCHEDULER_PRIORITY_QUEUE=f"scrapy.pqueues.{queue}")
+    second.process.wait(30)
+    assert "put scrapy_polite.Addon back in ADDONS" in second.log
+    assert "(finished)" not in second.log
+    assert sorted(first.pages + worker(**job).finish().pages) == sorted(urls)
+    assert (folder / "spider.state").read_bytes() == state
 
 
 def test_a_killed_crawl_remembers_its_last_departure(site, worker, job):

@@ -1,14 +1,15 @@
 """What happens below the gate must not bring two requests closer than their limits allow."""
 
 import time
+from itertools import pairwise
 
 import pytest
 from pytest_twisted import ensureDeferred
+from scrapy import Request
+from scrapy.http import Response
 
-from scrapy_polite.crawl.runtime import Runtime
-from scrapy_polite.crawl.trips import Phase, Trips
 from tests.support.crawls import PAIR
-from tests.support.site import Reply, script
+from tests.support.site import Reply, keeps_interval, script
 
 
 class DelaysTheSecond:
@@ -24,11 +25,41 @@ class DelaysTheSecond:
 
 
 @ensureDeferred
-async def test_a_dropped_connection_is_not_resent_below_the_gate(site, crawl):
-    """It comes back as one counted retry, which waits its turn."""
+async def test_a_stale_connection_costs_a_turn_and_no_try(site, crawl):
+    """The request goes again within its limits, and is no failure of the site."""
     site.behave = script(Reply(), Reply(hang_up=True))
-    spider = await crawl.run(site.pages("a", 2))
-    assert (len(site.hits), spider.stats.get("retry/count")) == (3, 1)
+    spider = await crawl.run(site.pages("a", 2), DOWNLOAD_DELAY=0.2, RETRY_ENABLED=False)
+    assert (len(spider.pages), len(site.hits), spider.stats["downloader/request_count"]) == (
+        2,
+        3,
+        2,
+    )
+    assert keeps_interval(site.hits, 0.2)
+
+
+@pytest.mark.parametrize(("method", "hits"), [("GET", 3), ("POST", 2)])
+@ensureDeferred
+async def test_only_a_kept_connection_earns_that(site, crawl, method, hits):
+    """A new connection that is dropped is a failure, and a POST may have been acted on."""
+    site.behave = lambda hit: Reply(hang_up=hit.path != "/")
+    requests = [site.url("a", "/"), Request(site.url("a", "/drop"), method=method, priority=-1)]
+    spider = await crawl.run(requests, RETRY_ENABLED=False)
+    assert (len(spider.failures), len(site.hits)) == (1, hits)
+
+
+@ensureDeferred
+async def test_a_middleware_that_fetches_by_its_own_means_is_paced(site, crawl):
+    """If it comes after the throttle, each of its answers uses up a turn."""
+    times = []
+
+    class Browser:
+        def process_request(self, request):
+            times.append(time.monotonic())
+            return Response(request.url)
+
+    middlewares = {**PAIR, Browser: 990}
+    await crawl.run(site.pages("a", 3), DOWNLOADER_MIDDLEWARES=middlewares, DOWNLOAD_DELAY=0.2)
+    assert [later - earlier >= 0.2 for earlier, later in pairwise(times)] == [True] * 2
 
 
 @pytest.mark.parametrize("max_load", [50, 0])
@@ -53,21 +84,3 @@ async def test_a_crawl_delay_binds_a_worker_that_could_not_read_it(site, crawl, 
     await crawl.run(site.pages("a", 3), **settings, RETRY_TIMES=0)
     assert [hit.status for hit in site.hits] == [200, 200, 502, 200, 200, 200]
     assert sum(site.gaps()[2:]) > 0.7
-
-
-@ensureDeferred
-async def test_a_permit_that_is_taken_back_at_once_is_asked_for_again(site, crawl, monkeypatch):
-    """A stalled loop can cause that. The request must not then leave with no lane."""
-    wake = Trips.wake
-
-    def wake_and_lose_the_permit(trips, trip, *args, **kwargs):
-        wake(trips, trip, *args, **kwargs)
-        if trip.phase is Phase.CLEARED and trip.ticket.has_waited and not taken:
-            taken.append(trip)
-            trips.move(trip, Phase.ASIDE)
-            Runtime.of(crawler).crawl.transfers.release(trip, None)
-
-    taken = []
-    monkeypatch.setattr(Trips, "wake", wake_and_lose_the_permit)
-    crawler, done = crawl.start(site.pages("a", 3), DOWNLOAD_DELAY=0.2)
-    assert (await done).stats["polite/answers"] == len(site.hits) == 3

@@ -115,8 +115,8 @@ async def test_a_hold_from_elsewhere_is_logged(site, crawl, lines, tmp_path):
 
 
 @ensureDeferred
-async def test_many_throttled_requests_are_loud_but_few_lines(site, crawl, lines, caplog):
-    """Past the first lines, both ours and Scrapy's tracebacks become one count."""
+async def test_many_throttled_requests_are_loud_but_few_lines(site, crawl, lines):
+    """Past the first lines, ours become one count."""
 
     class NoErrback(Listener):
         failed = None
@@ -126,7 +126,6 @@ async def test_many_throttled_requests_are_loud_but_few_lines(site, crawl, lines
     most = volume.MAX_THROTTLED_LINES
     assert spider.stats["polite/throttled/count"] == 60
     assert len(lines("^Throttled: ")) == most
-    assert sum(r.getMessage().startswith("Error downloading") for r in caplog.records) == most
     assert lines(f"^Lines left out of the log: {60 - most} Throttled")
     assert [(name, event.cause) for name, event in spider.events] == [("give_up", "max_hold")]
 

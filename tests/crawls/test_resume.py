@@ -53,7 +53,7 @@ async def test_a_resume_does_not_repeat_polite_delay(site, crawl, tmp_path, monk
     crawler, done = crawl.start(
         [Request(site.url("a", "/"), meta={"polite_delay": 3000})], JOBDIR=str(tmp_path)
     )
-    await crawl.until(lambda: crawl.stat(crawler, "downloader/request_count"))
+    await crawl.until(lambda: crawl.parked(crawler))
     crawl.close(crawler)
     await done
     later = SimpleNamespace(time=lambda: time() + 3000, monotonic=monotonic)

@@ -105,8 +105,8 @@ async def test_a_parked_request_leaves_with_fresh_credentials(site, crawl):
 
 
 @ensureDeferred
-async def test_a_wait_for_a_place_renews_credentials_too(site, crawl):
-    """A request that waited only for CONCURRENT_REQUESTS is signed again as well."""
+async def test_a_wait_for_a_place_comes_before_the_middlewares_too(site, crawl):
+    """A request that waited only for CONCURRENT_REQUESTS is signed after that wait."""
 
     class Signer:
         def process_request(self, request):

@@ -5,13 +5,14 @@ import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import wraps
 
 import pytest
 from pytest_twisted import ensureDeferred
 from scrapy import signals
 from twisted.internet.defer import CancelledError
 
-from tests.differential.project import Project, World
+from tests.differential.project import BEFORE, Project, World
 from tests.support.crawls import PAIR
 from tests.support.site import Site
 
@@ -33,6 +34,9 @@ class Row:
     shows: str = ""  # text in some item or errback, which proves that the row does what it says
     saves_queue: bool = False
     at_least_once: bool = False  # compare as sets, and allow crashes in work that is done again
+    # The site serves the same pages as often, and each middleware sees as many requests.
+    # Not so where failed requests go again, or where the crawl is cut short at some moment.
+    has_same_traffic: bool = True
     set_ups: tuple[str, ...] = SET_UPS
     deprecated: bool = False
 
@@ -42,6 +46,8 @@ class Outcome:
     items: Counter
     errbacks: Counter
     crashes: Counter
+    served: Counter
+    calls: Counter
     endings: tuple[str, ...]
 
 
@@ -72,7 +78,7 @@ class Table:
         @pytest.mark.parametrize(("row", "set_up"), cases)
         @ensureDeferred
         async def test(row, set_up, crawl, tmp_path, request):
-            """The set-up gives the project the items and errbacks that stock Scrapy does."""
+            """The project gets the items, errbacks and traffic that stock Scrapy gives it."""
             if row not in self._stock:
                 self._stock[row] = await _run(crawl, row, {}, tmp_path / "stock")
             _check_stock(row, self._stock[row])
@@ -98,8 +104,10 @@ async def _run(crawl, row, set_up, folder):
     if row.saves_queue:
         saving = {"SCHEDULER_PERSIST": True} if "REDIS_URL" in set_up else {"JOBDIR": str(folder)}
         set_up = {**set_up, **saving}
-    middlewares = {**set_up.get("DOWNLOADER_MIDDLEWARES", {}), **row.project.middlewares}
-    crashes, endings = [], []
+    crashes, calls, endings = [], [], []
+    own = {**row.project.middlewares, _Bystander: BEFORE - 1}
+    middlewares = {_counted(kind, calls): place for kind, place in own.items()}
+    middlewares = {**set_up.get("DOWNLOADER_MIDDLEWARES", {}), **middlewares}
     with Site() as site:
         world = World(site, folder)
         project = type(row.project.__name__, (_Watched, row.project), {})
@@ -108,7 +116,27 @@ async def _run(crawl, row, set_up, folder):
             settings = {**project.configure(), **set_up, "DOWNLOADER_MIDDLEWARES": middlewares}
             endings.append(await _run_once(crawl, project, settings))
             world.run += 1
-    return Outcome(_tally(world.items), _tally(world.errbacks), _tally(crashes), tuple(endings))
+    served = [(hit.host, hit.path) for hit in site.hits if 200 <= hit.status < 400]
+    tallies = map(_tally, (world.items, world.errbacks, crashes, served, calls))
+    return Outcome(*tallies, tuple(endings))
+
+
+class _Bystander:
+    def process_request(self, request):
+        pass
+
+
+def _counted(kind, calls):
+    """The middleware, noting in *calls* each request that it is given."""
+    if not hasattr(kind, "process_request"):
+        return kind
+
+    @wraps(kind.process_request)
+    def process_request(self, request, **more):
+        calls.append(kind.__name__)
+        return kind.process_request(self, request, **more)
+
+    return type(kind.__name__, (kind,), {"process_request": process_request})
 
 
 async def _run_once(crawl, project, settings):
@@ -176,7 +204,13 @@ def _differences(row, stock, ours):
     lines = []
     if ours.endings != stock.endings:
         lines.append(f"ended as {ours.endings}, not {stock.endings}")
-    for name in ["items", "errbacks"] + ["crashes"] * (not row.at_least_once):
+    names = ["items", "errbacks"]
+    if not row.at_least_once:
+        names += ["crashes"] + ["served"] * row.has_same_traffic
+    # A request that closing stops after the middlewares goes through them again in the next run.
+    if row.has_same_traffic and row.endings == ("finished",):
+        names += ["calls"]
+    for name in names:
         wanted, got = getattr(stock, name), getattr(ours, name)
         if row.at_least_once:
             wanted, got = Counter(set(wanted)), Counter(set(got))

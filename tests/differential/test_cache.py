@@ -121,7 +121,7 @@ class MustRevalidateMeets503(Revalidation):
     trouble = Reply(503)
 
 
-@row(items=12)
+@row(items=12, has_same_traffic=False)
 class RevalidationIsCutOff(Revalidation):
     """The connection drops during a revalidation."""
 

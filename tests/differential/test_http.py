@@ -62,7 +62,7 @@ class CookiesOnEachRequest(Project):
         return self.request(link, headers={"Cookie": f"n={n}"}, meta={"dont_merge_cookies": True})
 
 
-@table.row(items=4, shows="c.test")
+@table.row(items=4, shows="c.test", has_same_traffic=False)
 class Redirects(Project):
     """Redirects stay on a host, cross hosts, chain, and lead to a page that was already seen."""
 
@@ -199,7 +199,7 @@ class StopInTheBody(StopAtTheHeaders):
     signal = signals.bytes_received
 
 
-@table.row(items=7, errbacks=1, shows="dataloss")
+@table.row(items=7, errbacks=1, shows="dataloss", has_same_traffic=False)
 class CutBodies(Project):
     """Two bodies end early, and the project accepts one of them."""
 
@@ -226,7 +226,7 @@ class ErrorStatuses(Project):
     links += [f"host{status}:/once/{status}" for status in (408, 429, 502, 503)]
 
 
-@table.row(items=6, errbacks=3)
+@table.row(items=6, errbacks=3, has_same_traffic=False)
 class DeadEnds(Project):
     """One page times out, one host hangs up, and one link has an unknown scheme."""
 
@@ -283,7 +283,7 @@ class FallsBackInTheErrback(Project):
         yield self.request("mirror:/copy")
 
 
-@table.row(items=5, errbacks=2, shows="IgnoreRequest")
+@table.row(items=5, errbacks=2, shows="IgnoreRequest", has_same_traffic=False)
 class RobotsTxt(Project):
     """robots.txt forbids a page, is missing, is broken, fails once, or is on another host."""
 
@@ -308,6 +308,63 @@ class RobotsTxtOfManyHosts(RobotsTxt):
     """More hosts wait for their robots.txt than CONCURRENT_REQUESTS has places."""
 
     links = on_hosts(20)
+
+
+@table.row(items=40)
+class RedirectsToLinksThatExpire(Project):
+    """A quick host redirects to a slower one, with links that last for twenty of its requests."""
+
+    links = [f"/page/{n}" for n in range(40)]
+    config = {"CONCURRENT_REQUESTS": 4, "DOWNLOAD_SLOTS": {"files.test": {"delay": 0.02}}}
+
+    def serve(self, hit):
+        made = [each.path for each in self.world.site.hits if each.host == "a"]
+        if hit.host == "files":
+            return Reply(403) if hit.path not in made[-20:] else Reply()
+        is_index = hit.path == "/"
+        return self.index() if is_index else Reply(302, {"Location": self.url(f"files:{hit.path}")})
+
+
+@table.row(items=6)
+class ClosesConnectionsUnannounced(Project):
+    """With retries off, a server drops every other request, each on a connection that it kept."""
+
+    config = {"RETRY_ENABLED": False, "CONCURRENT_REQUESTS": 1}
+
+    def serve(self, hit):
+        return super().serve(hit) if len(self.world.site.hits) % 2 else Reply(hang_up=True)
+
+
+@table.row(items=6, shows="'slot': 'a.test'")
+class PassesOnItsSlot(Project):
+    """Each page on another host is given the slot of the page that links to it."""
+
+    links = on_hosts(6)
+
+    def parse(self, response):
+        for link in self.links:
+            yield self.request(link, meta={"download_slot": response.meta["download_slot"]})
+
+    def item(self, response):
+        return super().item(response, slot=response.meta["download_slot"])
+
+
+@table.row(items=100)
+class ManyCredentials(Project):
+    """Each page has an API key of its own, and the first answer is slow."""
+
+    links = [f"/page/{n}" for n in range(100)]
+    config = {"POLITE_KEYS": {"a.test": {"per": "header:X-Key", "rate": "1/s"}}}
+
+    def serve(self, hit):
+        return (
+            Reply(body=hit.path, latency=0.3)
+            if len(self.world.site.hits) == 2
+            else super().serve(hit)
+        )
+
+    def follow(self, link):
+        return self.request(link, headers={"X-Key": link})
 
 
 test_same_as_stock = table.as_test()

@@ -200,8 +200,6 @@ class CountsRequests(Project):
 
 
 class Unrepeatable(Middleware):
-    polite_rerun = False
-
     def __init__(self):
         self.sessions = DeferredSemaphore(2)
 
@@ -363,6 +361,92 @@ class WaitsForAScheduledRequest(Authorized):
         self.token = response.body
         for waiter in self.waiters:
             waiter.callback(None)
+
+
+class Number(Middleware):
+    count = 0
+
+    def process_request(self, request):
+        self.count += 1
+        request.headers["X-Number"] = str(self.count)
+
+
+@before_and_after(Number, items=6, shows="7")
+class NumbersRequests(Project):
+    """A middleware gives each request the next number, and none is skipped."""
+
+    echoes = ["x-number"]
+    config = {"DOWNLOAD_DELAY": 0.01}
+
+    def item(self, response):
+        return {"number": response.text.split()[1]}
+
+
+class ProxyWithLogin(Middleware):
+    def process_request(self, request):
+        request.meta["proxy"] = f"http://127.0.0.1:{self.spider.world.site.ports[0]}"
+        request.headers["Proxy-Authorization"] = "Basic dXNlcjpwYXNz"
+
+
+@table.row(items=6, shows="dXNlcjpwYXNz")
+class LogsInToItsProxy(Project):
+    """A middleware gives each request a proxy, with the login in a header."""
+
+    middlewares = {ProxyWithLogin: BEFORE}
+    echoes = ["proxy-authorization"]
+
+
+class WrapInPlace(Middleware):
+    def process_request(self, request):
+        if is_page(request):
+            request._set_url(request.url.replace("/page/", "/wrapped/page/"))
+
+
+@before_and_after(WrapInPlace, items=6, shows="b'/wrapped/page/5'")
+class WrapsUrls(Project):
+    """A middleware wraps each URL in place, as clients of scraping APIs do."""
+
+
+class SwapInToken(Middleware):
+    def process_request(self, request):
+        if is_page(request) and request.url not in self.spider.tokens:
+            return self.spider.request(
+                "/token", self.spider.renew, dont_filter=True, cb_kwargs={"page": request}
+            )
+        return None
+
+
+@before_and_after(SwapInToken, items=6)
+class SwapsInTokenRequests(Project):
+    """With one place, a middleware puts a request for a token in each page's stead."""
+
+    config = {"CONCURRENT_REQUESTS": 1}
+    tokens = frozenset()
+
+    def renew(self, response, page):
+        self.tokens |= {page.url}
+        yield page.replace(dont_filter=True)
+
+
+class SignCopy(Middleware):
+    def process_request(self, request):
+        if is_page(request) and "X-Signed" not in request.headers:
+            return request.replace(
+                headers={"X-Signed": len(self.spider.world.site.hits)}, dont_filter=True
+            )
+        return None
+
+
+@before_and_after(SignCopy, items=40)
+class SignsCopies(Project):
+    """A middleware returns a signed copy, which expires after twenty other requests."""
+
+    links = [f"/page/{n}" for n in range(40)]
+    config = {"CONCURRENT_REQUESTS": 4}
+
+    def serve(self, hit):
+        age = len(self.world.site.hits) - int(hit.headers.get("x-signed", 0))
+        return Reply(403) if age > 20 else super().serve(hit)
 
 
 test_same_as_stock = table.as_test()

@@ -8,6 +8,7 @@ from scrapy.utils.defer import deferred_from_coro
 
 from tests.differential.project import AFTER, BEFORE, PAGES, Middleware, Project, WithFiles, is_page
 from tests.differential.table import Table
+from tests.support.site import Reply
 
 table = Table()
 row = partial(table.row, saves_queue=True, endings=("shutdown", "finished"))
@@ -151,7 +152,7 @@ class MiddlewareAwaitsDownloads(CutShort):
     echoes = ["x-price"]
 
 
-@row(items=6)
+@row(items=6, has_same_traffic=False)
 class WaitingForRobotsTxt(Interrupted):
     """Pages wait for a robots.txt whose host has asked for a pause."""
 
@@ -211,6 +212,54 @@ class SpiderState(Interrupted):
 @row(items=6, endings=("finished", "finished"))
 class NothingLeft(Project):
     """After a run that finished, the saved dupefilter leaves the next run nothing to do."""
+
+
+@table.row(items=1, endings=("shutdown",))
+class CtrlCDuringATransfer(Interrupted):
+    """The transfer finishes, and its page reaches the callback."""
+
+    links = ["/slow"]
+
+    def serve(self, hit):
+        return Reply(latency=0.5) if hit.path == "/slow" else Project.serve(self, hit)
+
+    def follow(self, link):
+        self.crawler.signals.connect(self.stop, signals.request_reached_downloader)
+        return self.request(link, method="POST")
+
+
+@table.row(items=1, endings=("closespider_pagecount",), shows="19.pdf")
+class ClosesWhileAnItemAwaitsItsFiles(WithFiles):
+    """The item comes out with all of its files."""
+
+    links = ["/page/0"]
+    config = {"CLOSESPIDER_PAGECOUNT": 3}
+
+    def files(self, n):
+        return [f"files:/{file}.pdf" for file in range(20)]
+
+
+class Blocklist(Middleware):
+    def process_request(self, request):
+        if self.spider.world.run and is_page(request):
+            raise IgnoreRequest
+
+
+@row(items=1, errbacks=3, has_same_traffic=False)
+class BlocklistIsAddedLater(Interrupted):
+    """A middleware that is new in the second run sees all of the saved requests."""
+
+    middlewares = {Blocklist: BEFORE}
+    links = ["/first"]
+
+    def page(self, response):
+        yield self.item(response)
+        for link in PAGES[:3]:
+            yield self.request(link, meta={"polite_delay": 0.3})
+
+    def scraped(self):
+        self.crawler.engine.pause()
+        super().scraped()
 
 
 test_same_as_stock = table.as_test()

@@ -284,7 +284,7 @@ class DownloadsItsOwnRequestAgain(Project):
         yield self.item(await self.crawler.engine.download_async(response.request))
 
 
-@table.row(items=6, shows="/page/5")
+@table.row(items=6, shows="/page/5", has_same_traffic=False)
 class AbandonsADownload(Project):
     """The index's callback stops waiting for a slow download, and goes on with its links."""
 
@@ -342,7 +342,7 @@ class LazyStart(Project):
             yield self.request(f"/page/{n}")
 
 
-@table.row(items=1, endings=("enough",), shows="False")
+@table.row(items=1, endings=("enough",), shows="False", has_same_traffic=False)
 class EndlessLazyStart(LazyStart):
     """Such a start() has no end, and is read only a little ahead of the crawl."""
 

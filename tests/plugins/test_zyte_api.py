@@ -84,6 +84,14 @@ def test_the_sites_retry_after_holds_its_host(api, settings, worker):
     assert not [line for line in done.log.splitlines() if "polite" in line and "api@" in line]
 
 
+def test_its_fallback_handler_sends_nothing_again_by_itself(settings, worker, site):
+    """A plain request whose kept connection was closed waits for its turn."""
+    site.behave = script(Reply(), Reply(hang_up=True))
+    plain = [{"url": url, "meta": {"zyte_api_automap": False}} for url in site.pages("a", 2)]
+    assert len(worker(plain, DOWNLOAD_DELAY=0.4, **settings).finish().pages) == 2
+    assert keeps_interval(site.hits, 0.4)
+
+
 def test_a_request_for_the_api_is_not_sent_around_a_pool(api, settings, worker):
     """The API ignores our proxy and would pass its login on, so only other requests may leave."""
     with Site(proxies=1) as site:

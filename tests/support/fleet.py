@@ -108,9 +108,8 @@ class Member:
     def __init__(self, fleet, number, skew, trip=0.0):
         self.is_killed = False
         self._fleet, self._number, self._skew = fleet, number, skew
-        downloader = SimpleNamespace(concurrency=lambda: 16, is_braking=lambda: False)
         self.gate = Gate(
-            fleet.config, _Store(fleet.backend, self, trip), self, _Silent(), downloader
+            fleet.config, _Store(fleet.backend, self, trip), self, _Silent(), lambda: 16
         )
 
     def seconds(self):
@@ -127,10 +126,7 @@ class Member:
             if route.terms.rule.max_wait:
                 ticket.deadline = self.seconds() + route.terms.rule.max_wait
             ticket.on_decided = partial(self._leave, ticket, page or next(self._fleet.pages))
-            if permit := self.gate.permit_at_once(ticket):
-                ticket.decide(permit)
-            else:
-                self.gate.enter(ticket)
+            self.gate.enter(ticket)
             tickets.append(ticket)
         return tickets
 

@@ -55,6 +55,7 @@ class Flight:
     tries: int
     start: float
     is_direct: bool = False
+    url: str = ""
     outcome: Outcome | None = None
 
     @property
@@ -154,7 +155,7 @@ class World:
     async def _transfer(self, request):
         meta, key = request.meta, request.url.removeprefix("http://").rpartition("/")[0]
         page, tries = meta.get("page", CANARY), meta.get("retry_times", 0)
-        flight = Flight(key, page, tries, self.now, meta.get("is_direct", True))
+        flight = Flight(key, page, tries, self.now, meta.get("is_direct", True), request.url)
         self.flights.append(flight)
         if len(self.flights) > MAX_FLIGHTS:
             self.clock.calls.clear()

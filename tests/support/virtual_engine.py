@@ -37,7 +37,6 @@ class VirtualEngine:
             handlers=SimpleNamespace(download_request_async=handler),
             middleware=SimpleNamespace(
                 download_async=self._through_middlewares,
-                methods={"process_request": [each.process_request for each in middlewares]},
                 middlewares=middlewares,
             ),
         )
@@ -48,8 +47,6 @@ class VirtualEngine:
 
     def add_middleware(self, position, middleware):
         self._middlewares.insert(position, middleware)
-        hooks = self.downloader.middleware.methods["process_request"]
-        hooks.insert(position, middleware.process_request)
 
     def pause(self):
         self.paused = True
@@ -111,10 +108,11 @@ class VirtualEngine:
     async def _through_middlewares(self, send, request):
         backward = self._middlewares[::-1]
         try:
-            for process_request in self.downloader.middleware.methods["process_request"]:
-                if result := await process_request(request):
+            for middleware in self._middlewares:
+                if result := await middleware.process_request(request):
                     return result
-            result = await send(request)
+            if isinstance(result := await send(request), Request):
+                return result
         except Exception as error:
             for middleware in backward:
                 if result := await middleware.process_exception(request, error):

@@ -230,7 +230,7 @@ def test_a_block_holds_the_key_and_keeps_the_queue(refusal):
         lambda flight: refusal if 1 <= flight.start < 70 else Outcome(200, 0.1), **RETRIES
     )
     assert len(failed_pages(world.send_many(100).run())) == 5
-    assert sum(flight.outcome is refusal for flight in world.flights) <= 10
+    assert sum(flight.outcome is refusal for flight in world.flights) <= 12
     assert [n.cause for n in world.notices if n.event == "outage"] == ["blocked"]
 
 

@@ -1,13 +1,10 @@
 """Never early and never lost, for any settings, arrivals and answers, through both middlewares."""
 
 from itertools import pairwise
-from unittest.mock import patch
 
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from scrapy_polite.gate.gate import Gate
-from scrapy_polite.policy.state import KeyState
 from tests.support.site import most_at_once
 from tests.support.virtual import TIMEOUT, Outcome, World
 
@@ -122,23 +119,3 @@ def test_a_pause_stops_scheduled_requests(chosen, answers, sent, throttle, pause
     scheduled = [flight.start for flight in world.flights if not flight.is_direct]
     assert not [start for start in scheduled if SLACK < start - paused_at < 5 - SLACK]
     assert len(world.endings) == len(sent)
-
-
-@given(settings, *answers_and_arrivals, st.integers(0, 6), st.sampled_from([None, "4/min"]))
-def test_the_shortcuts_change_nothing(chosen, answers, sent, successes, quota):
-    """Without those for a plain key and for a request with nobody ahead, the crawl is the same."""
-    answers = [Outcome(200, 0.2)] * successes + answers
-    chosen = {**chosen, "POLITE_KEYS": {"a": {"quota": quota}} if quota else {}}
-
-    def crawl():
-        world = prepare(chosen, answers, sent).run()
-        states = [world.crawl.gate.store.peek(key) for key in "ab"]
-        return world.flights, world.notices, states
-
-    with patch("random.random", lambda: 0.5):
-        with_shortcuts = crawl()
-        with (
-            patch.object(KeyState, "is_plain", False),
-            patch.object(Gate, "permit_at_once", lambda *_: None),
-        ):
-            assert crawl() == with_shortcuts

@@ -31,10 +31,9 @@ def test_a_pause_stops_a_request_that_is_on_its_way_to_the_gate():
 
 
 @pytest.mark.parametrize("key", ["a", "a/search"])
-def test_a_quota_counts_from_a_late_departure(key):
-    """The next window begins when the request really left, for a host and for a key within it."""
+def test_a_late_middleware_brings_no_two_requests_closer(key):
+    """The lane is taken after it, for a host and for a key within it."""
     world = World([OK], POLITE_KEYS={key: {"quota": "1/min"}})
     world.engine.add_middleware(len(world.middlewares), Keeps(world, 0))
     first, second = world.send_many(2, key).run().starts
-    assert first == 2
-    assert 62 <= second < 64
+    assert 60 <= second - first < 64

@@ -73,7 +73,7 @@ class Replay:
             if (request := await self._restored(saved, left_out)) is None:
                 continue  # its lines stay in the file
             # As a copy, since a saved dupefilter has seen it.
-            yield meta.copy_to_requeue(request, has_passed=False)
+            yield meta.copy_to_requeue(request)
             self._handed.update(numbers)
 
     async def _restored(self, request: Request, left_out: list[str]) -> Request | None:

@@ -1,0 +1,74 @@
+"""Ends a request's wait when its time is up, or when its turn would come too late."""
+
+from __future__ import annotations
+
+from math import inf
+
+from scrapy_polite._util.clock import Alarm
+from scrapy_polite.crawl.closing import Closing
+from scrapy_polite.crawl.context import Context
+from scrapy_polite.crawl.lobby import Lobby
+from scrapy_polite.crawl.trips import Phase, Trip, Trips
+from scrapy_polite.gate.gate import Gate
+
+# A review walks all the requests that have a deadline. So after one of more than FEW requests,
+# there is no other for REST_PER_REQUEST seconds for each of them.
+FEW, REST_PER_REQUEST = 32, 0.0002
+_WAITING = (Phase.IN_LINE, Phase.IN_ROOM)
+
+
+class Deadlines:
+    """Watches the requests with a max_wait, and all that wait once closing has begun."""
+
+    def __init__(
+        self, context: Context, trips: Trips, gate: Gate, lobby: Lobby, closing: Closing
+    ) -> None:
+        self._context = context
+        self._trips = trips
+        self._gate = gate
+        self._lobby = lobby
+        self._closing = closing
+        self._watched: dict[Trip, None] = {}
+        self._rests_until = 0.0
+        self._alarm = Alarm(context.clock, self._review)
+        trips.listen(self._watch, *_WAITING)
+        gate.on_change.append(self._review_soon)
+
+    def begin_closing(self) -> None:
+        self._watched.update(dict.fromkeys(self._trips.in_phase(*_WAITING)))
+        self._review()
+
+    def close(self) -> None:
+        self._watched.clear()
+        self._alarm.cancel()
+
+    def _watch(self, trip: Trip) -> None:
+        if trip.deadline != inf or self._context.is_closing:
+            self._watched[trip] = None
+            self._review_soon()
+
+    def _review_soon(self, _key: str = "") -> None:
+        if self._watched:
+            self._alarm.ring_within(self._rests_until - self._context.clock.seconds())
+
+    def _review(self) -> None:
+        now, closing = self._context.clock.seconds(), self._closing
+        waiting = [trip for trip in self._watched if trip.phase in _WAITING]
+        self._watched = dict.fromkeys(waiting)
+        self._rests_until = now + len(waiting) * REST_PER_REQUEST * (len(waiting) > FEW)
+        waiting.sort(key=lambda trip: (trip.phase is Phase.IN_ROOM, -trip.request.priority))
+        next_turns: dict[str, tuple[float, float, float]] = {}
+        for trip in waiting:
+            key = trip.ticket.key if trip.ticket else trip.key
+            if key not in next_turns:
+                free_in, step = self._gate.prospects.turn_and_step(key)
+                next_turns[key] = free_in, free_in, step
+            free_in, turn_in, step = next_turns[key]
+            last_moment = closing.last_moment(trip, free_in)
+            deadline, reason = min((trip.deadline, "max_wait"), (last_moment, "closing"))
+            if now + turn_in > deadline or now >= deadline:
+                self._lobby.turn_away(trip, reason, turn_in)
+            else:
+                next_turns[key] = free_in, turn_in + step, step
+                if deadline != inf:
+                    self._alarm.ring_within(max(deadline, self._rests_until) - now)

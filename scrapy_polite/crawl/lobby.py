@@ -1,0 +1,232 @@
+"""The waiting rooms of parked coroutines, in front of the middlewares.
+
+There are four, since their requests must never wait for each other's turn in the middlewares:
+
+- A *robots.txt* or a canary is awaited by the others.
+- *Direct downloads* go on while Scrapy brakes, or has all of its places taken by requests that are
+  still in the middlewares. One of those, or a callback, may be waiting for them.
+- *Continuations* are redirects, and copies that a middleware has returned. They may be signed and
+  about to expire. So each counts against the fresh requests of its own key and of its source's.
+- *Fresh* requests are all others. The add-on's scheduler is their room on its own account.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from math import inf
+
+from scrapy_polite._scrapy.engine import Engine
+from scrapy_polite._util.clock import Alarm, Clock, Patrol
+from scrapy_polite._util.key_heap import KeyHeap
+from scrapy_polite.config import meta
+from scrapy_polite.crawl.context import Context
+from scrapy_polite.crawl.trips import Phase, Trip, Trips
+from scrapy_polite.errors import Throttled
+from scrapy_polite.gate.gate import Gate
+from scrapy_polite.gate.line import UNTHROTTLED, pick_probe
+from scrapy_polite.gate.outgoing import TIME_IN_MIDDLEWARES, Outgoing
+from scrapy_polite.gate.prospects import Prospect
+from scrapy_polite.gate.room import Room
+from scrapy_polite.policy.answers import Source
+
+# Scrapy does not say when it releases its brakes, so we look this often.
+BRAKE_CHECK_EVERY = 0.05
+# A request whose key is not free for longer than this no longer holds its source back.
+LONG_WAIT, LOOK_EVERY = 10.0, 1.0
+# A middleware after the throttle may be fetching the page by its own means, so its key waits. But
+# one that takes this long may be waiting for another request of that key.
+TIME_AFTER_THROTTLE = 5.0
+
+
+class Hall:
+    """One room, with its queues of trips by priority and then by arrival."""
+
+    def __init__(self, clock: Clock, gate: Gate, pump_soon: Alarm, *, is_direct: bool) -> None:
+        self.queues: dict[str, KeyHeap[Trip]] = {}
+        self.outgoing = Outgoing(clock, gate, is_direct=is_direct)
+        self.room = Room(
+            clock,
+            lambda key: self.queues[key].lowest_score() if key in self.queues else inf,
+            self.outgoing.forecast,
+            lambda: pump_soon.ring_within(0),
+            self._note_wait,
+        )
+        self.causes: dict[str, str] = {}  # why each key last had to wait
+        self._gate = gate
+        gate.on_change.append(self.room.key_changed)
+        self.outgoing.on_change.append(self.room.key_changed)
+
+    def add(self, trip: Trip) -> None:
+        if trip.key not in self.queues:
+            self.queues[trip.key] = KeyHeap()
+        self.queues[trip.key].put(trip, -trip.request.priority)
+        self.room.queue_changed(trip.key)
+
+    def remove(self, trip: Trip) -> None:
+        if trip in (queue := self.queues.get(trip.key, KeyHeap())):
+            queue.discard(trip)
+            if not queue:
+                del self.queues[trip.key]
+                self.causes.pop(trip.key, None)
+            self.room.queue_changed(trip.key)
+
+    def next_of(self, key: str) -> Trip:
+        """The head of the key's queue, unless its breaker wants a probe from elsewhere."""
+        queue = self.queues[key]
+        head = queue.first()
+        state = len(queue) > 1 and self._gate.prospects.probed(key)
+        if state and (position := state.probe_position) is not None:
+            return pick_probe(queue.in_order(), lambda trip: meta.tries(trip.request), position)
+        if state and state.breaker.is_blocked:
+            return max(reversed(queue.in_order()), key=lambda trip: trip.request.priority)
+        return head
+
+    def _note_wait(self, key: str, binding: str, prospect: Prospect) -> None:
+        self.causes[key] = prospect.cause or "load"
+        self._gate.watch.add_if_long(binding, prospect.free_in)
+
+
+class Lobby:
+    """`Admission` has each request wait here until its key and a place are free."""
+
+    def __init__(self, context: Context, engine: Engine, trips: Trips, gate: Gate) -> None:
+        self._clock = clock = context.clock
+        self._journal = context.journal
+        self._engine = engine
+        self._trips = trips
+        self._gate = gate
+        self._pump_soon = Alarm(clock, self._pump)
+        self._halls = deque(Hall(clock, gate, self._pump_soon, is_direct=n < 2) for n in range(4))
+        self._awaited, self._direct, self._continued, self.fresh = self._halls
+        self._holding_back: set[Trip] = set()
+        self._long_waits = Patrol(clock, LOOK_EVERY, self._let_sources_go)
+        self._is_pumping = False
+        trips.listen(self._follow, *Phase)
+        for on_change in (
+            gate.on_change,
+            self._awaited.outgoing.on_change,
+            self._direct.outgoing.on_change,
+        ):
+            on_change.append(self._place_may_be_free)
+
+    async def wait(self, trip: Trip) -> None:
+        """Raises Throttled if the request is turned away instead."""
+        self._hall_of(trip).add(trip)
+        self._trips.move(trip, Phase.IN_ROOM)
+        self._pump()
+        if trip.phase is Phase.IN_ROOM and (error := await self._trips.park(trip, Phase.IN_ROOM)):
+            raise error
+
+    def turn_away(self, trip: Trip, reason: str, retry_in: float) -> None:
+        """End the wait of a request that is in a room, or in its line at the gate."""
+        if trip.phase is Phase.IN_ROOM:
+            self._hall_of(trip).remove(trip)
+            self._trips.wake(trip, Phase.RETURNING, Throttled(trip.key, reason, retry_in))
+        elif trip.ticket:
+            self._gate.turn_away(trip.ticket, reason, retry_in)
+
+    def count_waiting(self, key: str) -> int:
+        return sum(len(hall.queues.get(key, ())) for hall in self._halls)
+
+    def lengths(self) -> list[tuple[str, int]]:
+        """A key can be listed more than once, and its line at the gate is too."""
+        lengths = [(key, len(queue)) for hall in self._halls for key, queue in hall.queues.items()]
+        return lengths + [(key, len(line)) for key, line in self._gate.lines.items()]
+
+    def is_any_waiting(self) -> bool:
+        return bool(self._gate.lines) or any(hall.queues for hall in self._halls)
+
+    def passed_throttle(self, trip: Trip) -> None:
+        if trip.is_scheduled:
+            self._hall_of(trip).outgoing.claim(trip.request, trip.keys, TIME_AFTER_THROTTLE)
+
+    def close(self) -> None:
+        self._pump_soon.cancel()
+        self._long_waits.close()
+        for hall in self._halls:
+            hall.room.close()
+            hall.outgoing.close()
+
+    def _hall_of(self, trip: Trip) -> Hall:
+        if not trip.is_scheduled:
+            return self._direct if trip.source is Source.PAGE else self._awaited
+        return self.fresh if trip.continues is None else self._continued
+
+    def _pump(self) -> None:
+        """Let requests go, from each hall in turn so that none starves the others."""
+        if self._is_pumping:
+            return
+        self._is_pumping = True
+        try:
+            while served := next(filter(self._serve, tuple(self._halls)), None):
+                self._halls.remove(served)
+                self._halls.append(served)
+        finally:
+            self._is_pumping = False
+
+    def _serve(self, hall: Hall) -> bool:
+        if not hall.queues or not self._has_place(hall):
+            return False
+        if (key := hall.room.next_key()) is None:
+            return False
+        trip = hall.next_of(key)
+        if trip.wakeup and key != UNTHROTTLED:
+            waited = self._clock.seconds() - trip.since
+            self._journal.waited(key, hall.causes.get(key, "concurrency"), waited)
+        hall.remove(trip)
+        hall.room.served(key)
+        self._trips.wake(trip, Phase.IN_MIDDLEWARES)
+        return True
+
+    def _has_place(self, hall: Hall) -> bool:
+        if hall.outgoing.is_direct:
+            return len(hall.outgoing.expiring) < self._gate.spare_places()
+        if self._engine.is_braking():
+            self._pump_soon.ring_within(BRAKE_CHECK_EVERY)
+            return False
+        return len(self._trips) - self._trips.parked() < self._engine.concurrency()
+
+    def _follow(self, trip: Trip) -> None:
+        """Count the request against its keys for as long as it is on its way to the gate."""
+        hall, phase = self._hall_of(trip), trip.phase
+        if phase is Phase.IN_MIDDLEWARES:
+            hall.outgoing.claim(trip.request, trip.keys, TIME_IN_MIDDLEWARES)
+        elif phase is Phase.ROBOTS:
+            # Only the keys within its host wait for that host's robots.txt.
+            within = trip.keys.index(trip.host) if trip.host in trip.keys else 0
+            hall.outgoing.claim(trip.request, trip.keys[: within + 1])
+        elif phase is not Phase.ENTERING:
+            hall.outgoing.claim(trip.request, ())
+        self._hold_back_sources(trip)
+        if phase is Phase.ENDED:
+            hall.remove(trip)
+        self._place_may_be_free()
+
+    def _place_may_be_free(self, _key: str = "") -> None:
+        if any(hall.queues for hall in self._halls):
+            self._pump_soon.ring_within(0)
+
+    def _hold_back_sources(self, trip: Trip) -> None:
+        """A request's sources are the key that it continues, and the key that it was forecast."""
+        sources = set[str]()
+        if trip.is_scheduled and trip.continues is not None:
+            sources = {trip.continues, trip.key}
+        elif trip.is_scheduled and trip.ticket and trip.ticket.key != trip.key:
+            sources = {trip.key}
+        sources.discard(UNTHROTTLED)
+        if sources and trip.phase in (Phase.IN_ROOM, Phase.IN_LINE) and not self._waits_long(trip):
+            self.fresh.outgoing.claim(trip, tuple(sources))
+            self._holding_back.add(trip)
+            self._long_waits.ask()
+        elif trip in self.fresh.outgoing:
+            is_going = trip.phase is Phase.IN_MIDDLEWARES
+            self.fresh.outgoing.claim(trip, tuple(sources) * is_going, TIME_IN_MIDDLEWARES)
+            self._holding_back.discard(trip)
+
+    def _waits_long(self, trip: Trip) -> bool:
+        key = trip.ticket.key if trip.ticket else trip.key
+        return key != UNTHROTTLED and LONG_WAIT < self._gate.prospects.of(key).free_in < inf
+
+    def _let_sources_go(self) -> None:
+        for trip in list(self._holding_back):
+            self._hold_back_sources(trip)
