@@ -126,14 +126,14 @@ class Engine:
     def middleware(self, kind: type) -> Any:
         return next((found for found in self.middlewares if isinstance(found, kind)), None)
 
-    def after(self, middleware: object, method: str) -> list[Any]:
-        """The middlewares with that method which lie between this one and the download."""
+    def after(self, middleware: object, *methods: str) -> list[Any]:
+        """The middlewares with one of these methods that lie between this one and the download."""
         later = (
             self.middlewares[self.middlewares.index(middleware) + 1 :]
             if middleware in self.middlewares
             else ()
         )
-        return [each for each in later if hasattr(each, method)]
+        return [each for each in later if any(hasattr(each, name) for name in methods)]
 
     def in_downloader(self) -> int:
         return len(self._downloader.active)

@@ -189,6 +189,8 @@ class Lobby:
     def _follow(self, trip: Trip) -> None:
         """Count the request against its keys for as long as it is on its way to the gate."""
         hall, phase = self._hall_of(trip), trip.phase
+        if hall is self._continued:  # our scheduler may have handed it out as a fresh request
+            self.fresh.outgoing.claim(trip.request, ())
         if phase is Phase.IN_MIDDLEWARES:
             hall.outgoing.claim(trip.request, trip.keys, TIME_IN_MIDDLEWARES)
         elif phase is Phase.ROBOTS:
@@ -208,24 +210,28 @@ class Lobby:
 
     def _hold_back_sources(self, trip: Trip) -> None:
         """A request's sources are the key that it continues, and the key that it was forecast."""
-        sources = set[str]()
+        sources, outgoing = (
+            set[str](),
+            (self.fresh if trip.is_scheduled else self._hall_of(trip)).outgoing,
+        )
         if trip.is_scheduled and trip.continues is not None:
             sources = {trip.continues, trip.key}
-        elif trip.is_scheduled and trip.ticket and trip.ticket.key != trip.key:
+        elif trip.ticket and trip.ticket.key != trip.key:
             sources = {trip.key}
         sources.discard(UNTHROTTLED)
         if sources and trip.phase in (Phase.IN_ROOM, Phase.IN_LINE) and not self._waits_long(trip):
-            self.fresh.outgoing.claim(trip, tuple(sources))
+            outgoing.claim(trip, tuple(sources))
             self._holding_back.add(trip)
             self._long_waits.ask()
-        elif trip in self.fresh.outgoing:
+        elif trip in outgoing:
             is_going = trip.phase is Phase.IN_MIDDLEWARES
-            self.fresh.outgoing.claim(trip, tuple(sources) * is_going, TIME_IN_MIDDLEWARES)
+            outgoing.claim(trip, tuple(sources) * is_going, TIME_IN_MIDDLEWARES)
             self._holding_back.discard(trip)
 
     def _waits_long(self, trip: Trip) -> bool:
         key = trip.ticket.key if trip.ticket else trip.key
-        return key != UNTHROTTLED and LONG_WAIT < self._gate.prospects.of(key).free_in < inf
+        free_in = 0.0 if key == UNTHROTTLED else self._gate.prospects.of(key).free_in
+        return (self._clock.seconds() - trip.since if free_in == inf else free_in) > LONG_WAIT
 
     def _let_sources_go(self) -> None:
         for trip in list(self._holding_back):

@@ -65,7 +65,9 @@ class Transfers:
         self._lobby = lobby
         self._canaries = Canaries(context, engine)
         self._connections = Connections(engine)
-        self._has_later_middlewares = bool(engine.after(context.throttle, "process_response"))
+        self._has_later_middlewares = bool(
+            engine.after(context.throttle, "process_response", "process_exception")
+        )
         self._slow_returns = Patrol(context.clock, TIME_IN_MIDDLEWARES, self._release_slow_returns)
         self.loop_lag = LoopLag(context.clock)
         self._closing = closing

@@ -78,7 +78,9 @@ class Curve(NamedTuple):
 
         Chance seldom outlasts a hold, so the caller leaves longer refusals out of *held*.
         """
-        return self.accepted * FAR < self.best * (self.lasted + held)
+        # A 429 is doubted only once the cycle before has done badly too.
+        was_slowed = not self.is_explicit or self.low * 2 < self.best
+        return was_slowed and self.accepted * FAR < self.best * (self.lasted + held)
 
     def after_cycle(
         self, rule: Rule, held: float, departed: float, usual_gap: float, *, is_explicit: bool

@@ -298,3 +298,26 @@ async def test_a_leaked_timer_is_noticed(crawl):
     spider = await crawl.run()
     Runtime.of(spider.crawler).clock.callLater(600, print)
     assert timers.cancel_leaked() == [print]
+
+
+@either_set_up
+@ensureDeferred
+async def test_a_redirect_that_has_to_wait_does_not_stop_its_host(site, crawl, set_up):
+    """The page that its callback yields is fetched too."""
+    moved = Reply(302, {"Location": "/target", "Retry-After": "0.1"})
+    site.behave = script(moved, Reply(body=site.url("a", "/next")))
+    await crawl.run([site.url("a", "/")], **set_up)
+    assert site.paths() == ["/", "/target", "/next"]
+
+
+@ensureDeferred
+async def test_a_later_middleware_can_download_in_place_of_an_error(site, crawl):
+    """The request that failed does not keep the lane from it."""
+
+    class Fallback(Component):
+        async def process_exception(self, request, exception):
+            return await self.crawler.engine.download_async(Request(site.url("a", "/spare")))
+
+    site.behave = script(Reply(hang_up=True))
+    spider = await crawl.run(site.pages("a", 1), **with_middleware({}, Fallback, 960))
+    assert spider.pages == [site.url("a", "/spare")]
