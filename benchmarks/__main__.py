@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks import costs, fleet, manners, report, visitors
+from benchmarks import costs, fleet, manners, report, speed, visitors
 from benchmarks.harness.contenders import OURS, PEERS
 from benchmarks.harness.crawl import CrawlError
 from benchmarks.harness.servers import Missing
@@ -25,7 +25,9 @@ CASES: dict[str, Measurement] = {
         manners.outage,
         manners.dead_pages,
         manners.stray_errors,
-        manners.fast_site,
+        speed.fast_site,
+        speed.short_jobs,
+        speed.files,
         visitors.spare_capacity,
         costs.overhead,
         costs.many_hosts,

@@ -14,14 +14,13 @@ from benchmarks.harness.site import Hit, Reply, Site
 from benchmarks.report import Bench, Result, Target, spelled
 
 MAX_FILES = 1024
-AUTO = 'pair, "auto"'
+NO_LOAD = "pair, no max_load"
 
 
 def overhead(bench: Bench) -> Result:
     hosts, pages, turns = 8, bench.size(250, 100), bench.size(5, 2)
     unlimited = {"POLITE_MAX_LOAD": 0}
-    contenders = {"stock": {}, **{name: {**ours, **unlimited} for name, ours in OURS.items()}}
-    contenders[AUTO] = {**OURS["pair"], "POLITE_MAX_LOAD": "auto"}
+    contenders = {"stock": {}, **OURS, NO_LOAD: {**OURS["pair"], **unlimited}}
     costs: dict[str, list[float]] = {name: [] for name in contenders}
     with Site() as site:
         urls = [url for n in range(hosts) for url in site.pages(f"h{n}", pages)]
@@ -31,8 +30,8 @@ def overhead(bench: Bench) -> Result:
                 costs[name].append(1e6 * _cpu_per_page(crawl, since="released"))
     return Result(
         "CPU per page",
-        f"{pages} pages from each of {hosts} hosts that answer at once, with nothing to wait for "
-        f"({spelled(unlimited)}). The contenders take {turns} turns each. Other work on the "
+        f"{pages} pages from each of {hosts} hosts that answer at once. No max_load is "
+        f"{spelled(unlimited)}. The contenders take {turns} turns each. Other work on the "
         "machine only adds time, so the best turns are compared. Python's start is left out.",
         {
             name: {"Best, µs": min(of_one), "Median, µs": median(of_one), "Worst, µs": max(of_one)}
@@ -41,8 +40,7 @@ def overhead(bench: Bench) -> Result:
         targets=[
             Target(f"The {name}'s CPU over stock's", min(costs[name]) / min(costs["stock"]), 1.2)
             for name in OURS
-        ]
-        + [Target('With "auto"', min(costs[AUTO]) / min(costs["stock"]), 1.2)],
+        ],
     )
 
 

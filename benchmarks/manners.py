@@ -11,7 +11,7 @@ from random import Random
 from scrapy.settings import default_settings
 
 from benchmarks.harness import servers
-from benchmarks.harness.contenders import ADDON, OURS, PEERS
+from benchmarks.harness.contenders import OURS, PEERS
 from benchmarks.harness.crawl import Settings
 from benchmarks.harness.site import Hit, Reply, Site
 from benchmarks.race import Track, one_host, race
@@ -206,30 +206,6 @@ def stray_errors(bench: Bench) -> Result:
         _beside_a_clean_site(bench, flaky, pages),
         [NO_IDEAL_NOTE],
         charted=("Lost pages", "Seconds without errors", "Seconds"),
-    )
-
-
-def fast_site(bench: Bench) -> Result:
-    pages = bench.size(200, 60)
-    unlimited = {"POLITE_MAX_LOAD": 0}
-    rows = {}
-    for name, settings in {**OURS, "add-on, no max_load": {**ADDON, **unlimited}, **PEERS}.items():
-        site = partial(one_host, lambda _: Reply(latency=LATENCY), pages)
-        finish = race(bench, {name: settings}, site, 60)[name]
-        busy = sum(hit.end - hit.start for hit in finish.hits)
-        rows[name] = {
-            "Load on the site, %": 100 * busy / finish.seconds,
-            "Lost pages": finish.lost,
-            "Seconds": finish.seconds,
-        }
-    return Result(
-        "A fast, healthy site",
-        f"{pages} pages of a site that answers in {LATENCY} s and has no limit. We are slower "
-        "here by design: the default max_load sends one request at a time, and rests for as long "
-        "as it took. Load is the time that the site spent answering, over the time of the crawl.",
-        rows,
-        [f'The ideal delay is 0, which is stock. "No max_load" is {spelled(unlimited)}.'],
-        charted=("Load on the site, %", "Lost pages", "Seconds"),
     )
 
 

@@ -25,7 +25,7 @@ def spare_capacity(bench: Bench) -> Result:
         "stock": {},
         "AutoThrottle": PEERS["AutoThrottle"],
         **{f"pair, {load}": {**PAIR, "POLITE_MAX_LOAD": load} for load in (50, 200, 300, 400)},
-        AUTO: {**PAIR, "POLITE_MAX_LOAD": "auto"},
+        AUTO: PAIR,
     }
     with ExitStack() as stack:
         # Side by side, each on a server of its own, and one more server that nobody crawls.

@@ -42,6 +42,7 @@ def worker_command(number: int, redis_url: str, site_url: str) -> list[str]:
         "DEMO_SITE_URL": site_url,
         "LOG_FILE": OUTPUT / f"fleet-{number}.log",
         "LOG_FILE_APPEND": "False",
+        "POLITE_STORE": redis_url,
         "POLITE_REPORT_FILE": "",
         "POLITE_FAILURES_FILE": OUTPUT / f"fleet-{number}-failures.jsonl",
     }

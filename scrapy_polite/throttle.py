@@ -20,7 +20,8 @@ from scrapy_polite.crawl.runtime import Runtime, refuse_stranded_jobdir
 from scrapy_polite.crawl.trips import Phase
 from scrapy_polite.stores import open_backend
 from scrapy_polite.stores.base import Store
-from scrapy_polite.stores.memory import MemoryStore
+from scrapy_polite.stores.memory import OF_THE_PROCESS, MemoryStore
+from scrapy_polite.stores.project import ProjectMemory
 from scrapy_polite.stores.shared import SharedStore
 
 
@@ -78,5 +79,8 @@ def _open_store(runtime: Runtime) -> Store:
     if backend := open_backend(settings, config):
         give_up_after = config.keys.default.rule.give_up_after
         return SharedStore(backend, runtime.clock, give_up_after, partial(runtime.stop, STORE_LOST))
-    folder = job_dir(settings)
-    return MemoryStore(runtime.clock, Path(folder) if folder else None)
+    jobdir = Path(folder) if (folder := job_dir(settings)) else None
+    if config.store == "memory":
+        return MemoryStore(runtime.clock, jobdir)
+    project = ProjectMemory(runtime.clock, config.store_prefix, runtime.journal.recalled)
+    return MemoryStore(runtime.clock, jobdir, OF_THE_PROCESS, project)

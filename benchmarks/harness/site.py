@@ -31,6 +31,7 @@ class Reply:
     headers: dict[str, str] = field(default_factory=dict)
     latency: float = 0.0
     body: str | bytes = "ok"
+    body_takes: float = 0.0  # from the headers to the body's last byte
     hang_up: bool = False
     cut_short: bool = False  # the connection closes before the body is whole
 
@@ -97,7 +98,12 @@ class Site:
                 if reply.hang_up:
                     break
                 hit.status = reply.status
-                writer.write(_render(reply)[: -1 if reply.cut_short else None])
+                data = _render(reply)[: -1 if reply.cut_short else None]
+                if reply.body_takes:
+                    writer.write(data[:-1])
+                    await asyncio.sleep(reply.body_takes)
+                    data, hit.end = data[-1:], monotonic()
+                writer.write(data)
                 if reply.cut_short or reply.headers.get("Connection") == "close":
                     break
         writer.close()

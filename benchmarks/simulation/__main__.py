@@ -4,7 +4,12 @@ from argparse import ArgumentParser
 
 from benchmarks.simulation import blame, capacity, hidden_limits
 
-TABLES = {"hidden_limits": hidden_limits.report, "blame": blame.report, "capacity": capacity.report}
+TABLES = {
+    "hidden_limits": hidden_limits.report,
+    "blame": blame.report,
+    "capacity": capacity.report,
+    "short_jobs": capacity.report_short_jobs,
+}
 
 
 def main() -> None:

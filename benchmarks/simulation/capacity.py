@@ -8,7 +8,7 @@ from heapq import heappop, heappush
 from itertools import count
 from math import inf
 from random import Random
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import NamedTuple
 
 from benchmarks.simulation.crawl import MIN_LATENESS, OVERLOAD_CODES, RETRY_CODES
@@ -22,6 +22,8 @@ from scrapy_polite.policy.state import KeyState
 
 SECONDS = 1200.0
 AUTO = Rule(finds_load=True, concurrency=32)
+EIGHT, STOCK = replace(AUTO, concurrency=8), Rule(max_load=None)
+JOBS = (50, 200, 1000)
 FIXED_LOADS = (50, 70, 100, 140, 200, 280, 400, 560, 800, 1100, 1600, 2300, 3200)
 
 
@@ -57,12 +59,12 @@ class Run:
         self._pages = count()
         self._answers: list[tuple[float, int, float, int]] = []  # when, page, departure, status
 
-    def outcome(self) -> Outcome:
+    def outcome(self, most_pages: float = inf) -> Outcome:
         site, server = self._site, self._server
         now = visit_at = waited = 0.0
         ask_at = 0.0 if self._rule else inf
         visits = pages = 0
-        while now < self._seconds:
+        while now < self._seconds and pages < most_pages:
             done_at, back_at = server.next_done_at(), self._answers[0][0] if self._answers else inf
             now = min(visit_at, done_at, back_at, ask_at)
             if now == done_at:
@@ -80,7 +82,7 @@ class Run:
                 if now == back_at:
                     pages += self._settle(now)
                 ask_at = self._send_what_may_go(now)
-        return Outcome(pages / self._seconds, waited / visits)
+        return Outcome(pages / now, waited / max(visits, 1))
 
     def _work(self, random: Random) -> float:
         spread = self._site.spread
@@ -174,3 +176,22 @@ def report(seeds: Sequence[int]) -> None:
         )
     mean = geometric_mean(shares)
     print_row("geometric mean of all runs", "", starred(f"{mean:.0%}", mean >= 0.7), "", "")
+
+
+def short_job(site: Site, pages: int, seed: int) -> tuple[float, float]:
+    """The time as a multiple of stock Scrapy's, and how many times as long the visitors wait."""
+    ours, stock = (Run(site, rule, seed).outcome(pages) for rule in (EIGHT, STOCK))
+    alone = Run(site, None, seed, pages / ours.rate).outcome()
+    return stock.rate / ours.rate, ours.wait / alone.wait
+
+
+def report_short_jobs(seeds: Sequence[int]) -> None:
+    """These are quick and depend on luck, so each seed stands for five."""
+    print_head("Time over stock's, and the visitors' wait", *(f"{n:,} pages" for n in JOBS))
+    for name, site in SITES.items():
+        cells = []
+        for pages in JOBS:
+            runs = [short_job(site, pages, 5 * seed + n) for seed in seeds for n in range(5)]
+            times, waits = zip(*runs, strict=True)
+            cells.append(f"{median(times):.2f} ({max(times):.1f}), {median(waits):.2f}")
+        print_row(name, *cells)

@@ -11,8 +11,8 @@ DOWNLOADER_MIDDLEWARES = {
     "scrapy_polite.BackoffRetryMiddleware": 550,
     "scrapy_polite.ThrottleMiddleware": 950,  # after the HTTP cache: a cache hit never waits
 }
-# Use what the site can spare. Without this line it spends at most half of its time on the crawl.
-POLITE_MAX_LOAD = "auto"
+# Each run of the demo gets a new site, so it remembers nothing. A real project leaves this out.
+POLITE_STORE = "memory"
 
 # Both files are optional.
 POLITE_FAILURES_FILE = "output/%(name)s-failures.jsonl"

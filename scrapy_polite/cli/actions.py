@@ -24,7 +24,7 @@ from scrapy_polite.policy import settling
 from scrapy_polite.policy.overrides import Override, running
 from scrapy_polite.policy.state import KeyState
 from scrapy_polite.reporting.text import counted, duration, printable, time_in
-from scrapy_polite.stores import open_from_outside
+from scrapy_polite.stores import is_shared, open_from_outside
 from scrapy_polite.stores.swapping import Backend, Swapper
 
 WATCH_EVERY = 2.0
@@ -50,6 +50,11 @@ class Actions:
         self._settings = settings
         self._options = options
         self._config = Config.from_settings(settings)
+
+    def say_reach(self) -> None:
+        """Called after each change, which must not be taken to have stopped a running crawl."""
+        if not (is_shared(self._settings, self._config) or self._settings["JOBDIR"]):
+            _say("This binds the project's next runs. To steer a running crawl, set POLITE_STORE.")
 
     def status(self, key: str | None = None) -> None:
         key = None if key is None else self._key_of(key)

@@ -36,9 +36,9 @@ class Command(ScrapyCommand):
         return (
             "status shows what each key waits for. hold stops a key on every worker. forget drops "
             "a key's hold, quota, lockouts and learned rate. set changes its rule on every worker, "
-            "and unset undoes that. These need the crawl's POLITE_STORE, or its JOBDIR once it has "
-            "stopped. explain shows the keys and the rules that a URL gets. A time is seconds, or "
-            "has a unit: 10m, 2h."
+            "and unset undoes that. These work on the crawl's POLITE_STORE, on its JOBDIR once it "
+            "has stopped, or else on what the project remembers for its next runs. explain shows "
+            "the keys and the rules that a URL gets. A time is seconds, or has a unit: 10m, 2h."
         )
 
     def add_options(self, parser: ArgumentParser) -> None:
@@ -55,9 +55,9 @@ class Command(ScrapyCommand):
         action, *arguments = args
         if unknown := next((arg for arg in args if arg.startswith("--")), None):
             raise UsageError(f"{unknown} is not an option")
-        for option, actions in _OPTIONS.items():
-            if vars(opts)[option] and action not in actions:
-                raise UsageError(f"--{option} goes with {' and '.join(actions)} only")
+        for option, allowed in _OPTIONS.items():
+            if vars(opts)[option] and action not in allowed:
+                raise UsageError(f"--{option} goes with {' and '.join(allowed)} only")
         fewest, most = _ARGUMENTS.get(action, (1, 0))
         if not fewest <= len(arguments) + opts.all <= most:
             raise UsageError(f"expected {self.syntax()}")
@@ -68,7 +68,9 @@ class Command(ScrapyCommand):
 
         assert self.settings is not None
         try:
-            getattr(Actions(self.settings, opts), action)(*arguments)
+            getattr(actions := Actions(self.settings, opts), action)(*arguments)
+            if action not in ("status", "explain"):
+                actions.say_reach()
         except (KeyboardInterrupt, BrokenPipeError):
             pass
         except (SettingError, FormatError, ConnectionError) as error:

@@ -15,7 +15,7 @@ from scrapy_polite.policy import overrides
 from scrapy_polite.policy.overrides import FOREVER, Override
 from scrapy_polite.reporting.text import printable, table, time_in
 
-_UNITS = {"max_load": "%", "concurrency": "", "jitter": ""}
+_UNITS = {"max_load": "%", "load_ceiling": "%", "concurrency": "", "jitter": ""}
 _KINDS = {
     "polite_key": "the spider's polite_key",
     "host": "the URL's host",
@@ -82,6 +82,8 @@ def _overridden(terms: Terms, changes: Sequence[Override]) -> Terms:
 def _fields(terms: Terms) -> list[_Row]:
     values, rows = asdict(terms.rule), []
     finds_load = values.pop("finds_load")
+    if values["load_ceiling"] is None or not finds_load:
+        del values["load_ceiling"]
     for name, value in values.items():
         shown = "auto" if name == "max_load" and finds_load else _shown(name, value)
         default = "default with a pool" if name == "lock_base" and terms.pool else "default"

@@ -27,6 +27,7 @@ from scrapy_polite.reporting.text import (
     table,
     time_in,
 )
+from scrapy_polite.stores import is_shared
 from scrapy_polite.stores.stopped import JobdirBackend
 from scrapy_polite.stores.swapping import Backend, Swapper
 
@@ -39,7 +40,7 @@ MAX_EXITS = 2
 def read(
     settings: BaseSettings, config: Config, backend: Backend, key: str | None
 ) -> dict[str, Any]:
-    posts = [] if isinstance(backend, JobdirBackend) else read_posts(settings, config)
+    posts = read_posts(settings, config) if is_shared(settings, config) else []
     waiting: Counter[str] = sum((Counter(post.waiting) for post in posts), Counter())
     is_whole = bool(posts) and all(post.is_whole for post in posts)
     if isinstance(backend, JobdirBackend) and (path := backend.folder / QUEUE_FILE).exists():

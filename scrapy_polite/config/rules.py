@@ -16,7 +16,7 @@ from scrapy_polite.config.patterns import Patterns
 from scrapy_polite.config.proxies import Exit, read_pool
 from scrapy_polite.config.values import Per
 from scrapy_polite.errors import SettingError
-from scrapy_polite.policy.capacity import FLOOR
+from scrapy_polite.policy.capacity import ONE_IN_FLIGHT
 from scrapy_polite.policy.lockout import DIRECT
 from scrapy_polite.policy.rule import Rule
 
@@ -175,7 +175,7 @@ def _inherited(layer: Layer) -> Layer:
 def rule_attributes(field: str, value: Any) -> dict[str, Any]:
     if field == "max_load":
         finds_load = value == values.AUTO
-        return {"max_load": FLOOR if finds_load else value, "finds_load": finds_load}
+        return {"max_load": ONE_IN_FLIGHT if finds_load else value, "finds_load": finds_load}
     return {} if field == "per" else {field: value}
 
 
@@ -198,11 +198,13 @@ def _shared_layer(settings: BaseSettings) -> Layer:
     }
     name = f"CONCURRENT_REQUESTS_PER_{'IP' if limits_by_address(settings) else 'DOMAIN'}"
     layer["concurrency"] = Given(values.whole_number(name, settings[name], least=1), name)
-    # A project that was gentler under AutoThrottle stays so. A target of 1 is a load of 100%.
-    if "max_load" not in layer and settings.getbool("AUTOTHROTTLE_ENABLED"):
-        load = 100 * settings.getfloat(AUTOTHROTTLE_TARGET)
-        if 0 < load < (Rule().max_load or 0):
-            layer["max_load"] = Given(load, AUTOTHROTTLE_TARGET)
+    layer.setdefault("max_load", Given(values.AUTO, "default"))
+    # A project presses no site harder than it did under AutoThrottle.
+    if (
+        settings.getbool("AUTOTHROTTLE_ENABLED")
+        and (target := settings.getfloat(AUTOTHROTTLE_TARGET)) > 0
+    ):
+        layer["load_ceiling"] = Given(100 * target, AUTOTHROTTLE_TARGET)
     # Scrapy's own default is to jitter, which nobody asked for.
     if is_set_by_user(settings, name := "DOWNLOAD_DELAY_JITTER"):
         layer["jitter"] = Given(values.number(name, settings[name], "a number, 0 or more"), name)

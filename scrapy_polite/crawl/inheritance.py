@@ -17,7 +17,7 @@ class Inheritance:
     """Remembers what the pages whose callbacks are running could pass on."""
 
     def __init__(self) -> None:
-        self._tries: dict[Request, tuple[int, int]] = {}  # with the id of the page
+        self._answered: dict[Request, int] = {}  # each with its retry_times
         self._slots: dict[Request, str] = {}
         self._continued: WeakSet[Request] = WeakSet()  # retries and redirects keep their count
 
@@ -35,11 +35,11 @@ class Inheritance:
         if isinstance(result, Request):
             self._continued.add(result)
             self.unstamp(request, result)
-        elif tries := meta.tries(request):
-            self._tries[request] = tries, meta.page_id(request)
+        else:
+            self._answered[request] = meta.tries(request)
 
     def forget(self, request: Request) -> None:
-        self._tries.pop(request, None)
+        self._answered.pop(request, None)
         self._slots.pop(request, None)
 
     def drop_inherited(self, request: Request) -> None:
@@ -48,7 +48,8 @@ class Inheritance:
         is_copied = slot and not {"download_latency", "download_timeout"}.isdisjoint(request.meta)
         if is_copied and slot in self._slots.values():
             del request.meta[meta.SLOT]
-        if self._tries and (tries := meta.tries(request)) and request not in self._continued:
-            pages = {page for spent, page in self._tries.values() if spent == tries}
-            if pages and meta.page_id(request) not in pages:
-                del request.meta["retry_times"]
+        tries = 0 if request in self._continued else meta.tries(request)
+        is_of_a_page = tries and tries in self._answered.values()
+        # A callback's retry of its own page may happen to have the count of another page.
+        if is_of_a_page and meta.page_id(request) not in map(meta.page_id, self._answered):
+            del request.meta["retry_times"]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from operator import attrgetter
 
 from scrapy import Request, signals
 from scrapy.http import Headers, Response
@@ -32,11 +31,13 @@ from scrapy_polite.exits import is_exit_fault
 from scrapy_polite.gate.gate import Gate
 from scrapy_polite.gate.line import Permit
 from scrapy_polite.gate.outgoing import TIME_IN_MIDDLEWARES
+from scrapy_polite.hints import NO_HINTS
 from scrapy_polite.policy.answers import FAILURES, Kind, Reading, Source, Timing, read
 from scrapy_polite.policy.lockout import DIRECT
 from scrapy_polite.policy.settling import Settlement
 
-_finds_load = attrgetter("finds_load")
+# A body that is still arriving this long after its headers stops counting as load under "auto".
+SLOW_BODY = 0.05
 
 
 class Transfers:
@@ -61,6 +62,7 @@ class Transfers:
         self._gate = gate
         self._reader = reader
         self._robots = robots
+        self._streaming: dict[Trip, None] = {}
         self._unsent = unsent
         self._lobby = lobby
         self._canaries = Canaries(context, engine)
@@ -69,7 +71,8 @@ class Transfers:
             engine.after(context.throttle, "process_response", "process_exception")
         )
         self._slow_returns = Patrol(context.clock, TIME_IN_MIDDLEWARES, self._release_slow_returns)
-        self.loop_lag = LoopLag(context.clock)
+        self.loop_lag = LoopLag(context.clock, lambda: trips.count(Phase.SENDING))
+        self._slow_bodies = Patrol(context.clock, SLOW_BODY, self._note_slow_bodies)
         self._closing = closing
         self._inheritance = inheritance
         self._groups_by_ip = context.config.keys.group_by == "ip"
@@ -109,6 +112,8 @@ class Transfers:
         if permit := trip.permit:
             self._gate.lanes.note_sending(permit)
             is_reused = self._connections.take(trip)
+            if _finds_load(permit):
+                self.loop_lag.start()
             exit = permit.ticket.route.terms.pool.get(permit.go.exit or "")
             if trip.source is Source.CANARY:
                 self._context.journal.canary_sent()
@@ -128,6 +133,7 @@ class Transfers:
 
     def close(self) -> None:
         self._slow_returns.close()
+        self._slow_bodies.close()
         self.loop_lag.close()
 
     def release(self, trip: Trip, result: Response | Exception | None) -> Request | None:
@@ -157,8 +163,13 @@ class Transfers:
                 self._note_address(trip, route, result)
             if kind in (Kind.OVERLOADED, Kind.REFUSED):
                 self._note_refusal(trip, route, result, reading)
-            elif kind is Kind.FINE:
-                self._note_timing(trip, permit, result)
+        if _finds_load(permit) and permit.sent_at is not None:
+            permit.timing = Timing(
+                trip.headers_at - permit.sent_at if trip.headers_at else trip.took,
+                self.loop_lag.lag,
+                isinstance(result, Response) and is_from_cdn(result),
+                self.loop_lag.has_stood_still_since(permit.sent_at),
+            )
         if fetch := self._robots.fetch_of(trip):
             fetch.has_failed = kind in FAILURES
         if kind is Kind.FINE and not reading.place:
@@ -199,12 +210,25 @@ class Transfers:
         if not self._groups_by_ip:
             journal.advice.refused(route, _address_of(trip, response))
 
-    def _note_timing(self, trip: Trip, permit: Permit, response: Response) -> None:
-        """A success tells "auto" how fast the site is."""
-        if any(map(_finds_load, permit.nest.rules)):
-            sent_at = permit.sent_at
-            first_byte = trip.headers_at - sent_at if trip.headers_at and sent_at else None
-            permit.timing = Timing(first_byte, self.loop_lag.read(), is_from_cdn(response))
+    def _note_slow_bodies(self) -> None:
+        for trip in list(self._streaming):
+            permit, headers = trip.permit, trip.headers
+            is_arriving = trip.phase is Phase.SENDING
+            if is_arriving and self._clock.seconds() - trip.headers_at < SLOW_BODY:
+                self._slow_bodies.ask()
+                continue
+            del self._streaming[trip]
+            # A wait or a quota in the headers is taken in only at the end, so that lane stays.
+            if (
+                is_arriving
+                and permit
+                and permit.sent_at
+                and headers
+                and self._reader.hints(trip, headers) is NO_HINTS
+            ):
+                self._gate.lanes.note_slow_body(
+                    permit, trip.headers_at - permit.sent_at, self._gate.changed
+                )
 
     async def settlement(self, trip: Trip) -> Settlement | None:
         """What the key's policy made of the answer, or None if the request was not throttled."""
@@ -221,6 +245,9 @@ class Transfers:
         """Accepting the signal's other arguments saves Scrapy from filtering them for each page."""
         if trip := self._trips.get(request):
             trip.headers, trip.headers_at = headers, self._clock.seconds()
+            if trip.permit and _finds_load(trip.permit):
+                self._streaming[trip] = None
+                self._slow_bodies.ask()
 
     def _transferred(self, trip: Trip, result: Response | Exception) -> None:
         permit, trip.result = trip.permit, result
@@ -275,6 +302,10 @@ class Transfers:
     def _show_pace(self, key: str) -> None:
         if state := self._gate.store.peek(key):
             self._slots.show(key, state.pace.seconds)
+
+
+def _finds_load(permit: Permit) -> bool:
+    return any(rule.finds_load for rule in permit.nest.rules)
 
 
 def _address_of(trip: Trip, response: Response) -> str | None:

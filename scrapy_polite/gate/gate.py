@@ -57,6 +57,7 @@ class Gate:
             config.keys, store, self.exits, self.lanes, self._uplink, self._uptime
         )
         self.watch = Watch(store, clock, self.changed, lambda key: self.prospects.of(key).free_in)
+        store.on_change = self.changed
         self.on_change: list[Callable[[str], None]] = []
         self._config = config
         self._clock = clock

@@ -11,6 +11,7 @@ from scrapy_polite.gate.line import Permit
 from scrapy_polite.policy import nesting, turns
 from scrapy_polite.policy.answers import Answer, Kind
 from scrapy_polite.policy.nesting import Nest
+from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.settling import Notice, Settlement
 from scrapy_polite.policy.state import KeyState, Lane
 from scrapy_polite.stores.base import Store
@@ -84,16 +85,17 @@ class Lanes:
 
     def note_stall(self, permit: Permit, then: Callable[[str], None]) -> None:
         """Stop counting a transfer as load, if the policy allows it."""
-        keys, is_retry = permit.nest.keys, permit.ticket.tries > 0
+        is_retry = permit.ticket.tries > 0
+        self._edit(permit, lambda _, state, __: turns.stall(state, permit.lane, is_retry), then)
 
-        def change(states: Sequence[KeyState], _: float) -> tuple[Sequence[KeyState], None]:
-            return [turns.stall(state, permit.lane, is_retry) for state in states], None
-
-        def tell(_: None) -> None:
-            for key in keys:
-                then(key)
-
-        self._store.update(keys, change, tell)
+    def note_slow_body(
+        self, permit: Permit, first_byte: float, then: Callable[[str], None]
+    ) -> None:
+        self._edit(
+            permit,
+            lambda rule, state, now: turns.stream(rule, state, permit.lane, first_byte, now),
+            then,
+        )
 
     def settle(self, permit: Permit, nest: Nest, answer: Answer, exits: Sequence[str]) -> None:
         def change(
@@ -122,6 +124,15 @@ class Lanes:
 
     def close(self) -> None:
         self._renewal.cancel()
+
+    def _edit(
+        self,
+        permit: Permit,
+        edit: Callable[[Rule, KeyState, float], KeyState],
+        then: Callable[[str], None],
+    ) -> None:
+        for key, rule in zip(permit.nest.keys, permit.nest.rules, strict=True):
+            self._store.edit(key, partial(edit, rule), lambda _, key=key: then(key))  # type: ignore[misc]
 
     def _settled(
         self, permit: Permit, nest: Nest, answer: Answer, settlements: Sequence[Settlement]

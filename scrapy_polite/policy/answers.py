@@ -89,6 +89,7 @@ class Timing(NamedTuple):
     first_byte: float | None = None  # how long the headers took, if that is known
     lag: float = 0.0  # how late our own loop has been running
     is_from_cdn: bool = False
+    was_suspended: bool = False  # our process stood still meanwhile, so no time is the site's
 
 
 @read_only

@@ -3,15 +3,17 @@
 The aim is that the site's other visitors wait at most 10% longer because of us. All that we can
 see is our own time to the first byte, so the question is whether that rises with our load.
 
-The key takes turns between a *high spell* at its load, and a short *low spell* at a third of it.
-Each high spell is compared with the low spell just before it, and never with a remembered minimum,
-which one lucky answer or a change to heavier pages would spoil for good.
+A key begins with a *slow start*, as in TCP. It has one request in flight, and doubles that after a
+few answers that are no slower than the earlier ones. A doubtful step is measured for longer.
 
-- At first the load *grows* by half after each comparison that shows no harm. One that may show
-  some is repeated, since a single unlucky spell must not end the growth.
-- From then on each comparison nudges it up or down. The noisier they are, the smaller the nudge, so
-  noise averages out instead of deciding anything.
-- A jump in latency, or a hold, halves it at once. After a jump it may grow back.
+From then on it is steered by *extremum seeking*: it takes turns between a *high spell* at its load,
+and a short *low spell* at a third of it. Each high spell is compared with the low spell just before
+it, and never with a remembered minimum, which a lucky answer or heavier pages would spoil for good.
+
+- Each comparison nudges the load up or down. The noisier they are, the smaller the nudge, so noise
+  averages out instead of deciding anything.
+- A jump in latency, or a hold, halves it at once. It then *grows* back, by half after each
+  comparison that shows no harm.
 
 A request never queues behind itself, so one at a time shows nothing of the harm that it does. A
 high spell therefore has at least two in flight. A load below that is reached by making high spells
@@ -21,6 +23,7 @@ rare. Loads are percentages: 100 is one request in flight all of the time.
 from __future__ import annotations
 
 from math import exp, expm1, inf, log, sqrt
+from operator import add
 from typing import NamedTuple
 
 from scrapy_polite.policy.answers import Answer
@@ -28,25 +31,28 @@ from scrapy_polite.policy.rule import Rule
 
 FLOOR, MIN_HIGH, ONE_IN_FLIGHT = 50.0, 200.0, 100.0
 LOW_FRACTION = 1 / 3
-# Spells last this many response times, and at least this long.
-LOW_ROUNDS, HIGH_ROUNDS, MIN_ROUND = 7, 21, 0.05
-GROWING_LOW_ROUNDS, GROWING_HIGH_ROUNDS, HARMLESS_HIGH_ROUNDS = 5, 10, 60
+# A low spell lasts this many response times, each of which counts as at least MIN_ROUND seconds.
+# A high spell lasts 1 / LOW_FRACTION times as long.
+LOW_ROUNDS, MIN_ROUND = 7, 0.05
 MIN_SAMPLES = 8
-MIN_HIGH_SHARE, MAX_HIGH_SHARE = 0.02, HIGH_ROUNDS / (HIGH_ROUNDS + LOW_ROUNDS)  # of the time
+MIN_HIGH_SHARE, MAX_HIGH_SHARE = 0.02, 1 / (1 + LOW_FRACTION)  # of the time
 # How much a high spell may add to the visitors' wait. It is below the aim of 10%, since a load
 # that wanders does more harm above its mean than it saves below.
 TARGET_HARM = 0.07
-# After a hold the load stays under this share of what it was, a bound that creeps up slowly.
-SAFE_SHARE, CREEP = 0.7, 1.005
-UNKNOWN, FADING = 1e6, 0.88
+# A step of the slow start lasts this many response times, or that many times as long if in doubt.
+STEP_ROUNDS = 3
+# It doubles if its harm is within so many standard errors of the target, and stops beyond so many.
+GO_DEVIATIONS, STOP_DEVIATIONS = 0.3, 1.8
+# After a hold the load stays well under what it was, a bound that creeps up by this factor.
+CREEP, UNBOUNDED = 1.005, 1e6
 GROWTH, MEMORY, LONG_MEMORY = 1.5, 8, 40
-# How far the load wanders with noise, and the limits on what one comparison may do to it.
-WANDER, MAX_GAIN, MAX_RISE, MAX_FALL = 0.02, 2.0, 1.2, 3.0
+# How far the load wanders with noise, and the limits on what one comparison may add to it.
+WANDER, MAX_GAIN, MAX_RISE = 0.02, 2.0, 1.2
 # A jump is this much on the scale of `_squashed`, about 40%, and this many times the noise.
 MIN_JUMP, JUMP_DEVIATIONS, RECENT_WEIGHT = 0.24, 3.0, 1 / 12
-# A spell that reached less of its load than this had too little work, or another limit.
-MIN_REACHED = 0.65
 MAX_LAG = 0.25  # of the latency
+# After this long with no request, as from one run to the next, a spell begins again.
+IDLE = 60.0
 
 
 class Spell(NamedTuple):
@@ -56,8 +62,7 @@ class Spell(NamedTuple):
     samples: int = 0
     total: float = 0.0  # of the squashed latencies
     squares: float = 0.0
-    latency: float = 0.0
-    busy: float = 0.0  # the whole response times
+    busy: float = 0.0  # the latencies themselves
     lag: float = 0.0
 
     @property
@@ -68,16 +73,20 @@ class Spell(NamedTuple):
     def variance(self) -> float:
         return max(self.squares / self.samples - self.mean**2, 0.0)
 
+    def joined(self, other: Spell) -> Spell:
+        return Spell._make([self.began, *map(add, self[1:], other[1:])])
+
 
 class Capacity(NamedTuple):
     load: float = FLOOR
     limit: str = ""  # what stopped it from rising at the last comparison
+    is_starting: bool = False  # its spells are then all earlier steps as one, and this step
     is_high: bool = False
     spells: tuple[Spell, ...] = ()  # a low one, then a high one, then the next low one
     scale: float = 0.0  # a typical latency, by which all spells in hand are squashed
     recent: float = 0.0  # the smoothed squashed latency of this high spell
-    grows_to: float = UNKNOWN  # it grows quickly while it is below this
-    safe: float = UNKNOWN  # well under the load at which the key was last held
+    grows_to: float = 0.0  # it grows quickly while it is below this
+    safe: float = UNBOUNDED  # well under the load at which the key was last held
     variance: float = 0.0  # of one squashed latency, smoothed
     noise: float = 0.0  # the variance of one comparison's harm
     harm: float = 0.0  # what high spells add to the visitors' wait, averaged over...
@@ -99,21 +108,40 @@ class Capacity(NamedTuple):
 
 def rule_in_force(rule: Rule, capacity: Capacity) -> Rule:
     """The rule, with the load of the current spell."""
-    if not (rule.finds_load and capacity.spells):
+    if not rule.finds_load:
         return rule
-    return rule.at_load(round(capacity.high if capacity.is_high else capacity.low, -1))
+    load = ONE_IN_FLIGHT
+    if capacity.spells and can_measure(rule):
+        load = capacity.high if capacity.is_high else capacity.low
+        load = capacity.load if capacity.is_starting else round(load, -1)
+    return rule.at_load(min(load, rule.most_load))
+
+
+def can_measure(rule: Rule) -> bool:
+    return rule.finds_load and rule.most_load >= MIN_HIGH
 
 
 def begin(latency: float, now: float) -> Capacity:
-    return Capacity(spells=(Spell(now),), scale=latency)
+    return Capacity(ONE_IN_FLIGHT, is_starting=True, spells=(Spell(now),), scale=latency)
 
 
 def after_hold(capacity: Capacity, now: float) -> Capacity:
     """A site that has refused us is approached again by its learned limit, and slowly."""
-    load, safe = max(capacity.load / 2, FLOOR), max(capacity.load * SAFE_SHARE, FLOOR)
+    load = max(capacity.load / 2, FLOOR)
+    safe = max(capacity.load / GROWTH, FLOOR) if capacity.load >= MIN_HIGH else capacity.safe
+    grows_to = safe if capacity.load >= MIN_HIGH else 0.0
     return Capacity(
-        load, "overload", False, (Spell(now),), capacity.scale, grows_to=safe, safe=safe
+        load, "overload", spells=(Spell(now),), scale=capacity.scale, grows_to=grows_to, safe=safe
     )
+
+
+def resume(capacity: Capacity, now: float) -> Capacity:
+    """Go on at the load that was found, and compare it with the last low spell that is known."""
+    low, *later = capacity.spells
+    if not later or capacity.load < MIN_HIGH:
+        return capacity._replace(is_high=False, spells=(Spell(now),))
+    low = low._replace(began=now - (later[0].began - low.began))
+    return capacity._replace(is_high=True, spells=(low, Spell(now)), recent=low.mean)
 
 
 def observe(rule: Rule, capacity: Capacity, answer: Answer, now: float) -> Capacity:
@@ -125,20 +153,13 @@ def observe(rule: Rule, capacity: Capacity, answer: Answer, now: float) -> Capac
         index -= 1
     if index < 0:
         return capacity
-    latency = answer.timing.first_byte or answer.took
-    value, old = _squashed(latency, capacity.scale), spells[index]
-    new = Spell(
-        old.began,
-        old.samples + 1,
-        old.total + value,
-        old.squares + value**2,
-        old.latency + latency,
-        old.busy + answer.took,
-        old.lag + answer.timing.lag,
-    )
+    value = _squashed(answer.took, capacity.scale)
+    new = spells[index].joined(Spell(now, 1, value, value**2, answer.took, answer.timing.lag))
     spells = (*spells[:index], new, *spells[index + 1 :])
     if index < len(spells) - 1:
         return capacity._replace(spells=spells)
+    if capacity.is_starting:
+        return _in_slow_start(rule, capacity._replace(spells=spells), now)
     if capacity.is_high:
         recent = capacity.recent + RECENT_WEIGHT * (value - capacity.recent)
         return _in_high_spell(capacity._replace(spells=spells, recent=recent), now)
@@ -157,44 +178,76 @@ def _rounds(spell: Spell, now: float) -> float:
     return (now - spell.began) / max(spell.busy / spell.samples, MIN_ROUND)
 
 
+def _in_slow_start(rule: Rule, capacity: Capacity, now: float) -> Capacity:
+    *earlier, step = capacity.spells
+    load, needed = capacity.load, max(STEP_ROUNDS * capacity.load / ONE_IN_FLIGHT, MIN_SAMPLES)
+    if not earlier and step.samples >= 2 * STEP_ROUNDS:
+        return capacity._replace(load=MIN_HIGH, spells=(step, Spell(now)))
+    if step.samples < needed or not earlier:
+        return capacity
+    (base,) = earlier
+    variance = (base.variance * base.samples + step.variance * step.samples) / (
+        base.samples + step.samples - 2
+    )
+    rise, error = step.mean - base.mean, sqrt(variance * (1 / base.samples + 1 / step.samples))
+    is_last_look = step.samples >= STEP_ROUNDS * needed
+    if rise > TARGET_HARM + STOP_DEVIATIONS * error:
+        fallen = max(load / (4 if rise > MIN_JUMP else 2), FLOOR)
+        grows_to = load if load > 2 * MIN_HIGH else 0.0
+        return Capacity(
+            fallen, "latency", spells=(Spell(now),), scale=capacity.scale, grows_to=grows_to
+        )
+    if rise > TARGET_HARM + GO_DEVIATIONS * error and not is_last_look:
+        return capacity
+    if limit := _why_unproven(step, now, load / 2):
+        return capacity._replace(limit=limit, spells=(base.joined(step), Spell(now)))
+    if load >= rule.most_load:
+        return capacity._replace(
+            limit="concurrency", is_starting=False, is_high=True, recent=base.mean
+        )
+    doubled = min(2 * load, rule.most_load)
+    return capacity._replace(load=doubled, limit="", spells=(base.joined(step), Spell(now)))
+
+
+def _why_unproven(spell: Spell, ended: float, least_load: float) -> str:
+    """Why a spell that shows no harm still cannot justify a higher load, or "" if it can."""
+    if ONE_IN_FLIGHT * spell.busy / (ended - spell.began) < least_load:
+        return "other"  # too few requests were ready
+    return "busy loop" if spell.lag > MAX_LAG * spell.busy else ""
+
+
 def _in_high_spell(capacity: Capacity, now: float) -> Capacity:
     low, high = capacity.spells
     variance = max(capacity.variance, low.variance)
     deviation = sqrt(variance * (RECENT_WEIGHT / 2 + 1 / low.samples))
     if capacity.recent - low.mean > max(MIN_JUMP, JUMP_DEVIATIONS * deviation):
         load, grows_to = max(capacity.load / 2, FLOOR), max(capacity.grows_to, capacity.load)
-        if grows_to == UNKNOWN and capacity.load > MIN_HIGH * GROWTH:
-            grows_to = capacity.load * GROWTH
         capacity = capacity._replace(load=load, limit="latency", grows_to=grows_to, comparisons=0)
     elif high.samples < MIN_SAMPLES or _rounds(high, now) < _high_rounds(capacity):
         return capacity
     return capacity._replace(is_high=False, spells=(low, high, Spell(now)))
 
 
-def _high_rounds(capacity: Capacity) -> int:
+def _high_rounds(capacity: Capacity) -> float:
     # At the ceiling there is nothing left to find, and a jump still ends the spell at once.
     if capacity.limit == "concurrency" and capacity.harm < TARGET_HARM / 2:
-        return HARMLESS_HIGH_ROUNDS
-    return GROWING_HIGH_ROUNDS if capacity.load < max(capacity.grows_to, MIN_HIGH) else HIGH_ROUNDS
+        return LOW_ROUNDS / LOW_FRACTION**2
+    is_brief = capacity.load < max(capacity.grows_to, MIN_HIGH)
+    return LOW_ROUNDS * GROWTH if is_brief else LOW_ROUNDS / LOW_FRACTION
 
 
 def _in_low_spell(rule: Rule, capacity: Capacity, now: float) -> Capacity:
     current = capacity.spells[-1]
-    is_growing = capacity.load < capacity.grows_to
-    if current.samples < MIN_SAMPLES or _rounds(current, now) < (
-        GROWING_LOW_ROUNDS if is_growing else LOW_ROUNDS
-    ):
+    if current.samples < MIN_SAMPLES or _rounds(current, now) < LOW_ROUNDS:
         return capacity
     if len(capacity.spells) == 3:
         low, high, _ = capacity.spells
         capacity = _compared(rule, capacity, low, high, current.began)._replace(spells=(current,))
-    if rule.concurrency * ONE_IN_FLIGHT < MIN_HIGH:
-        return capacity._replace(limit="concurrency", spells=(Spell(now),))
     if capacity.load < MIN_HIGH and capacity.load >= capacity.grows_to:
         share = capacity.high_share
-        if _rounds(current, now) < GROWING_HIGH_ROUNDS * (1 - share) / share:
+        if _rounds(current, now) < _high_rounds(capacity) * (1 - share) / share:
             return capacity
-    usual = current.latency / current.samples
+    usual = current.busy / current.samples
     if not capacity.scale / 2 < usual < 2 * capacity.scale:
         return capacity._replace(scale=usual, spells=(Spell(now),))
     return capacity._replace(is_high=True, spells=(current, Spell(now)), recent=current.mean)
@@ -206,11 +259,8 @@ def _compared(rule: Rule, capacity: Capacity, low: Spell, high: Spell, ended: fl
     before = max(ONE_IN_FLIGHT * low.busy / (high.began - low.began), ONE_IN_FLIGHT)
     if reached < 1.3 * before:
         return capacity._replace(limit="other")
-    ceiling, limit = rule.concurrency * ONE_IN_FLIGHT, ""
-    if reached < MIN_REACHED * min(capacity.high, ceiling):
-        limit = "other"
-    elif high.lag > MAX_LAG * high.latency:
-        limit = "busy loop"
+    ceiling = rule.most_load
+    limit = _why_unproven(high, ended, min(capacity.high, ceiling) / GROWTH)
     pooled = (low.variance * low.samples + high.variance * high.samples) / (
         low.samples + high.samples - 2
     )
@@ -246,18 +296,16 @@ def _compared(rule: Rule, capacity: Capacity, low: Spell, high: Spell, ended: fl
 
 def _grown(capacity: Capacity) -> Capacity:
     excess = (capacity.harm - TARGET_HARM) / sqrt(capacity.noise / capacity.comparisons)
-    # On the way back after a jump, the site is known to have been in trouble.
-    if excess < (1 if capacity.grows_to == UNKNOWN else 0.2):
+    if excess < 0.2:
         load = min(max(capacity.load, MIN_HIGH) * GROWTH, capacity.grows_to)
         return capacity._replace(load=load, comparisons=0)
-    is_unclear = capacity.grows_to == UNKNOWN and (excess < 2.5 or capacity.comparisons == 1)
-    if (is_unclear or excess < 1) and capacity.comparisons < MEMORY:
+    if excess < 1 and capacity.comparisons < MEMORY:
         return capacity
     load = min(
         capacity.load / GROWTH, _load_for(capacity.harm) if capacity.load <= MIN_HIGH else inf
     )
     # A crowd that made it fall may soon be gone, so it tries again, each time aiming lower.
-    grows_to = capacity.grows_to * FADING if capacity.grows_to < UNKNOWN else 0.0
+    grows_to = capacity.grows_to / MAX_RISE
     grows_to = grows_to if grows_to > MIN_HIGH * GROWTH else 0.0
     return capacity._replace(
         load=load, grows_to=grows_to, comparisons=0 if grows_to else capacity.comparisons
@@ -278,7 +326,7 @@ def _nudged(capacity: Capacity, harm: float) -> Capacity:
     step = min(WANDER / capacity.noise, MAX_GAIN) * (TARGET_HARM - harm)
     if harm > TARGET_HARM + 3 * sqrt(capacity.noise):
         step = min(step, -log(1 + harm))
-    return capacity._replace(load=capacity.load * min(max(exp(step), 1 / MAX_FALL), MAX_RISE))
+    return capacity._replace(load=capacity.load * min(max(exp(step), LOW_FRACTION), MAX_RISE))
 
 
 def _load_for(harm: float) -> float:

@@ -44,10 +44,11 @@ class Hindsight(NamedTuple):
         return known
 
     def allowed_pace(self, rules: Sequence[Rule], crawl_delay: float) -> Pace:
-        """The steady pace. A limit that the site does not state could only be found by trying."""
+        """The fastest steady pace. What the site does not state could only be found by trying."""
         latency = self.busy / max(self.successes, 1)
         paces = [self.stated, Pace(crawl_delay, "crawl-delay")]
         for rule in rules:
             paces += [Pace(seconds / limit, "quota") for limit, seconds in rule.quota]
-            paces.append(steady_pace(rule, Pace(rule.interval, "interval"), latency))
+            at_most = rule.at_load(rule.most_load) if rule.finds_load else rule
+            paces.append(steady_pace(at_most, Pace(rule.interval, "interval"), latency))
         return max(paces)

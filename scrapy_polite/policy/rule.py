@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from math import ceil
+from math import ceil, inf
 
 from scrapy_polite.hints import Rate
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Rule:
-    """Times are seconds, and ``None`` is off. The defaults here are the package's defaults."""
+    """Times are seconds, and ``None`` is off. The defaults are the package's, but for the load."""
 
     interval: float = 0.0
     quota: tuple[Rate, ...] = ()
@@ -19,6 +19,7 @@ class Rule:
     concurrency: int = 8
     max_load: float | None = 50.0
     finds_load: bool = False  # max_load is "auto", and the number is only where it starts
+    load_ceiling: float | None = None  # the most that "auto" may find
     extra_rest: float = 0.0
     max_delay: float = 120.0
     overload_pause: float = 5.0
@@ -48,7 +49,11 @@ class Rule:
 
     @property
     def most_lanes(self) -> int:
-        return self.concurrency if self.finds_load else self.lanes
+        return ceil(self.most_load / 100) if self.finds_load else self.lanes
+
+    @property
+    def most_load(self) -> float:
+        return min(100 * self.concurrency, self.load_ceiling or inf)
 
     def is_too_long(self, stated_wait: float) -> bool:
         return self.max_hold is not None and stated_wait > self.max_hold

@@ -10,7 +10,8 @@ from typing import Literal, NamedTuple
 from scrapy_polite.hints import NO_HINTS
 from scrapy_polite.policy import allowances, breaker, capacity, lockout, overrides, quota
 from scrapy_polite.policy.answers import Answer, Kind, heeding, unchallenged
-from scrapy_polite.policy.breaker import Ruling
+from scrapy_polite.policy.breaker import Breaker, Ruling
+from scrapy_polite.policy.curve import Curve
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import Hold, KeyState, Lane, longer, replaced
 from scrapy_polite.policy.turns import given_up, quota_hold, steady_pace
@@ -19,7 +20,7 @@ LATENCY_WEIGHT = 0.3
 # A first request spends up to this long on connecting, which the next one saves. Uncounted, it
 # would bring the two closer together at the site than the interval allows.
 CONNECT_ALLOWANCE = 0.1
-MIN_ROUNDS_TO_MEASURE = 10
+MIN_ROUNDS_TO_MEASURE = 5
 
 
 class Notice(NamedTuple):
@@ -60,7 +61,12 @@ def settle(
             spent = tuple(each.refund(answer.departed, now) for each in spent)
         return before._replace(lanes=lanes, spent=spent), _UNEVENTFUL
     own_rule, rule = rule, capacity.rule_in_force(rule, before.capacity)
-    state = _rested(rule, before, lanes, answer, now)
+    body_took = 0.0
+    if own_rule.finds_load and answer.timing.first_byte is not None:
+        # Under "auto", load is the time until the headers.
+        took = before.latency if answer.timing.was_suspended else answer.timing.first_byte
+        body_took, answer = max(answer.took - took, 0), replace(answer, took=took)
+    state = _rested(rule, before, lanes, answer, body_took, now)
     is_routine = kind is Kind.FINE and hints is NO_HINTS and not answer.reading.place
     if is_routine and before.is_plain and answer.exit is None and not rule.quota:
         # It tells only how long it took.
@@ -116,13 +122,18 @@ def _other_lanes(state: KeyState, answer: Answer) -> tuple[Lane, ...]:
 
 
 def _rested(
-    rule: Rule, before: KeyState, lanes: tuple[Lane, ...], answer: Answer, now: float
+    rule: Rule,
+    before: KeyState,
+    lanes: tuple[Lane, ...],
+    answer: Answer,
+    body_took: float,
+    now: float,
 ) -> KeyState:
     """Count the transfer's time as load. A timeout is none: the site may not have worked at all."""
     latency, rest = before.latency, rule.extra_rest
     if answer.reading.kind is not Kind.TIMED_OUT:
         latency = (latency or answer.took) * (1 - LATENCY_WEIGHT) + LATENCY_WEIGHT * answer.took
-        rest = rule.rest_after(answer.took)
+        rest = max(rule.rest_after(answer.took) - body_took, rest)
     departed = before.departed
     if not before.breaker.has_answered:
         departed = max(departed, min(answer.departed + CONNECT_ALLOWANCE, now))
@@ -139,9 +150,9 @@ def _rested(
 def _with_capacity(
     rule: Rule, state: KeyState, before: KeyState, answer: Answer, now: float, *, is_held: bool
 ) -> KeyState:
-    if not rule.finds_load:
+    if not capacity.can_measure(rule):
         return state
-    found = state.capacity
+    found, timing = state.capacity, answer.timing
     if not found.spells:
         # A key that is asked only a few times needs no record, and a broad crawl has many.
         is_busy = before.rests and answer.departed < before.rests[-1] + state.latency
@@ -150,7 +161,9 @@ def _with_capacity(
         found = capacity.begin(state.latency, now)
     elif is_held:
         found = capacity.after_hold(found, now)
-    elif answer.reading.kind is Kind.FINE and not answer.timing.is_from_cdn:
+    elif answer.departed - max(before.rests, default=0) > capacity.IDLE:
+        found = capacity.resume(found, now)
+    elif answer.reading.kind is Kind.FINE and not (timing.is_from_cdn or timing.was_suspended):
         found = capacity.observe(rule, found, answer, now)
     return state._replace(capacity=found)
 
@@ -185,6 +198,12 @@ def forget(state: KeyState) -> KeyState:
     """Drop all that was learned. Requests in flight and past departures still count."""
     kept = KeyState(state.born, state.departed, lanes=state.lanes, turns=state.turns)
     return kept._replace(spent=state.spent, overrides=state.overrides)
+
+
+def for_a_later_run(state: KeyState) -> KeyState:
+    """Keep what was learned and what binds. The next run judges the site's health afresh."""
+    curve = state.breaker.curve if state.breaker.curve.high else Curve()
+    return state._replace(lanes=(), turns=(), overrides=(), breaker=Breaker(curve=curve))
 
 
 def recover(remembered: KeyState, found: KeyState, now: float) -> KeyState:

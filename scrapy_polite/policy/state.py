@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 from scrapy_polite.policy.allowances import Allowance
 from scrapy_polite.policy.breaker import HEALTHY, Breaker
-from scrapy_polite.policy.capacity import Capacity
+from scrapy_polite.policy.capacity import ONE_IN_FLIGHT, Capacity
 from scrapy_polite.policy.lockout import Exits
 from scrapy_polite.policy.overrides import Override
 from scrapy_polite.policy.quota import Window
 
 KEEP_FOR = 3600.0
-# A learned rate costs refusals to find, so it is worth keeping from one run to the next. So is
-# the knowledge that a key was given up.
-KEEP_LEARNED_FOR = 7 * 86400.0
+# A rate or a load takes time to find, so it is worth keeping from one run to the next. So is the
+# knowledge that a key was given up.
+KEEP_LEARNED_FOR = 30 * 86400.0
 
 
 class Lane(NamedTuple):
@@ -112,8 +112,13 @@ class KeyState(NamedTuple):
         )
 
     @property
+    def has_learned(self) -> bool:
+        found = self.capacity
+        return bool(self.breaker.curve.high or found.limit or found.load > ONE_IN_FLIGHT)
+
+    @property
     def expires_at(self) -> float:
-        is_worth_keeping = self.breaker.curve.high or self.breaker.opening.gave_up_at is not None
+        is_worth_keeping = self.has_learned or self.breaker.opening.gave_up_at is not None
         return self.quiet_at + (KEEP_LEARNED_FOR if is_worth_keeping else KEEP_FOR)
 
 

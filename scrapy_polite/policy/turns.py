@@ -327,6 +327,18 @@ def stall(state: KeyState, lane_id: str, is_retry: bool) -> KeyState:
     return state._replace(lanes=tuple(lanes))
 
 
+def stream(rule: Rule, state: KeyState, lane_id: str, first_byte: float, now: float) -> KeyState:
+    """Under "auto", a body that takes long to arrive counts only against the concurrency."""
+    if not rule.finds_load or all(lane.id != lane_id for lane in state.lanes):
+        return state
+    lanes = [
+        lane._replace(is_stalled=True, is_outlived=True) if lane.id == lane_id else lane
+        for lane in state.lanes
+    ]
+    rested_at = now + current_rule(rule, state, now).rest_after(first_byte)
+    return state._replace(lanes=tuple(lanes), rests=tuple(sorted([*state.rests, rested_at])))
+
+
 def renew(state: KeyState, held: Sequence[Lane], until: float) -> KeyState:
     """A lane that lapsed, or that the store lost, counts again: its transfer is still running."""
     lanes = {lane.id: lane for lane in state.lanes}

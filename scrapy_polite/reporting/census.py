@@ -91,7 +91,7 @@ def _how_it_goes(state: KeyState | None, now: float, free_in: float) -> str:
         if lasted > max(2 * state.latency, 1):
             return f"has awaited an answer for {duration(lasted)}"
     if state and state.pace.cause == "load" and (found := found_load(state.capacity)):
-        return f"goes at {describe_load(*found)}"
+        return f"has {describe_load(*found)}"
     if state and (pace := max(state.pace, state.spacing)).seconds:
         return f"goes at {describe_pace(pace)}"
     return "waits for a download place"

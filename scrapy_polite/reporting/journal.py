@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import shlex
 from typing import Protocol
 
 from scrapy import Request
@@ -14,6 +15,7 @@ from scrapy_polite.config import meta
 from scrapy_polite.config.keys import Keys
 from scrapy_polite.errors import Throttled
 from scrapy_polite.policy.answers import ERRORS, Answer, Kind
+from scrapy_polite.policy.capacity import ONE_IN_FLIGHT
 from scrapy_polite.policy.settling import Notice
 from scrapy_polite.policy.state import Hold, KeyState
 from scrapy_polite.reporting.advice import Advice
@@ -22,8 +24,8 @@ from scrapy_polite.reporting.census import Census, SnapshotSource
 from scrapy_polite.reporting.endings import Endings
 from scrapy_polite.reporting.failures.recorder import Failure, Recorder
 from scrapy_polite.reporting.findings import Findings
-from scrapy_polite.reporting.tally import Tallies
-from scrapy_polite.reporting.text import cause_of, duration, printable, time_in
+from scrapy_polite.reporting.tally import Tallies, describe_load
+from scrapy_polite.reporting.text import cause_of, duration, printable, rate, time_in
 from scrapy_polite.reporting.timeline import Timelines
 from scrapy_polite.reporting.volume import MAX_THROTTLED_LINES, Volume
 
@@ -104,6 +106,23 @@ class Journal:
             message = "%s is held for another %s, until %s (%s)"
             logger.info(message, printable(key), duration(seconds), time_in(seconds), why)
             self.endings.expect(key, None, seconds)
+
+    def recalled(self, key: str, state: KeyState) -> None:
+        """The project remembers this of the key from an earlier run."""
+        left, interval = state.hold.until - self._clock.seconds(), state.breaker.curve.interval
+        if left > 0:
+            what = f"a hold until {time_in(left)} ({cause_of(state.hold.cause, state.hold.status)})"
+        elif interval:
+            what = f"a learned limit of {rate(interval)}"
+        elif state.capacity.spells and state.capacity.load < ONE_IN_FLIGHT:
+            what = describe_load(state.capacity.load, state.capacity.limit)
+        else:
+            return
+        if self.volume.allows("remembered"):
+            message = (
+                "%s starts with %s, from an earlier run. To drop that: scrapy polite forget %s"
+            )
+            logger.info(message, printable(key), what, shlex.quote(printable(key)))
 
     def release(self, key: str) -> None:
         now = self._clock.seconds()

@@ -8,7 +8,7 @@ from typing import Any
 
 from scrapy.downloadermiddlewares.httpcache import HttpCacheMiddleware
 from scrapy.downloadermiddlewares.retry import RetryMiddleware
-from scrapy.settings import BaseSettings
+from scrapy.settings import SETTINGS_PRIORITIES, BaseSettings
 
 from scrapy_polite.config import Config
 from scrapy_polite.config.names import Name
@@ -16,6 +16,12 @@ from scrapy_polite.config.rules import AUTOTHROTTLE_TARGET, Terms, is_set_by_use
 from scrapy_polite.reporting.text import rate
 
 logger = logging.getLogger("scrapy_polite")
+
+_PLACES: dict[int | None, str] = {
+    SETTINGS_PRIORITIES["project"]: "settings.py",
+    SETTINGS_PRIORITIES["spider"]: "the spider",
+    SETTINGS_PRIORITIES["cmdline"]: "the command line",
+}
 
 
 def announce(config: Config, *, retries: bool, store: str | None) -> None:
@@ -48,13 +54,13 @@ def check_throttle(settings: BaseSettings, config: Config, later: Sequence[Any])
             "ThrottleMiddleware sits before the HTTP cache, so cache hits wait too. "
             "Give it 950 in DOWNLOADER_MIDDLEWARES."
         )
-    load = config.keys.default.given.get("max_load")
-    if load and load.source == AUTOTHROTTLE_TARGET:
-        message = "%s is %g, so max_load is %g%%. Set POLITE_MAX_LOAD to choose another."
-        logger.info(message, load.source, load.value / 100, load.value)
+    rule = config.keys.default.rule
+    if rule.finds_load and (ceiling := rule.load_ceiling):
+        message = "%s keeps each site to %g in flight. Otherwise AutoThrottle has no effect."
+        logger.info(message, AUTOTHROTTLE_TARGET, ceiling / 100)
     elif settings.getbool("AUTOTHROTTLE_ENABLED"):
         logger.info("ThrottleMiddleware sets every slot's delay, so AutoThrottle has no effect")
-    _say_what_binds(config.keys.default)
+    _say_what_binds(settings, config.keys.default)
     rules = config.keys.rules
     if (catch_all := rules.named(Name("*"))) and not rules.is_per_host(catch_all):
         logger.warning(
@@ -85,23 +91,28 @@ def check_retry(middlewares: Sequence[Any]) -> None:
         )
 
 
-def _say_what_binds(terms: Terms) -> None:
-    """`scrapy startproject` writes two settings under which no load makes any difference."""
-    rule, lines, limits = terms.rule, [], []
+def binding_settings(settings: BaseSettings, terms: Terms) -> list[tuple[str, str, str]]:
+    """Each setting under which no load makes much difference: its line, its effect, its place."""
+    rule, found = terms.rule, []
     if rule.interval:
-        lines.append(f"DOWNLOAD_DELAY = {rule.interval:g}")
-        limits.append(f"at most {rate(rule.interval)}")
+        found.append(("DOWNLOAD_DELAY", rule.interval, f"at most {rate(rule.interval)}"))
     if rule.concurrency == 1:
-        lines.append(f"{terms.given['concurrency'].source} = 1")
-        limits.append("one request at a time")
-    is_template = rule.interval == 1 and rule.concurrency == 1
-    if lines and (is_template or rule.finds_load):
-        logger.info(
-            "Each site gets %s, whatever POLITE_MAX_LOAD is. To let the load decide, delete %s "
-            "from settings.py.",
-            " and ".join(limits),
-            " and ".join(lines),
-        )
+        found.append((terms.given["concurrency"].source, 1, "one request at a time"))
+    return [
+        (f"{name} = {value:g}", effect, _PLACES.get(settings.getpriority(name), "the settings"))
+        for name, value, effect in found
+    ]
+
+
+def _say_what_binds(settings: BaseSettings, terms: Terms) -> None:
+    """Only the template's values are worth deleting. Any other may be a site's term of use."""
+    if found := binding_settings(settings, terms):
+        limits = " and ".join(f"{effect} ({line} in {place})" for line, effect, place in found)
+        is_template = [(line[-4:], place) for line, _, place in found] == [
+            (" = 1", "settings.py")
+        ] * 2
+        advice = " Scrapy's template wrote both lines. To let the site's load decide, delete them."
+        logger.info("Each site gets %s.%s", limits, advice * is_template)
 
 
 def _load_binds_first(settings: BaseSettings, terms: Terms) -> bool:

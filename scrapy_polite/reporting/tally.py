@@ -16,16 +16,16 @@ _HEADS: tuple[str, ...] = (
     *("holds", "held", "given up", "last limit"),
 )
 _OBSERVED_HEADS = (
-    *("key", "requests", "rate", "load"),
+    *("key", "requests", "rate", "in flight"),
     *("early", "refusals", "pages lost", "we would allow"),
 )
 _LOAD_LIMITS = {
     "": "still rising",
     "latency": "more would slow the site",
-    "concurrency": "the most that its concurrency allows",
+    "concurrency": "the most that the project's settings allow",
     "overload": "lowered after a hold",
     "busy loop": "our own process is too busy to measure more",
-    "other": "another limit binds, or too few requests wait",
+    "other": "the spider has not had enough requests ready to try more",
 }
 
 
@@ -61,7 +61,7 @@ class Tally:
     @property
     def load(self) -> str:
         span = self.last_at - self.first_at
-        return f"{self.busy / span:.0%}" if self.requests > 1 and span > 0 else "-"
+        return f"{self.busy / span:.1f}" if self.requests > 1 and span > 0 else "-"
 
     def hold(self, now: float, seconds: float) -> None:
         self.release(now)
@@ -147,7 +147,7 @@ def found_load(capacity: Capacity) -> tuple[float, str] | None:
 
 
 def describe_load(load: float, limit: str) -> str:
-    return f"a load of {load:.0f}% ({_LOAD_LIMITS.get(limit, 'auto')})"
+    return f"{round(load / 100, 1):g} in flight ({_LOAD_LIMITS.get(limit, 'auto')})"
 
 
 def _add(total: Tally, tally: Tally) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from scrapy.utils.misc import load_object
 from scrapy_polite.config import Config
 from scrapy_polite.config.values import hide_password
 from scrapy_polite.errors import SettingError
+from scrapy_polite.stores.project import project_file
 from scrapy_polite.stores.sqlite import SqliteBackend
 from scrapy_polite.stores.stopped import JobdirBackend
 from scrapy_polite.stores.swapping import Backend
@@ -31,22 +33,31 @@ def require_redis(what: str, module: str = "redis") -> None:
 
 
 def open_from_outside(settings: BaseSettings, config: Config) -> Backend:
-    """The backend for the command and the handle, which may be a stopped crawl's JOBDIR."""
+    """The backend for the command and the handle, which may be a JOBDIR or a project's memory."""
     if backend := open_backend(settings, config):
         return backend
     if settings["JOBDIR"]:
         return JobdirBackend(Path(settings["JOBDIR"]))
+    with suppress(OSError):
+        if config.store is None and (path := project_file()):
+            return SqliteBackend(path, config.store_prefix)
     raise SettingError(
-        "The memory store can be seen only from inside its own crawl. Set POLITE_STORE, both for "
-        "the crawl and here, as in -s POLITE_STORE=sqlite:///polite.db or "
-        "-s POLITE_STORE=redis://HOST:PORT/DB. For a crawl that has stopped, give its JOBDIR."
+        "Outside a project, or with the memory store, limits can be seen only from inside their "
+        "crawl. Set POLITE_STORE, both for the crawl and here, as in "
+        "-s POLITE_STORE=sqlite:///polite.db or -s POLITE_STORE=redis://HOST:PORT/DB. For a crawl "
+        "that has stopped, give its JOBDIR."
     )
+
+
+def is_shared(settings: BaseSettings, config: Config) -> bool:
+    """Whether the settings name a store that a running crawl shares with other processes."""
+    return has_redis_scheduler(settings) if config.store is None else config.store != "memory"
 
 
 def open_backend(settings: BaseSettings, config: Config) -> Backend | None:
     """The backend that the settings name, or None for memory."""
     url = config.store
-    if url == "memory" or (url is None and not has_redis_scheduler(settings)):
+    if not is_shared(settings, config):
         return None
     if url is not None and url.startswith(_SQLITE) and url != _SQLITE:
         return SqliteBackend(Path(url.removeprefix(_SQLITE)).expanduser(), config.store_prefix)

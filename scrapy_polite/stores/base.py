@@ -23,6 +23,7 @@ class Store(ABC):
     name: str  # for the log, with no password
     is_shared: bool
     is_closed = False  # if so, it drops every update
+    on_change: Callable[[str], None] = staticmethod(ignore)  # told what other crawls change
 
     @abstractmethod
     def update(self, keys: Sequence[str], change: Change[T], then: Callable[[T], None]) -> None:

@@ -62,9 +62,14 @@ class SqliteBackend:
             return Swapped(now, None)
 
     def keys(self) -> list[str]:
-        with self._transaction() as now:
-            rows = self._db.execute("SELECT key FROM polite_keys WHERE expires > ?", (now,))
-            return [key[len(self._prefix) :] for (key,) in rows if key.startswith(self._prefix)]
+        return list(self.read_all())
+
+    def read_all(self) -> dict[str, str]:
+        with self._transaction("DEFERRED") as now:
+            rows = self._db.execute("SELECT key, state FROM polite_keys WHERE expires > ?", (now,))
+            return {
+                key[len(self._prefix) :]: text for key, text in rows if key.startswith(self._prefix)
+            }
 
     def close(self) -> None:
         self._db.close()
@@ -86,12 +91,12 @@ class SqliteBackend:
         return str(row[0]) if row else ""
 
     @contextmanager
-    def _transaction(self) -> Iterator[float]:
+    def _transaction(self, kind: str = "IMMEDIATE") -> Iterator[float]:
         try:
             if not self._is_prepared:
                 self._prepare()
             with self._db:
-                self._db.execute("BEGIN IMMEDIATE")
+                self._db.execute(f"BEGIN {kind}")
                 yield self._db.execute(_NOW).fetchone()[0]
         except sqlite3.Error as error:
             raise Unreachable(str(error)) from None

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from scrapy_polite._util.claims import Claim
-from scrapy_polite.policy.state import KeyState
+from scrapy_polite.policy.state import KeyState, longer
 from scrapy_polite.stores import codec
 from scrapy_polite.stores.table import StateTable
 
@@ -28,7 +28,10 @@ class StateFile:
     def __init__(self, path: Path, states: StateTable, now: float) -> None:
         self._path = path
         self._states = states
-        states.update(load(path, now))
+        for key, saved in load(path, now).items():  # another crawl of this process may know the key
+            known = states.get(key, saved)
+            newer = known if known.departed > saved.departed or known.lanes else saved
+            states[key] = newer._replace(hold=longer(known.hold, saved.hold))
         self._claim = Claim(path)
         self._lines = {key: line(key, state) for key, state in states.items()}
         # The file may end in a torn line, to which nothing must be appended.

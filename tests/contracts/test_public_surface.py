@@ -55,7 +55,8 @@ def test_the_defaults():
         "quota": (),
         "jitter": 0,
         "concurrency": 8,
-        "max_load": 50,
+        "max_load": 100,  # where "auto" starts
+        "load_ceiling": None,
         "extra_rest": 0,
         "max_delay": 120,
         "overload_pause": 5,
@@ -65,7 +66,7 @@ def test_the_defaults():
         "lock_base": None,
         "lock_max": 3600,
         "canary": None,
-        "finds_load": False,
+        "finds_load": True,
     }
     assert config.overload_codes == {429, 500, 503}
     assert (config.lease, config.max_parked, config.shutdown_grace) == (30, 5000, None)

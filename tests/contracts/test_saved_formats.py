@@ -79,6 +79,8 @@ def test_an_older_keys_state_is_migrated(path):
     assert (breaker.down_since, breaker.opening.holds) == (health["down_since"], 2)
     assert (breaker.opening.gave_up_at, breaker.has_served) == (health["gave_up_at"], True)
     old.pop("evidence", None)
+    for spell in old.get("capacity", {}).get("spells", ()):
+        del spell["latency"]  # nothing ever rested on it
     assert new == {**old, "format": 3, "breaker": new["breaker"]}
 
 
@@ -101,13 +103,14 @@ async def test_the_pairs_jobdir_resumes(proxied, crawl, tmp_path, scheduler):
     assert spider.stats["finish_reason"] == "polite_gave_up"
 
 
+@pytest.mark.parametrize(("folder", "seen"), [("1", []), ("3", ["http://saved.test/seen"])])
 @ensureDeferred
-async def test_the_frontiers_jobdir_resumes(proxied, crawl, tmp_path):
-    """It was saved by a crawl that was killed."""
+async def test_the_frontiers_jobdir_resumes(proxied, crawl, tmp_path, folder, seen):
+    """It was saved by a crawl that was killed. From format 2 it also knows what was seen."""
     site, settings = proxied
-    restore_sqlite("polite-queue.sql", tmp_path / "polite-queue.sqlite")
+    restore_sqlite(f"../{folder}/polite-queue.sql", tmp_path / "polite-queue.sqlite")
     options = {"JOBDIR": str(tmp_path), "SCHEDULER": "scrapy_polite.Scheduler"}
-    check_queue(site, await crawl.run([], Job, **settings, **options))
+    check_queue(site, await crawl.run(seen, Job, **settings, **options))
 
 
 def test_the_sqlite_store_opens(tmp_path):

@@ -273,7 +273,7 @@ async def test_a_bug_of_ours_closes_the_crawl(
 
     monkeypatch.setattr(owner, name, fails_once)
     requests = [Request(url, meta={"polite_key": "k"}) for url in site.pages("a", 5)]
-    keys = {"k": {"interval": 0.2, "max_wait": 60}}
+    keys = {"k": {"interval": 0.2, "max_wait": 60, "concurrency": 1}}
     spider = await crawl.run(requests, **set_up, POLITE_KEYS=keys, POLITE_SHUTDOWN_GRACE=0.1)
     assert spider.stats["finish_reason"] == "polite_internal_error"
     assert "ZeroDivisionError" in caplog.text

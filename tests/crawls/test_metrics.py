@@ -67,7 +67,7 @@ async def test_the_figures_of_a_held_key_are_served(site, crawl, caplog, monkeyp
     assert found["polite_holds_total", "a.test", "retry-after"] == 1
     assert found["polite_waits_total", "a.test", "backoff"] == 1
     assert found["polite_hold_remaining_seconds", "a.test"] == pytest.approx(3000, abs=60)
-    assert found["polite_max_load_ratio", "a.test"] == 0.5
+    assert found["polite_max_load_ratio", "a.test"] == 1
     assert found["polite_pace_seconds", "a.test"] > 0
     assert len({name[1] for name in found}) == 4
     assert promtool_findings(text) == (0, "")

@@ -164,7 +164,7 @@ async def test_the_table_and_the_report_say_what_would_have_differed(site, crawl
     assert rows["ruled.test"]["we would allow"] == "6/min (interval)"
     assert (plain["early"], plain["pages lost"]) == ("0", "0")
     assert plain["we would allow"].endswith("(load)")
-    assert 0 < int(plain["load"].rstrip("%")) <= 100
+    assert 0 < float(plain["in flight"]) <= 1
     page = (tmp_path / "report.html").read_text("utf-8")
     assert "only looked on" in page
     assert "<dt>Pages lost to refusals</dt><dd>2</dd>" in page
@@ -174,12 +174,13 @@ async def test_the_table_and_the_report_say_what_would_have_differed(site, crawl
     ("settings", "load"),
     [
         ({}, 10),
-        ({"AUTOTHROTTLE_TARGET_CONCURRENCY": 2}, 50),
-        ({"AUTOTHROTTLE_ENABLED": False}, 50),
-        ({"POLITE_MAX_LOAD": 200}, 200),
+        ({"AUTOTHROTTLE_TARGET_CONCURRENCY": 2}, 200),
+        ({"AUTOTHROTTLE_ENABLED": False}, 800),
+        ({"POLITE_MAX_LOAD": 300}, 300),
     ],
 )
-def test_a_gentler_autothrottle_target_gives_the_load(settings, load):
-    """It does so only while the project has not chosen one."""
+def test_autothrottles_target_is_the_ceiling(settings, load):
+    """That is so only while the project has not chosen a load."""
     gentle = {"AUTOTHROTTLE_ENABLED": True, "AUTOTHROTTLE_TARGET_CONCURRENCY": "0.1"}
-    assert Config.from_settings(Settings({**gentle, **settings})).keys.default.rule.max_load == load
+    rule = Config.from_settings(Settings({**gentle, **settings})).keys.default.rule
+    assert (rule.most_load if rule.finds_load else rule.max_load) == load

@@ -1,7 +1,7 @@
 import pytest
 from pytest_twisted import ensureDeferred
 
-from tests.support.crawls import PAIR, RETRY, THROTTLE
+from tests.support.crawls import PAIR, RETRY, THROTTLE, Recorder
 
 
 @pytest.fixture
@@ -52,5 +52,26 @@ async def test_a_set_up_that_will_not_work_is_warned_of(
 @ensureDeferred
 async def test_one_line_says_when_max_load_binds_first(crawl, said, settings, lines):
     """It is said only of a concurrency that the user set, and cannot reach."""
-    await crawl.run(**settings)
+    await crawl.run(**{"POLITE_MAX_LOAD": 50, **settings})
     assert sum("and 400 all of them" in line for _, line in said()) == lines
+
+
+TEMPLATE = {"DOWNLOAD_DELAY": 1, "CONCURRENT_REQUESTS_PER_DOMAIN": 1}
+
+
+@pytest.mark.parametrize(
+    ("project", "own", "words", "advises"),
+    [
+        (TEMPLATE, {}, "at most 1/s (DOWNLOAD_DELAY = 1 in settings.py) and one request", True),
+        (TEMPLATE, {"DOWNLOAD_DELAY": 1}, "(DOWNLOAD_DELAY = 1 in the spider)", False),
+        ({"DOWNLOAD_DELAY": 0.5}, {}, "at most 2/s (DOWNLOAD_DELAY = 0.5 in settings.py).", False),
+    ],
+)
+@ensureDeferred
+async def test_the_start_names_the_settings_that_bind(crawl, said, project, own, words, advises):
+    """Deleting is advised only for the template's lines, since any other may be a term of use."""
+    spider = type("Own", (Recorder,), {"custom_settings": own})
+    await crawl.run([], spider, **project)
+    (line,) = [line for _, line in said() if line.startswith("Each site gets")]
+    assert words in line
+    assert ("delete" in line) == advises

@@ -15,7 +15,9 @@ class Onlooker(Recorder):
 async def test_the_slot_shows_the_load_aware_pace(site, crawl):
     """Its delay is the response time plus the rest."""
     site.behave = lambda _: Reply(latency=0.05)
-    spider = await crawl.run(site.pages("a", 1), Onlooker, POLITE_EXTRA_REST=100)
+    spider = await crawl.run(
+        site.pages("a", 1), Onlooker, POLITE_MAX_LOAD=50, POLITE_EXTRA_REST=100
+    )
     assert 100.1 <= spider.delay < 130
 
 

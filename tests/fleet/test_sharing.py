@@ -59,7 +59,8 @@ def store_url(request, tmp_path):
 async def test_real_crawlers_share_one_budget(site, crawl, store_url):
     """Three crawlers on one store never overlap at the site, and rest after each other's pages."""
     site.behave = lambda _: Reply(latency=0.03)
-    crawls = [crawl.run(site.pages("a", 4), POLITE_STORE=store_url) for _ in range(3)]
+    settings = {"POLITE_STORE": store_url, "POLITE_MAX_LOAD": 50}
+    crawls = [crawl.run(site.pages("a", 4), **settings) for _ in range(3)]
     assert [len((await done).pages) for done in crawls] == [4, 4, 4]
     assert min(site.gaps()) >= 0.05
 

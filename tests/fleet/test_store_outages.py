@@ -22,7 +22,8 @@ async def test_real_crawlers_ride_out_redis(site, crawl, redis_server, monkeypat
     """Two crawlers fetch every page once, one at a time, and the loop runs meanwhile."""
     monkeypatch.setattr(redis_store, "TIMEOUT", 0.3)
     site.behave = lambda _: Reply(latency=0.03)
-    crawls = [crawl.run(site.pages("a", 5), POLITE_STORE=redis_server.url) for _ in range(2)]
+    settings = {"POLITE_STORE": redis_server.url, "POLITE_MAX_LOAD": 50}
+    crawls = [crawl.run(site.pages("a", 5), **settings) for _ in range(2)]
     await crawl.until(lambda: len(site.hits) >= 3)
     if mishap == "flush":
         redis_server.client.flushall()

@@ -75,7 +75,7 @@ def test_an_inner_key_inherits_no_pace():
     rules = {"api.test": {"max_wait": 9, "quota": "5/s"}, "api.test/a": {"quota": "2/s"}}
     inner, host = keys_with(rules, DOWNLOAD_DELAY=3).route(Request("http://api.test/a")).nest.rules
     assert (inner.interval, inner.max_load, inner.quota, inner.max_wait) == (0, None, ((2, 1),), 9)
-    assert (host.interval, host.max_load, host.quota) == (3, 50, ((5, 1),))
+    assert (host.interval, host.max_load, host.quota) == (3, 100, ((5, 1),))
 
 
 @pytest.mark.parametrize(("per", "place"), [("header:x-key", "headers"), ("meta:X-Key", "meta")])
@@ -163,7 +163,7 @@ def test_a_polite_key_stays_independent():
     """Even one that looks like a path has its whole rule, and no key around it."""
     keys = keys_with({"a.test/search": RATE, "a.test/*": {}}, POLITE_GROUP_BY="domain")
     route = keys.route(Request("http://a.test/search", meta={"polite_key": "a.test/search"}))
-    assert (route.nest.keys, route.terms.rule.max_load) == (("a.test/search",), 50)
+    assert (route.nest.keys, route.terms.rule.finds_load) == (("a.test/search",), True)
     assert keys.route_of_key(route.key).nest == route.nest
 
 

@@ -5,7 +5,9 @@ from scrapy.crawler import CrawlerRunner
 from scrapy.utils.defer import deferred_from_coro
 from twisted.internet.task import deferLater
 
+from scrapy_polite import throttle
 from scrapy_polite.crawl.runtime import Runtime
+from scrapy_polite.stores import memory
 
 NO_STOCK_RETRY = {"scrapy.downloadermiddlewares.retry.RetryMiddleware": None}
 RETRY = {**NO_STOCK_RETRY, "scrapy_polite.BackoffRetryMiddleware": 550}
@@ -78,9 +80,15 @@ async def until(condition):
     raise TimeoutError("the condition never came true")
 
 
-def start(requests=(), spider=Recorder, **settings):
-    """Return the crawler, and a Deferred that fires with its spider once the crawl has ended."""
+def start(requests=(), spider=Recorder, *, is_same_process=False, **settings):
+    """Return the crawler, and a Deferred that fires with its spider once the crawl has ended.
+
+    Unless *is_same_process*, it knows nothing of the crawls before it.
+    """
     from twisted.internet import reactor
+
+    if not is_same_process:
+        memory.OF_THE_PROCESS = throttle.OF_THE_PROCESS = memory.Budgets()
 
     base = {**QUIET, **QUICK, "TWISTED_REACTOR": None}
     if "ADDONS" not in settings:

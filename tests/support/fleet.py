@@ -155,7 +155,7 @@ class Fleet:
         self.permits = {}  # by ticket
         self.clock, self.visits, self.pages = Clock(), [], count(1)
         self.latency, self.answer = lambda _: 0.01, lambda _: 200
-        self.config = Config.from_settings(Settings(settings))
+        self.config = Config.from_settings(Settings({"POLITE_MAX_LOAD": 50, **settings}))
         self.backend = Backend(self.clock)
         # No clock of a worker's is anywhere near the store's.
         time = SimpleNamespace(monotonic=self.clock.seconds, time=lambda: 3 * EPOCH)

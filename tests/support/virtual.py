@@ -26,6 +26,8 @@ CANARY = -1  # in place of a page
 _DEFAULTS = {
     "CONCURRENT_REQUESTS": 16,
     "CONCURRENT_REQUESTS_PER_DOMAIN": 8,
+    "POLITE_MAX_LOAD": 50,  # so that the times are easy to work out
+    "POLITE_STORE": "memory",
     "RETRY_ENABLED": True,
     "RETRY_EXCEPTIONS": list(_ERRORS.values()),
     "RETRY_GIVE_UP_LOG_LEVEL": "DEBUG",

@@ -225,7 +225,7 @@ def test_an_inner_keys_own_quota_spares_the_hosts():
 def test_auto_measures_the_host_through_an_inner_key():
     """Without the answer's timing, it could not tell our own delays or a CDN from the site."""
     world = World([Outcome(200, 0.05, headers={"Age": "9"})], POLITE_MAX_LOAD="auto", **ENDPOINTS)
-    assert world.send_many(300, "a/items").run().starts[-1] == pytest.approx(29.9, abs=0.5)
+    assert world.send_many(300, "a/items").run().starts[-1] == pytest.approx(299 * 0.05, abs=0.5)
 
 
 def test_the_handle_sees_the_keys_around_its_own(monkeypatch):

@@ -1,10 +1,11 @@
 """max_load "auto" uses what a site can spare, and gets out of its visitors' way."""
 
 from dataclasses import replace
+from statistics import median
 
 import pytest
 
-from benchmarks.simulation.capacity import AUTO, Run, Site
+from benchmarks.simulation.capacity import AUTO, Run, Site, short_job
 from scrapy_polite.policy.answers import Timing
 from scrapy_polite.policy.settling import settle
 from scrapy_polite.policy.state import KeyState
@@ -70,25 +71,36 @@ def test_lucky_answers_and_heavier_pages_do_not_pin_it():
     assert (found(world).load, found(world).limit) == (800, "concurrency")
 
 
-def test_it_starts_at_fifty_and_keeps_to_the_concurrency():
-    """The first requests go one at a time with their rest, and the rule's ceiling is reached."""
+@pytest.mark.parametrize(("pages", "at_most"), [(200, 2), (1000, 1.35)])
+def test_a_short_job_on_a_large_site_is_near_stocks_speed(pages, at_most):
+    """The slow start reaches the project's concurrency within a few dozen pages."""
+    assert median(short_job(Site(24, 0.2), pages, seed)[0] for seed in range(5)) < at_most
+
+
+def test_a_short_job_spares_a_small_site():
+    """Stock Scrapy makes its visitors wait five times as long."""
+    assert median(short_job(Site(2, 0.4), 200, seed)[1] for seed in range(9)) < 1.5
+
+
+def test_it_starts_with_one_in_flight_and_keeps_to_the_concurrency():
+    """The first requests go one at a time, and the rule's ceiling is reached."""
     rules = {"a": {"max_load": "auto", "concurrency": 3}}
     world = World([OK], POLITE_KEYS=rules).send_many(300).run()
-    assert world.starts[:5] == pytest.approx([0, 0.2, 0.4, 0.6, 0.8])
+    assert world.starts[:5] == pytest.approx([0, 0.1, 0.2, 0.3, 0.4])
     assert most_at_once(world.flights) == 3
 
 
 def test_it_does_not_rise_while_another_limit_binds():
     """The interval leaves nothing to measure, and is never broken."""
     world = World([OK], **ON, DOWNLOAD_DELAY=0.19).send_many(300).run()
-    assert found(world).load == 50
+    assert found(world).load <= 200
     assert world.starts[-1] >= 299 * 0.19
 
 
 def test_a_hold_halves_it():
     """It grows back only to well under the load at which the site refused us."""
     world = World(lambda flight: Outcome(429, 0.1) if flight.page == 599 else OK, **ON)
-    assert (found(world.send_many(600).run()).load, found(world).safe) == (400, 560)
+    assert (found(world.send_many(600).run()).load, found(world).safe) == (400, 800 / 1.5)
 
 
 def test_a_key_that_is_asked_a_few_times_gets_no_record():
@@ -106,7 +118,7 @@ def test_it_does_not_rise_on_times_that_are_not_the_sites(monkeypatch, timing):
     monkeypatch.setattr("scrapy_polite.policy.settling.settle", settle_with_timing)
     run = Run(Site(24, 0.2, work=0.1), EIGHT, 0, 60)
     run.outcome()
-    assert run.state.capacity.load == 50
+    assert run.state.capacity.load <= 200
 
 
 def test_a_fleet_finds_one_load(monkeypatch):

@@ -1,0 +1,119 @@
+"""What a project remembers of its sites from run to run, in Scrapy's data folder."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from scrapy.utils.conf import closest_scrapy_cfg
+from scrapy.utils.project import project_data_dir
+
+from scrapy_polite._util.clock import Clock
+from scrapy_polite.errors import FormatError, SettingError
+from scrapy_polite.policy import allowances
+from scrapy_polite.policy.settling import for_a_later_run
+from scrapy_polite.policy.state import KeyState, longer
+from scrapy_polite.stores import codec
+from scrapy_polite.stores.link import Link
+from scrapy_polite.stores.sqlite import SqliteBackend
+from scrapy_polite.stores.swapping import Swapper
+
+logger = logging.getLogger("scrapy_polite")
+
+NAME = "polite.sqlite"
+# Other processes wait while a batch is written.
+BATCH = 500
+_TROUBLE = (OSError, SettingError, FormatError)
+
+
+def project_file() -> Path | None:
+    """None outside a project. Raises OSError if the data folder cannot be made."""
+    return Path(project_data_dir(), NAME) if closest_scrapy_cfg() else None
+
+
+class ProjectMemory:
+    """The memory store reads it once at start, and has a thread write to it.
+
+    It only saves time and refusals, so trouble with its file costs one log line, and no more.
+    """
+
+    def __init__(
+        self, clock: Clock, prefix: str, on_recall: Callable[[str, KeyState], None]
+    ) -> None:
+        self._prefix = prefix
+        self._on_recall = on_recall
+        self._path: Path | None = None
+        self._has_failed = False
+        self._texts: dict[str, str] = {}  # each is decoded only when its key is met
+        self._on_disk: dict[str, KeyState] = {}  # as we last read or wrote it
+        self._pending: dict[str, KeyState] = {}
+        self._link = Link(NAME, self._write, lambda: None, clock, None, logger.warning)
+        try:
+            if (path := project_file()) and path.exists():
+                with closing(SqliteBackend(path, prefix)) as backend:
+                    self._texts = backend.read_all()
+            self._path = path
+        except _TROUBLE as error:
+            self._do_without(error)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._texts
+
+    def recall(self, key: str) -> KeyState | None:
+        if (text := self._texts.pop(key, None)) is None:
+            return None
+        try:
+            state = self._on_disk[key] = codec.decode(text, f"The state of {key!r} in {NAME}")
+        except FormatError as error:
+            self._do_without(error)
+            return None
+        self._on_recall(key, state)
+        return state
+
+    def save(self, key: str, state: KeyState, now: float) -> None:
+        """A broad crawl has many keys, and most of them have nothing worth keeping."""
+        is_binding = state.hold.until > now or state.quota or state.spent or state.exits.lockouts
+        if self._path and (is_binding or state.has_learned or key in self._on_disk):
+            self._pending[key] = for_a_later_run(state)
+            self._link.nudge()
+
+    async def close(self) -> None:
+        await self._link.close()
+
+    def _write(self) -> None:
+        """Runs in the link's thread."""
+        try:
+            while self._pending and self._path:
+                ours = dict(self._pending.popitem() for _ in range(len(self._pending)))
+                with closing(SqliteBackend(self._path, self._prefix)) as backend:
+                    for batch in _in_batches(ours):
+                        Swapper(backend).apply([(list(batch), partial(self._merged, batch))])
+                self._on_disk.update(ours)
+        except _TROUBLE as error:
+            self._do_without(error)
+
+    def _merged(
+        self, ours: dict[str, KeyState], found: Sequence[KeyState], now: float
+    ) -> tuple[list[KeyState], None]:
+        """Keep what another process, or an operator, has added since we last looked."""
+        merged = []
+        for (key, state), other in zip(ours.items(), found, strict=True):
+            is_new_hold = other.hold != self._on_disk.get(key, KeyState()).hold
+            hold = longer(state.hold, other.hold) if is_new_hold else state.hold
+            spent = allowances.fuller(state.spent, other.spent, now)
+            merged.append(state._replace(hold=hold, spent=spent, overrides=other.overrides))
+        return merged, None
+
+    def _do_without(self, error: Exception) -> None:
+        if not self._has_failed:
+            message = "The crawl goes on without the project's memory of its sites, %s: %s"
+            logger.warning(message, NAME, str(error).removeprefix("POLITE_STORE: "))
+        self._path, self._has_failed = None, True
+
+
+def _in_batches(states: dict[str, KeyState]) -> list[dict[str, KeyState]]:
+    items = list(states.items())
+    return [dict(items[start : start + BATCH]) for start in range(0, len(items), BATCH)]
