@@ -10,7 +10,7 @@ _EXPLANATIONS = {
     "give_up_after": "the site has been down for too long",
     "no_exit": "every proxy in the pool has been unreachable for too long",
     "closing": "the crawl is closing",
-    "no_secret": "it is replayed without a header that the failure file left out as a secret. "
+    "no_secret": "it is replayed without a secret that the failure file left out. "
     "Put that back in the spider's polite_restore",
 }
 

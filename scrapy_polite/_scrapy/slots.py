@@ -7,7 +7,7 @@ from typing import Any
 from scrapy import Request
 from scrapy.crawler import Crawler
 
-logger = logging.getLogger("scrapy_polite._scrapy")
+logger = logging.getLogger("scrapy_polite")
 
 
 class Slots:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 import time
 from collections.abc import Callable
 from typing import Any, Protocol, cast
 
 from scrapy.utils.asyncio import call_later, is_asyncio_available
+from scrapy.utils.defer import maybe_deferred_to_future
 from twisted.internet.defer import Deferred
 from twisted.internet.interfaces import IReactorFromThreads, IReactorTime
 from twisted.internet.task import deferLater
@@ -111,3 +113,17 @@ def loop_caller() -> Callable[..., object]:
     from twisted.internet import reactor
 
     return cast(IReactorFromThreads, reactor).callFromThread
+
+
+async def in_thread(work: Callable[[], object]) -> None:
+    """Let the loop run while *work* blocks. Scrapy has such a function only from 2.15."""
+    done, call_on_loop = Deferred[None](), loop_caller()
+
+    def work_and_tell() -> None:
+        try:
+            work()
+        finally:
+            call_on_loop(done.callback, None)
+
+    threading.Thread(target=work_and_tell, name="scrapy-polite", daemon=True).start()
+    await maybe_deferred_to_future(done)

@@ -3,6 +3,7 @@
 Most requests draw on one key, that of their host. A rule with a path, or with a `per`, makes an
 *inner* key, and the request then needs a turn from that key and from each key around it:
 
+    premium                               a download_slot with a rule of its own
     api.example.com/search*#1f0c9a7be2    one for each value of a header
     api.example.com/search*               the rule with the path
     api.example.com                       the host
@@ -115,7 +116,9 @@ class Keys:
         # If the host has no rule of its own, its refusals hold the whole address.
         is_plain_host = len(keys) == 1 and route.sources[0].rule is None
         rule = self.rules.terms(address.rule, address.key).rule
-        return Nest((*keys, address.key), (*rules, rule), owner=int(is_plain_host))
+        # The next run does not know the address at first, so the host keeps its own waits too.
+        owner, keepers = int(is_plain_host) or route.nest.owner, route.nest.keepers
+        return Nest((*keys, address.key), (*rules, rule), owner, (*keepers, len(keys) - 1))
 
     def note_address(self, host: str, address: str) -> None:
         """A host keeps its first address, since a key that kept changing would bind nothing."""
@@ -128,12 +131,14 @@ class Keys:
         return [rule for rule in self.rules if rule not in self._used] if self._used else []
 
     def _find_outer_route(
-        self, netloc: str, named: str | None, slot: str | None = None, proxy: str = ""
+        self, netloc: str, named: str | None, slot: str = "", proxy: str = ""
     ) -> Route:
-        host, slot = names.host_of(netloc), slot and names.storable(slot)
-        is_chosen = bool(slot) and self._is_chosen(slot or "", host, proxy)
+        host, slot = names.host_of(netloc), names.storable(slot)
+        is_chosen = bool(slot) and self._is_chosen(slot, host, proxy)
         if named:
             sources = [self._named_source(names.storable(named), "polite_key")]
+        elif slot in self.rules and is_chosen and self.rules.of_host(host):
+            sources = [self._named_source(slot, "download_slot"), *self._host_sources(host)]
         elif slot and is_chosen and not self.rules.named(Name(host)):
             sources = [self._named_source(slot, "download_slot")]
         else:
@@ -142,7 +147,7 @@ class Keys:
             slot = host
         route = self._build(tuple(sources), ("",) * len(sources), host, slot)
         self._used.update(source.rule for source in sources)
-        if sources[0].kind in ("polite_key", "download_slot"):
+        if sources[-1].kind in ("polite_key", "download_slot"):
             self._independent.put(route.key, route)
         return route
 
@@ -200,10 +205,11 @@ class Keys:
                 self.rules.of_path(host, f"{path}?{url.query}" if url.query else path), None
             )
             is_slot = sources[0].kind == "download_slot"
-            if name and not (is_slot and name.is_pattern):
-                around = self._outer_route(url.netloc, None).sources if is_slot else sources
-                sources = (self._source(name, host), *around)
-                self._used.add(sources[0].rule)
+            ruled_slot = sources[:1] if is_slot and sources[0].rule else ()
+            if name and (ruled_slot or not (is_slot and name.is_pattern)):
+                around = self._outer_route(url.netloc, None).sources
+                sources = (*ruled_slot, of_path := self._source(name, host), *around)
+                self._used.add(of_path.rule)
         digests = tuple([self._digest(source, request) for source in sources])
         if sources is outer.sources and not any(digests):
             return outer
@@ -224,7 +230,7 @@ class Keys:
         terms, group = self.default, sources[-1].rule if sources[-1].kind == "domain" else None
         for source, digest in zip(reversed(sources), reversed(digests), strict=True):
             key = source.key
-            if source.kind == "path":
+            if source.kind == "path" or (source.kind == "download_slot" and levels):
                 terms = rules.inner_terms(terms, source.rule)
             elif source.kind == "subdomain":
                 terms = rules.inner_terms(terms, None, False, slot if rules.has_slot(slot) else "")
@@ -238,25 +244,38 @@ class Keys:
                 levels[key] = terms
             firsts.append(key)
         spans_hosts = sources[0].kind == "path" and "*" in sources[0].key.partition("/")[0]
-        if spans_hosts or any(digests[1:]):
+        is_in_slot = sources[0].kind == "download_slot" and len(sources) > 1
+        if spans_hosts or is_in_slot or any(digests[1:]):
             terms = levels[_JOIN.join(reversed(firsts))] = rules.inner_terms(terms, None)
         keys, all_terms = tuple(reversed(levels)), tuple(reversed(levels.values()))
         owner = keys.index(firsts[0]) if sources[0].kind == "subdomain" else 0
         nest = Nest(keys, tuple([each.rule for each in all_terms]), owner)
+        if is_in_slot:  # a refusal must still hold the requests that have no slot
+            nest = nest.owned_by(keys.index(firsts[-2]), keeper=keys.index(firsts[-1]))
         return Route(keys[0], terms, nest, all_terms, sources, host, slot, rules.slot_delay(slot))
 
     def _read_name(self, key: str) -> Route:
         """Undo `_build`. A name that it could not have made is a key that requests have named."""
         parts = [_VALUE_KEY.fullmatch(part) or (part, part, "") for part in key.split(_JOIN)]
         bases, digests = [part[1] for part in parts], [part[2] for part in parts]
-        path = self._path_source(bases[0])
-        host = bases[1 if path and len(bases) > 1 else 0].partition("/")[0].lower()
-        as_a_host = (*([path] if path else []), *self._host_sources(host))
-        for sources in as_a_host, (self._named_source(bases[0], "polite_key"),):
+        readings = [
+            self._read_site(bases),
+            (bases[0].partition("/")[0].lower(), (self._named_source(bases[0], "polite_key"),)),
+        ]
+        if bases[1:] and bases[0] in self.rules:
+            host, around = self._read_site(bases[1:])
+            readings.append((host, (self._named_source(bases[0], "download_slot"), *around)))
+        for host, sources in readings:
             padded = tuple([*digests, *[""] * len(sources)][: len(sources)])
             if (route := self._build(sources, padded, host, host)).key == key:
                 return route
         return self._build((self._named_source(key, "polite_key"),), ("",), "", key)
+
+    def _read_site(self, bases: list[str]) -> tuple[str, tuple[Source, ...]]:
+        """The host and the sources, if these are the names of a site's keys."""
+        path = self._path_source(bases[0])
+        host = bases[1 if path and len(bases) > 1 else 0].partition("/")[0].lower()
+        return host, (*([path] if path else []), *self._host_sources(host))
 
     def _path_source(self, key: str) -> Source | None:
         host, slash, path = key.partition("/")

@@ -11,7 +11,7 @@ from zlib import crc32
 
 from scrapy import Request
 
-from scrapy_polite.config import values
+from scrapy_polite.config import secrets, values
 
 KEY, DELAY, BYPASS = "polite_key", "polite_delay", "polite_bypass"
 SLOT = "download_slot"
@@ -21,7 +21,8 @@ _NOT_BEFORE = "_polite_not_before"  # epoch seconds, so a resume waits only for 
 _RESTORE = "_polite_restore"
 _EXIT_FAULTS = "_polite_exit_faults"
 _CONTINUES = "_polite_continues"
-_REQUIRED_HEADERS = "_polite_required_headers"
+_REQUIRED_SECRETS = "_polite_required_headers"
+SECRET_PLACES = ("headers.", "query.", "body.")
 _REDIRECT_SOURCE = "_polite_redirect_source"
 # A saved queue may also hold "_polite_has_passed", which is taken off unread.
 _PASSING_NOTES = frozenset(
@@ -53,22 +54,24 @@ def robots_netloc(request: Request) -> str | None:
     return netloc if path == "robots.txt" else None
 
 
-def require_headers(request: Request, names: Sequence[str]) -> None:
-    """Unlike the other notes, this one stays until the request is sent with those headers."""
-    request.meta[_REQUIRED_HEADERS] = [page_id(request), list(names)]
+def require_secrets(request: Request, places: Sequence[str]) -> None:
+    """Unlike the other notes, this one stays until the request is sent with those secrets."""
+    request.meta[_REQUIRED_SECRETS] = [page_id(request), list(places)]
 
 
-def required_headers(request: Request) -> Sequence[str]:
-    page, names = request.meta.get(_REQUIRED_HEADERS, (None, ()))
-    return list(names) if names and page == page_id(request) else ()
+def required_secrets(request: Request) -> list[str]:
+    page, places = request.meta.get(_REQUIRED_SECRETS, (None, ()))
+    # A note that an earlier release queued has the bare names of headers.
+    named = [each if each.startswith(SECRET_PLACES) else f"headers.{each}" for each in places]
+    return named if named and page == page_id(request) else []
 
 
-def lacks_headers(request: Request) -> bool:
-    if _REQUIRED_HEADERS not in request.meta:
+def lacks_secrets(request: Request) -> bool:
+    if _REQUIRED_SECRETS not in request.meta:
         return False
-    if not all(map(request.headers.get, required_headers(request))):
+    if not set(secrets.places_in(request)).issuperset(required_secrets(request)):
         return True
-    del request.meta[_REQUIRED_HEADERS]
+    del request.meta[_REQUIRED_SECRETS]
     return False
 
 
@@ -93,6 +96,12 @@ def take_delay(request: Request, now: float) -> float:
     asked = values.seconds(f"The meta key {DELAY}", meta.get(DELAY) or 0)
     meta.pop(DELAY, None)
     return max(asked, float(meta.pop(_NOT_BEFORE, now)) - now)
+
+
+def make_delay_relative(request: Request, now: float) -> None:
+    """For a queue that other machines read, whose clocks may differ from ours."""
+    if _NOT_BEFORE in request.meta and (left := take_delay(request, now)) > 0:
+        request.meta[DELAY] = left
 
 
 def copy_to_requeue(request: Request, *, priority_adjust: int = 0, exit_faults: int = 0) -> Request:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from tldextract import TLDExtract
+from w3lib.url import safe_url_string
 
 _SCHEME = re.compile(r"^[a-z*][a-z0-9+.*-]*://", re.IGNORECASE)
 _BRACKETED_ADDRESS = re.compile(r"\[([0-9a-f.]*:[0-9a-f:.]*)\](?::\d*)?", re.IGNORECASE)
@@ -50,7 +51,7 @@ def host_of(netloc: str) -> str:
         if ":" in host:
             return ip_address(host).compressed
         if not host.isascii():
-            return ".".join(label.encode("idna").decode() for label in host.split("."))
+            return safe_url_string(f"http://{host}/")[len("http://") : -1]  # as Request does
     return host
 
 

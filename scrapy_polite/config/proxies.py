@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 from base64 import b64encode
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from scrapy_polite._util import files
 from scrapy_polite.config import values
 from scrapy_polite.config.names import digest
 from scrapy_polite.errors import SettingError
@@ -99,7 +99,7 @@ def _read_file(where: str, path: Path) -> Iterator[Exit]:
         raise SettingError(f"{where} is the file {path}: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
         raise SettingError(f"{where} is the file {path}, which is over {MAX_FILE_BYTES} bytes")
-    content = _decode(data)
+    content = files.text_of(data)
     if _JSON_LIST.match(content):
         for position, entry in enumerate(values.from_json(str(path), content), 1):
             yield _read_exit(f"Entry {position} of {path}", entry)
@@ -112,17 +112,10 @@ def _read_file(where: str, path: Path) -> Iterator[Exit]:
             yield _read_exit(at, values.from_json(at, text) if text[0] in '{"' else text)
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
-
-
 def _read_exit(where: str, entry: Any) -> Exit:
     """Read one entry. Its name is only final once the whole pool is known."""
+    if files.UNDECODED in str(entry):
+        raise SettingError(f"{where} is not UTF-8. Save its file as UTF-8.")
     if isinstance(entry, Mapping):
         for key in entry:
             values.check_known(f"a field of {where.lower()}", str(key), ("url", "user", "pass"))

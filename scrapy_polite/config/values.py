@@ -6,23 +6,15 @@ import json
 import re
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
-from math import inf, isfinite, nan
+from math import isfinite, nan
 from typing import Any, NamedTuple
 
 from scrapy.utils.misc import load_object
 
 from scrapy_polite.errors import SettingError
-from scrapy_polite.hints import Rate
+from scrapy_polite.hints import Rate, parse_duration, parse_rate
 
 AUTO = "auto"
-_PERIODS = {
-    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
-    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
-    **dict.fromkeys(("h", "hr", "hour", "hours"), 3600),
-    **dict.fromkeys(("d", "day", "days"), 86400),
-}
-_RATE = re.compile(r"(\d+(?:\.\d+)?) ?(?:/|per) ?(\d+(?:\.\d+)?)? ?([a-z]+)")
-_TIME = re.compile(r"(\d{1,12}(?:\.\d+)?) ?([a-z]+)")
 _PORTS = re.compile(r"(?:([\w.-]+|\[[0-9a-fA-F:.]+\]):)?(\d{1,5})(?: *[-,] *(\d{1,5}))?")
 _PER = re.compile(r"(host)|(header): *([\w!#$%&'*+.^`|~-]+)|(meta): *(\S.*)", re.ASCII)
 
@@ -49,9 +41,9 @@ def seconds(name: str, value: Any) -> float:
 
 def length_of_time(name: str, value: Any) -> float:
     """Seconds, or a number with a unit."""
-    match = _TIME.fullmatch(value.strip().lower()) if isinstance(value, str) else None
-    amount, unit = (match[1], _PERIODS[match[2]]) if match and match[2] in _PERIODS else (value, 1)
-    return number(name, amount, 'a number of seconds, or a time such as "10m" or "2h"') * unit
+    length = parse_duration(value.strip().lower()) if isinstance(value, str) else None
+    allowed = 'a number of seconds, or a time such as "10m" or "2h"'
+    return number(name, value, allowed) if length is None else length
 
 
 class Ports(NamedTuple):
@@ -117,11 +109,8 @@ def load(name: str, value: Any) -> float | str | None:
 
 
 def _count_and_period(value: Any) -> tuple[float, float] | None:
-    match = _RATE.fullmatch(" ".join(value.lower().split())) if isinstance(value, str) else None
-    if not match or match[3] not in _PERIODS:
-        return None
-    count, period = float(match[1]), float(match[2] or 1) * _PERIODS[match[3]]
-    return (count, period) if 0 < count < inf and 0 < period < inf else None
+    has_unit = isinstance(value, str) and value.strip()[-1:].isalpha()
+    return parse_rate(" ".join(value.lower().split())) if has_unit else None
 
 
 def interval_of_rate(name: str, value: Any) -> float:
@@ -132,7 +121,8 @@ def interval_of_rate(name: str, value: Any) -> float:
 
 def quotas(name: str, value: Any) -> tuple[Rate, ...]:
     limits: dict[float, int] = {}
-    entries = value.split(",") if isinstance(value, str) else value
+    # A comma between digits parts thousands, and not entries.
+    entries = re.split(r"(?<!\d),", value) if isinstance(value, str) else value
     for entry in (
         [] if is_unset(value) else entries if isinstance(entries, list | tuple) else [value]
     ):

@@ -85,7 +85,7 @@ class Admission:
     async def send(self, trip: Trip, to_slot: Send) -> Response | Request:
         """Every middleware has had its say. Take a lane, and send the request through its slot."""
         request = trip.request
-        if meta.lacks_headers(request):
+        if meta.lacks_secrets(request):
             self._context.journal.throttled(request, error := Throttled(trip.key, "no_secret", 0))
             raise error
         while True:

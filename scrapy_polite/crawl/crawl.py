@@ -115,6 +115,8 @@ class Crawl:
     def is_handed_back(self, request: Request) -> bool:
         """Called for each request that is about to be scheduled."""
         self._inheritance.drop_inherited(request)
+        if self._context.pops_blindly:
+            meta.make_delay_relative(request, self._context.clock.seconds())
         return meta.is_requeued(request)
 
     def entered(self, request: Request, is_scheduled: bool) -> None:

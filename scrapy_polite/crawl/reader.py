@@ -30,21 +30,11 @@ from scrapy_polite.hints import NO_HINTS, Hints, read_hints
 from scrapy_polite.policy.answers import Kind, Reading, Source, Verdict, read, without_response
 from scrapy_polite.policy.rule import Rule
 
-logger = logging.getLogger("scrapy_polite.reader")
+logger = logging.getLogger("scrapy_polite")
 
 MAX_URL_WAITS = 10_000
 # By name, since the classes differ between Scrapy's versions and download handlers.
 _TIMEOUT = re.compile("Timeout|TimedOut")
-_CACHE_HEADERS = (b"Cf-Cache-Status", b"X-Cache", b"X-Cache-Status", b"Cache-Status")
-_HIT = re.compile(rb"hit|stale|updating", re.IGNORECASE)
-
-
-def is_from_cdn(response: Response) -> bool:
-    """Whether a cache in front of the site says that it answered."""
-    headers = response.headers
-    if (headers.get(b"Age") or b"0").strip() != b"0":
-        return True
-    return any(_HIT.search(line) for name in _CACHE_HEADERS for line in dict.get(headers, name, ()))
 
 
 class Reader:

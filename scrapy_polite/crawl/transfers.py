@@ -23,7 +23,7 @@ from scrapy_polite.crawl.context import Context
 from scrapy_polite.crawl.inheritance import Inheritance
 from scrapy_polite.crawl.lobby import Lobby
 from scrapy_polite.crawl.loop_lag import LoopLag
-from scrapy_polite.crawl.reader import Reader, is_from_cdn
+from scrapy_polite.crawl.reader import Reader
 from scrapy_polite.crawl.robots import Robots
 from scrapy_polite.crawl.trips import Phase, Trip, Trips
 from scrapy_polite.crawl.unsent import Unsent
@@ -31,7 +31,7 @@ from scrapy_polite.exits import is_exit_fault
 from scrapy_polite.gate.gate import Gate
 from scrapy_polite.gate.line import Permit
 from scrapy_polite.gate.outgoing import TIME_IN_MIDDLEWARES
-from scrapy_polite.hints import NO_HINTS
+from scrapy_polite.hints import NO_HINTS, is_from_cache
 from scrapy_polite.policy.answers import FAILURES, Kind, Reading, Source, Timing, read
 from scrapy_polite.policy.lockout import DIRECT
 from scrapy_polite.policy.settling import Settlement
@@ -167,7 +167,7 @@ class Transfers:
             permit.timing = Timing(
                 trip.headers_at - permit.sent_at if trip.headers_at else trip.took,
                 self.loop_lag.lag,
-                isinstance(result, Response) and is_from_cdn(result),
+                isinstance(result, Response) and is_from_cache(result.headers),
                 self.loop_lag.has_stood_still_since(permit.sent_at),
             )
         if fetch := self._robots.fetch_of(trip):

@@ -26,7 +26,7 @@ from scrapy_polite.stores.redis import Connection
 
 logger = logging.getLogger("scrapy_polite")
 
-FORMAT = 2
+FORMAT = 3
 MAX_PUSHES = 500
 MAX_INHERITED = 200
 SURVEY_EVERY = 1.0
@@ -52,6 +52,7 @@ class Exchange:
         source = files(__package__).joinpath("sync.lua").read_text(encoding="utf-8")
         self._script = connection.script(source)
         self._number = 0
+        self._fingerprints = ""  # the first message has no pushes, and its reply tells this
         self._born: str | None = None
         self._held: dict[str, bool] = {}  # whether each is a suspect
         self._taken: list[Item] = []
@@ -80,7 +81,8 @@ class Exchange:
     def _send(self) -> tuple[dict[str, Any], list[bytes]]:
         if self._message is None:
             self._message = self._compose()
-        parts = [part for push in self._sent_pushes() for part in (push.data, push.fingerprint)]
+        kind, pushes = self._fingerprints, self._sent_pushes()
+        parts = [part for push in pushes for part in (push.data, push.fingerprint(kind))]
         text, *requests = self._script(self.names, [json.dumps(self._message), *parts])
         return json.loads(text), requests
 
@@ -117,7 +119,9 @@ class Exchange:
             for lease, data in zip(told["leased"], requests, strict=False)
         ]
         self._held.update((lease[0], lease[2]) for lease in told["leased"])
+        self._fingerprints = told.get("fingerprints", self._fingerprints)
         reply = Reply(
+            fingerprints=self._fingerprints,
             pushes=[push for push in pushes if not push.is_repeat],
             leased=leased,
             set_aside=requests[len(leased) :],

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from scrapy import Request
 
+OF_THE_PROJECT, OF_SCRAPY_REDIS = "project", "scrapy-redis"  # the two kinds of fingerprint
 MAX_RANK = 2**53  # Redis's scores are doubles
 
 
@@ -17,12 +18,16 @@ class Push:
     key: str = ""
     priority: int = 0
     delay: float = 0.0
-    fingerprint: str | bytes = ""
+    # By whose they are. Only Redis knows which kind its set of seen requests holds.
+    fingerprints: dict[str, str | bytes] = field(default_factory=dict)
     inherited: str | None = None
     serial: int = 0  # counts this worker's pushes
     needs_check: bool = False  # by a dupefilter that the script cannot stand in for
     is_duplicate: bool = False
     is_repeat: bool = False  # Redis took it once, and then fell back to older data
+
+    def fingerprint(self, kind: str) -> str | bytes:
+        return self.fingerprints.get(kind) or self.fingerprints.get(OF_SCRAPY_REDIS, "")
 
     def fields(self) -> dict[str, Any]:
         rank = max(-MAX_RANK, min(-self.priority, MAX_RANK))
@@ -68,6 +73,7 @@ class Reply:
     set_aside: list[bytes] = field(default_factory=list)
     inherited: list[tuple[str, bytes]] = field(default_factory=list)
     held_keys: list[str] = field(default_factory=list)
+    fingerprints: str = ""  # whose the set of seen requests holds
     total: int = 0
     pending: int = 0  # the total, less the requests of given-up keys
     free_keys: int = 0

@@ -115,6 +115,7 @@ class RedisScheduler(Frontier):
                 "lease": config.lease,
                 "persist": settings.getbool("SCHEDULER_PERSIST"),
                 "flush": settings.getbool("SCHEDULER_FLUSH_ON_START"),
+                "fingerprints": duplicates.preferred,
                 "lifo": issubclass(queue_class, LifoQueue),
             },
         )

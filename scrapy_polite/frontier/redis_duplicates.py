@@ -15,7 +15,7 @@ from scrapy_redis.dupefilter import RFPDupeFilter
 from twisted.internet.defer import Deferred
 
 from scrapy_polite._util.clock import Clock
-from scrapy_polite.frontier.messages import Push, Reply
+from scrapy_polite.frontier.messages import OF_SCRAPY_REDIS, OF_THE_PROJECT, Push, Reply
 
 logger = logging.getLogger("scrapy_polite")
 
@@ -33,6 +33,11 @@ class Duplicates:
         self.dupefilter = _build(crawler, spider)
         # Only with this one can marking a request as seen and queueing it be one step.
         self.is_in_script = type(self.dupefilter).request_seen is RFPDupeFilter.request_seen
+        self._fingerprinter: Any = crawler.request_fingerprinter
+        is_default = load_object(crawler.settings["DUPEFILTER_CLASS"]) is LocalDupeFilter
+        has_own = is_default and type(self._fingerprinter) is not RequestFingerprinter
+        # The kind that a new queue gets. One that exists keeps the kind that it began with.
+        self.preferred = self._in_use = OF_THE_PROJECT if has_own else OF_SCRAPY_REDIS
         self._found_while_idle: set[bytes] = set()
         self._forget_at = 0.0
 
@@ -56,11 +61,20 @@ class Duplicates:
         if request.dont_filter:
             return
         if self.is_in_script:
-            push.fingerprint = self.dupefilter.request_fingerprint(request)
+            push.fingerprints[OF_SCRAPY_REDIS] = self.dupefilter.request_fingerprint(request)
+            if OF_THE_PROJECT in (self.preferred, self._in_use):
+                push.fingerprints[OF_THE_PROJECT] = self._fingerprinter.fingerprint(request)
         else:
             push.needs_check = True
 
     def note(self, reply: Reply) -> None:
+        if self.preferred == self._in_use != reply.fingerprints:
+            message = (
+                "This queue began with the %s fingerprints, and keeps them. Your settings ask for "
+                "others, which apply once it is finished or flushed."
+            )
+            logger.warning(message, reply.fingerprints)
+        self._in_use = reply.fingerprints
         if reply.pending:
             self._found_while_idle.clear()
         elif duplicates := [p.request for p in reply.pushes if p.is_duplicate and p.request]:
@@ -77,21 +91,15 @@ class Duplicates:
         )
 
     def _fingerprint(self, request: Request) -> Any:
-        if hasattr(self.dupefilter, "request_fingerprint"):
+        if self._in_use == OF_SCRAPY_REDIS and hasattr(self.dupefilter, "request_fingerprint"):
             return self.dupefilter.request_fingerprint(request)
-        assert self._crawler.request_fingerprinter
-        return self._crawler.request_fingerprinter.fingerprint(request)
+        return self._fingerprinter.fingerprint(request)
 
 
 def _build(crawler: Crawler, spider: Spider) -> Any:
     kind = load_object(crawler.settings["DUPEFILTER_CLASS"])
     if kind is LocalDupeFilter:  # Scrapy's default, which each worker would keep to itself
-        fingerprinter = crawler.request_fingerprinter
-
-        class WithOwnFingerprints(RFPDupeFilter):  # type: ignore[misc]
-            request_fingerprint = staticmethod(fingerprinter.fingerprint)
-
-        kind = RFPDupeFilter if type(fingerprinter) is RequestFingerprinter else WithOwnFingerprints
+        kind = RFPDupeFilter
     if _is_for_scrapy_redis(kind):
         return kind.from_spider(spider)
     return build_from_crawler(kind, crawler)

@@ -77,7 +77,7 @@ class Trouble:
         if self._context.is_queue_saved:
             advice = (
                 "start over with SCHEDULER_FLUSH_ON_START. To accept the loss instead, give Redis "
-                f"the command HDEL {self._names.meta} lost"
+                f"the command HDEL {self._names.meta} has_set_aside"
             )
         logger.error(
             "Pages are missing, since requests that killed their workers or could not be read were "

@@ -5,8 +5,8 @@
 --
 -- Keys, after the prefix:
 --   meta            hash   format, born, last id, last sync, the count of requests, whether any
---                          were lost (1) or only set aside ("set_aside"), and for each worker its
---                          last message that queued one
+--                          were lost, whether any were set aside, whose fingerprints the set of
+--                          seen requests holds, and for each worker its last message that queued one
 --   requests        hash   id -> serialized request, until it is done
 --   places          hash   id -> "rank key"
 --   queue:KEY       zset   id by rank; ids sort in crawl order
@@ -23,7 +23,7 @@
 --   set_aside       hash   id -> serialized request
 --   ended           text   when a queue was born that has since been finished and cleared
 
-local FORMAT = 2 -- format 1 kept no count, and is taken over as it is
+local FORMAT = 3
 local SUSPECT_AT, SET_ASIDE_AT = 2, 3 -- deaths
 local MOST_AT_ONCE = 500
 -- Among the free keys, a rank and a turn share one 53-bit score.
@@ -52,8 +52,12 @@ local clock = call('TIME')
 local now = clock[1] + clock[2] / 1e6
 
 local meta = call('HMGET', P .. 'meta', 'format', 'born', 'id', 'synced', 'count', 'lost', 'mending',
-  'pushed:' .. me)
-if meta[1] and tonumber(meta[1]) ~= FORMAT and tonumber(meta[1]) ~= 1 then
+  'pushed:' .. me, 'has_set_aside', 'fingerprints')
+if meta[1] == '1' then -- it kept no count, and knew only scrapy-redis's fingerprints
+  meta[10] = 'scrapy-redis'
+elseif meta[1] == '2' and meta[6] == 'set_aside' then -- it had one field for both
+  meta[6], meta[9] = false, '1'
+elseif meta[1] and meta[1] ~= '2' and tonumber(meta[1]) ~= FORMAT then
   return {cjson.encode({format = meta[1]})}
 end
 -- Redis has fallen back to older data. The worker sends again what it had queued since.
@@ -63,12 +67,13 @@ end
 -- Ids follow the clock, so that none comes twice even if Redis restarts from older data.
 local last_id = math.max(tonumber(meta[3]) or 0, clock[1] * 1e6 + clock[2])
 local reply = {born = meta[2] or clock[1] .. '.' .. clock[2], leased = {}, dropped = {}, set_aside = {}}
+reply.fingerprints = meta[10] or message.fingerprints
 
 -- Every other key can be built again from the requests, so only their loss is final.
 local was_emptied = message.born and message.born ~= reply.born
   and message.born ~= call('GET', P .. 'ended')
-local has_set_aside = meta[6] == 'set_aside'
-local is_lost = (meta[6] and not has_set_aside) or message.is_lost or was_emptied
+local has_set_aside = meta[9]
+local is_lost = meta[6] or message.is_lost or was_emptied
   or call('HLEN', P .. 'requests') < (tonumber(meta[5]) or call('HLEN', P .. 'places'))
 
 local function respond(json)
@@ -160,7 +165,8 @@ local function clear()
   end
   call('UNLINK', KEYS[2], KEYS[3])
   reply.cleared, is_lost, has_set_aside = true, false, false
-  call('HDEL', P .. 'meta', 'lost', 'mending')
+  reply.fingerprints = message.fingerprints
+  call('HDEL', P .. 'meta', 'mending')
 end
 
 local function live_peers()
@@ -408,14 +414,18 @@ end_leases()
 take_reports()
 bury_dead_workers()
 call('HSET', P .. 'meta', 'format', FORMAT, 'born', reply.born, 'id', last_id, 'synced', now,
-  'count', call('HLEN', P .. 'requests'))
+  'count', call('HLEN', P .. 'requests'), 'fingerprints', reply.fingerprints)
+reply.is_lost, reply.has_set_aside = is_lost and true or nil, has_set_aside and true or nil
 if is_lost then
-  reply.is_lost = true
   call('HSET', P .. 'meta', 'lost', 1)
-elseif has_set_aside then
-  -- The hash of those requests cannot tell us this, since it outlasts the crawl that filled it.
-  reply.has_set_aside = true
-  call('HSET', P .. 'meta', 'lost', 'set_aside')
+elseif meta[1] == '2' or reply.cleared then
+  call('HDEL', P .. 'meta', 'lost')
+end
+-- The hash of those requests cannot tell us this, since it outlasts the crawl that filled it.
+if has_set_aside then
+  call('HSET', P .. 'meta', 'has_set_aside', 1)
+elseif reply.cleared then
+  call('HDEL', P .. 'meta', 'has_set_aside')
 end
 if message.leaves then
   leave()

@@ -28,6 +28,7 @@ _TERM = re.compile(rf"({_DECIMAL}) ?([^\W\d_]+) ?(?:and )?")
 _ISO = re.compile(
     rf"p((?:{_DECIMAL}w)?(?:{_DECIMAL}d)?)(?:t((?:{_DECIMAL}h)?(?:{_DECIMAL}m)?(?:{_DECIMAL}s)?))?"
 )
+_THOUSANDS = re.compile(r"(?<=[0-9]),(?=[0-9]{3}(?![0-9]))")
 _STOPWATCH = re.compile(r"([0-9]{1,6}):([0-5][0-9]):([0-5][0-9](?:\.[0-9]{1,9})?)")
 
 
@@ -45,6 +46,14 @@ def parse_duration(text: str) -> float | None:
     if match := _ISO.fullmatch(text):
         text = "".join(match.groups(""))
     return _sum_terms(text) if text else None
+
+
+def parse_rate(text: str) -> tuple[float, float] | None:
+    """Read "5/10s", "100 per minute" or "10,000/day" as a count and its seconds, both over 0."""
+    count, _, period = (part.strip() for part in text.replace("per", "/").partition("/"))
+    requests = parse_number(_THOUSANDS.sub("", count))
+    seconds = parse_duration(f"1{period}" if period.isalpha() else period)
+    return (requests, seconds) if requests and seconds else None
 
 
 def _sum_terms(text: str) -> float | None:

@@ -5,6 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from typing import Any, Literal
+
+import http_sf
 
 from scrapy_polite.hints._dates import WEEKDAY, parse_date
 from scrapy_polite.hints._durations import parse_duration, parse_number
@@ -50,6 +53,11 @@ class Fields:
             values += [part.strip() for part in _VALUE.findall(line) if part != " "] or [""]
         return values
 
+    def members(self, name: bytes) -> list[tuple[str, dict[str, object]]]:
+        """The items of a structured list, each with its parameters."""
+        lists = (structured(line, "list") or () for line in self.lines(name))
+        return [(str(item), parameters) for members in lists for item, parameters in members]
+
     def read(self, name: bytes, parse: Callable[[str], float | None]) -> list[float | None]:
         """Parse each of the field's values. An unreadable one keeps its place, as None."""
         results = [parse(value) for value in self.values(name)]
@@ -93,6 +101,14 @@ class Fields:
 def longest(times: Sequence[float | None]) -> float | None:
     """The longest of the readable times: the only one that obeys them all."""
     return max((time for time in times if time is not None), default=None)
+
+
+def structured(text: str, shape: Literal["list", "dictionary"]) -> Any:
+    """Parse a structured field (RFC 9651), or return None."""
+    try:
+        return http_sf.parse(text.encode(), tltype=shape)
+    except ValueError:
+        return None
 
 
 def _normalise(line: bytes) -> str:

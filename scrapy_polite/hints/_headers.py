@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
+from scrapy_polite.hints._caches import is_from_cache
 from scrapy_polite.hints._fields import Fields
-from scrapy_polite.hints._quota import read_quotas, read_rates, read_uncounted_reset
+from scrapy_polite.hints._quota import read_limits
 from scrapy_polite.hints._records import NO_HINTS, Hints
 from scrapy_polite.hints._retry_after import read_retry_after
 
@@ -27,13 +28,13 @@ def read_hints(
     if not _OF_INTEREST.search(b" ".join(headers).lower()):
         return NO_HINTS
     fields = Fields(headers, now, site_now)
-    retry_after, quotas = read_retry_after(fields), read_quotas(fields)
-    rates, reset = ((), None) if quotas else (read_rates(fields), read_uncounted_reset(fields))
+    retry_after, is_cached = read_retry_after(fields), is_from_cache(headers)
+    quotas, rates, reset = read_limits(fields, is_stale=is_cached)
     marks = {line for name in _CHALLENGE_MARKS for line in fields.lines(name)}
     is_challenge = not marks.isdisjoint(("challenge", "captcha"))
     is_lagged = "maxlag" in fields.values(b"mediawiki-api-error")
     hints = Hints(retry_after, quotas, fields.unreadable, rates, reset, is_challenge, is_lagged)
-    return NO_HINTS if hints == NO_HINTS else hints
+    return NO_HINTS if hints == NO_HINTS else hints._replace(is_from_cache=is_cached)
 
 
 def read_date(lines: Sequence[bytes], now: float) -> float | None:

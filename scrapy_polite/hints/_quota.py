@@ -7,12 +7,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
-from typing import Literal
-
-import http_sf
+from typing import NamedTuple
 
 from scrapy_polite.hints._durations import parse_duration, parse_number
-from scrapy_polite.hints._fields import Fields, longest
+from scrapy_polite.hints._fields import Fields, longest, structured
 from scrapy_polite.hints._records import Quota, Rate, tightness
 
 MAX_QUOTAS = 16
@@ -20,196 +18,197 @@ MAX_RATES = 4
 
 # In order of preference: relative times first, since they depend on no clock.
 _RESET_ROLES = (
-    b"reset-after-ms",
-    b"reset-after",
-    b"reset-in",
-    b"reset-ms",
-    b"reset-seconds",
-    b"reset-at",
-    b"reset-time",
-    b"reset",
+    *(b"reset-after-ms", b"reset-after", b"reset-in", b"reset-ms", b"reset-seconds"),
+    *(b"reset-at", b"reset-time", b"reset"),
 )
-# Vendors put a policy's name on either side: "-remaining-minute", "-requests-remaining".
+# Each with the seconds that a bare number stands for.
+_INTERVAL_ROLES = {
+    b"interval-milliseconds": 0.001,
+    b"interval-ms": 0.001,
+    b"interval-seconds": 1.0,
+    b"interval": 1.0,
+}
+# A vendor's name may come before the family's, and a policy's name on either side of the role:
+# "x-hubspot-ratelimit-remaining", "-remaining-minute", "-requests-remaining". Atlassian's "beta"
+# fields preview a limit that is not in force.
 _NAME = re.compile(
-    rb"(?P<family>(?:x-|anthropic-)?rate-?limit)(?P<before>(?:-[a-z0-9]{1,32}){0,4}?)"
-    rb"-(?P<role>remaining|%b)(?P<after>(?:-[a-z0-9]{1,32}){0,4})" % b"|".join(_RESET_ROLES)
+    rb"(?!(?:x-)?beta-)(?P<family>(?:[a-z0-9]{1,32}-){0,3}?rate-?limit)"
+    rb"(?P<before>(?:-[a-z0-9]{1,32}){0,4}?)"
+    rb"-(?P<role>remaining|%b|(?:limit|max|%b)(?!.*-re(?:maining|set)))"
+    rb"(?P<after>(?:-[a-z0-9]{1,32}){0,4})" % (b"|".join(_RESET_ROLES), b"|".join(_INTERVAL_ROLES))
 )
-_LIMIT = re.compile(rb"(?P<family>(?:x-)?rate-?limit)-limit")
+_UNNAMED = b"*"
 # A quota in these units says nothing of how many requests are left, until it is exhausted.
 _OTHER_UNITS = re.compile(rb"token|byte|character|complexity|cost|credit|(?<!end)point")
+# A fraction of a second, or milliseconds as a unit or as an epoch time.
+_PRECISE = re.compile(r"\d[.,]\d|ms|\d{13}")
 
 
-def read_quotas(fields: Fields) -> tuple[Quota, ...]:
-    """Every distinct quota stated; of more than MAX_QUOTAS, the tightest."""
-    if _is_from_cache(fields):
-        return ()
-    quotas = dict.fromkeys([*_from_ratelimit_field(fields), *_from_separate_fields(fields)])
+class _Count(NamedTuple):
+    remaining: int
+    reset: float | None
+    is_precise: bool  # the reset is given to less than a second
+    window: float | None
+
+    def as_quota(self) -> Quota:
+        """With no reset, the count is refilled at the latest when its window has passed."""
+        if self.reset is None or self.is_precise:
+            return Quota(self.remaining, self.window if self.reset is None else self.reset)
+        is_at_most_the_window = self.reset == self.window
+        return Quota(self.remaining, self.reset, 0.0 if is_at_most_the_window else 1.0)
+
+
+class _Policy(NamedTuple):
+    """One member of RateLimit-Policy, or of a `-Limit` field."""
+
+    name: str
+    limit: float | None
+    window: float | None
+    is_of_requests: bool
+
+
+class _Resets(NamedTuple):
+    times: Sequence[float | None] = ()
+    is_precise: bool = False
+
+
+def read_limits(
+    fields: Fields, *, is_stale: bool
+) -> tuple[tuple[Quota, ...], tuple[Rate, ...], float | None]:
+    """The tightest quotas, the rates that we must count ourselves, and any reset with no count.
+
+    A cache's answer is stale: it tells of a count that is old, and maybe someone else's.
+    """
+    groups, declared = _separate_fields(fields), list(_policies(fields, b"ratelimit-policy"))
+    own = {group: _own_policies(fields, group[1], names) for group, names in groups.items()}
+    rates = _rates([*declared, *(policy for each in own.values() for policy in each)])
+    if is_stale:
+        return (), rates, None
+    resets = {group: _resets(fields, names) for group, names in groups.items()}
+    uncounted = {group: resets[group] for group in groups if b"remaining" not in groups[group]}
+    counts = list(_from_ratelimit_field(fields, declared))
+    for (family, policy), names in groups.items():
+        if b"remaining" in names:
+            # A plain reset with no count of its own belongs to the named policies of its family.
+            reset = resets[family, policy]
+            reset = reset if reset.times else uncounted.get((family, _UNNAMED), reset)
+            policies = own[family, policy] + declared * (policy == _UNNAMED)
+            counts += _from_separate_fields(fields, names[b"remaining"], reset, policies)
+
+    quotas = [*dict.fromkeys(count.as_quota() for count in counts)]
     if len(quotas) > MAX_QUOTAS:
-        return tuple(heapq.nsmallest(MAX_QUOTAS, quotas, key=tightness))
-    return tuple(quotas)
-
-
-def read_rates(fields: Fields) -> tuple[Rate, ...]:
-    """Read RateLimit-Policy, and a `-Limit` field that has an `-Interval` or a `w` parameter."""
-    found: list[tuple[float | None, float | None]] = []
-    for name in fields.names:
-        if name == b"ratelimit-policy" or _LIMIT.fullmatch(name):
-            for line in fields.lines(name):
-                policies = _parse(line, "list")
-                for first, parameters in _members(policies if isinstance(policies, list) else ()):
-                    if str(parameters.get("qu", "requests")) in ("request", "requests"):
-                        limit = _numeral(parameters["q"]) if "q" in parameters else first
-                        found.append(
-                            (parse_number(limit), parse_number(_numeral(parameters.get("w"))))
-                        )
-        if match := _LIMIT.fullmatch(name):
-            intervals = map(_interval, fields.values(match["family"] + b"-interval"))
-            found += zip(map(parse_number, fields.values(name)), intervals, strict=False)
-    # Of two limits for one window, the lower is kept.
-    limits = {
-        seconds: int(limit)
-        for limit, seconds in sorted(((n, s) for n, s in found if n and n >= 1 and s), reverse=True)
-    }
-    return tuple(Rate(limits[seconds], seconds) for seconds in sorted(limits)[:MAX_RATES])
-
-
-def read_uncounted_reset(fields: Fields) -> float | None:
-    """For a response that states no count: the longest of its resets."""
-    if _is_from_cache(fields):
-        return None
-    ignored = fields.unreadable  # these values have been counted once
-    policies = _separate_fields(fields).values()
-    resets = [_resets(fields, names) for names in policies if b"remaining" not in names]
-    fields.unreadable = ignored
-    return longest([reset for of_policy in resets for reset in of_policy])
-
-
-def _interval(text: str) -> float | None:
-    return parse_number(text) or parse_duration(text)
-
-
-def _is_from_cache(fields: Fields) -> bool:
-    """Such a response tells of a quota that is stale, and maybe someone else's."""
-    return any(map(parse_number, fields.values(b"age")))
-
-
-def _from_ratelimit_field(fields: Fields) -> Iterator[Quota]:
-    """Read `"name";r=5;t=30` (draft 8 on) and `limit=9, remaining=5, reset=30` (draft 7)."""
-    lines = fields.lines(b"ratelimit")
-    other_units = _policies_in_other_units(fields) if lines else set()
-    counts: list[float | None] = []
-    resets: list[float | None] = []
-    for line in lines:
-        if isinstance(policies := _parse(line, "list"), list) and policies:
-            for name, parameters in _members(policies):
-                count = _count(fields, _numeral(parameters.get("r")))
-                reset = _reset(fields, parameters["t"]) if "t" in parameters else None
-                yield from _pair([count], [reset], of_requests=name not in other_units)
-            continue
-        # Member by member, because a dictionary keeps only the last of a repeated key, and
-        # two limiters' fields may have been joined.
-        parts = [_parse(part, "dictionary") for part in line.split(",")]
-        if not all(parts):
-            fields.unreadable += 1
-            continue
-        for part in parts:
-            match part:
-                case {"remaining": (value, _)}:
-                    counts.append(_count(fields, _numeral(value)))
-                case {"reset": (value, _)}:
-                    resets.append(_reset(fields, value))
-    yield from _pair(counts, resets, of_requests=True)
-
-
-def _policies_in_other_units(fields: Fields) -> set[str]:
-    return {
-        name
-        for line in fields.lines(b"ratelimit-policy")
-        if isinstance(policies := _parse(line, "list"), list)
-        for name, parameters in _members(policies)
-        if str(parameters.get("qu", "requests")) not in ("request", "requests")
-    }
+        quotas = heapq.nsmallest(MAX_QUOTAS, quotas, key=tightness)
+    lone = [t + (not r.is_precise) for r in uncounted.values() for t in r.times if t is not None]
+    is_timed = any(count.reset is not None for count in counts)
+    return tuple(quotas), () if is_timed else rates, None if quotas else longest(lone)
 
 
 def _separate_fields(fields: Fields) -> dict[tuple[bytes, bytes], dict[bytes, bytes]]:
     """The name of each field, by its family and policy, and then by its role."""
-    policies: defaultdict[tuple[bytes, bytes], dict[bytes, bytes]] = defaultdict(dict)
+    groups: defaultdict[tuple[bytes, bytes], dict[bytes, bytes]] = defaultdict(dict)
     for name in fields.names:
         if match := _NAME.fullmatch(name):
-            policy = match["before"] + b"*" + match["after"]
-            policies[match["family"], policy][match["role"]] = name
-    return policies
+            policy = match["before"] + _UNNAMED + match["after"]
+            groups[match["family"], policy][match["role"].replace(b"max", b"limit")] = name
+    return groups
 
 
-def _from_separate_fields(fields: Fields) -> Iterator[Quota]:
-    """Read each `-Remaining` field with the `-Reset` of the same family and policy."""
-    policies = _separate_fields(fields)
-    # A plain reset with no count of its own belongs to the named policies of its family.
-    shared = {
-        family: longest(_resets(fields, names))
-        for (family, policy), names in policies.items()
-        if policy == b"*" and b"remaining" not in names
-    }
-    for (family, policy), names in policies.items():
-        if b"remaining" in names:
-            # Some limiters add parameters, as the drafts do to RateLimit-Limit: "5;w=60".
-            values = fields.values(names[b"remaining"])
-            counts = [_count(fields, value.partition(";")[0].strip()) for value in values]
-            resets = _resets(fields, names) or [shared.get(family)]
-            yield from _pair(counts, resets, of_requests=not _OTHER_UNITS.search(policy))
+def _policies(fields: Fields, name: bytes) -> Iterator[_Policy]:
+    """Read `"name";q=9;w=60` (draft 8 on) and `9;w=60`."""
+    for first, parameters in fields.members(name):
+        limit = parse_number(_numeral(parameters["q"]) if "q" in parameters else first)
+        is_of_requests = str(parameters.get("qu", "requests")) in ("request", "requests")
+        yield _Policy(first, limit, parse_number(_numeral(parameters.get("w"))), is_of_requests)
 
 
-def _resets(fields: Fields, names: dict[bytes, bytes]) -> list[float | None]:
+def _own_policies(fields: Fields, policy: bytes, names: dict[bytes, bytes]) -> list[_Policy]:
+    """Read a `-Limit` field, whose window is its `w` parameter or its `-Interval` field."""
+    intervals = [
+        number * unit if (number := parse_number(text)) else parse_duration(text)
+        for role, unit in _INTERVAL_ROLES.items()
+        for text in fields.values(names.get(role, b""))
+    ]
+    limits = list(_policies(fields, names.get(b"limit", b""))) or [_Policy("", None, None, True)]
+    if len(intervals) != len(limits):
+        intervals = [longest(intervals)] * len(limits)
+    is_of_requests = not _OTHER_UNITS.search(policy)
+    return [
+        _Policy("", each.limit, each.window or interval, each.is_of_requests and is_of_requests)
+        for each, interval in zip(limits, intervals, strict=True)
+    ]
+
+
+def _rates(policies: Sequence[_Policy]) -> tuple[Rate, ...]:
+    """Of two limits for one window, the lower is kept."""
+    stated = [(p.limit, p.window) for p in policies if p.is_of_requests and p.limit and p.window]
+    limits = {seconds: int(limit) for limit, seconds in sorted(stated, reverse=True) if limit >= 1}
+    return tuple(Rate(limits[seconds], seconds) for seconds in sorted(limits)[:MAX_RATES])
+
+
+def _from_ratelimit_field(fields: Fields, declared: Sequence[_Policy]) -> Iterator[_Count]:
+    """Read `"name";r=5;t=30` (draft 8 on) and `limit=9, remaining=5, reset=30` (draft 7)."""
+    by_name = {policy.name: policy for policy in declared}
+    found: dict[str, list[str]] = {"remaining": [], "reset": []}
+    for line in fields.lines(b"ratelimit"):
+        if members := structured(line, "list"):
+            for name, parameters in members:
+                resets = [_numeral(parameters["t"])] if "t" in parameters else []
+                policies = [by_name[str(name)]] if str(name) in by_name else []
+                count = _numeral(parameters.get("r"))
+                yield from _pair(fields, [count], _read_resets(fields, resets), policies)
+            continue
+        # Member by member, because a dictionary keeps only the last of a repeated key, and
+        # two limiters' fields may have been joined.
+        parts = [structured(part, "dictionary") for part in line.split(",")]
+        fields.unreadable += not all(parts)
+        for part in parts if all(parts) else ():
+            for key, (value, _) in part.items():
+                found.setdefault(key, []).append(_numeral(value))
+    of_requests = [policy for policy in declared if policy.is_of_requests]
+    yield from _pair(fields, found["remaining"], _read_resets(fields, found["reset"]), of_requests)
+
+
+def _from_separate_fields(
+    fields: Fields, name: bytes, resets: _Resets, policies: list[_Policy]
+) -> Iterator[_Count]:
+    """A count may have a window of its own, as Docker Hub's does: "76;w=21600"."""
+    counts = [value.partition(";") for value in fields.values(name)]
+    windows = [parse_number(rest.strip().removeprefix("w=")) for *_, rest in counts]
+    if window := longest(windows):
+        policies = [policies[0]._replace(window=window)]
+    return _pair(fields, [count.strip() for count, *_ in counts], resets, policies)
+
+
+def _resets(fields: Fields, names: dict[bytes, bytes]) -> _Resets:
     for role in _RESET_ROLES:
         if role in names:
-            parse = fields.milliseconds_until if role.endswith(b"-ms") else fields.seconds_until
-            resets = fields.read(names[role], parse)
-            if longest(resets) is not None:
+            resets = _read_resets(fields, fields.values(names[role]), role.endswith(b"-ms"))
+            if longest(resets.times) is not None:
                 return resets
-    return []
+    return _Resets()
+
+
+def _read_resets(fields: Fields, texts: Sequence[str], in_milliseconds: bool = False) -> _Resets:
+    times = [*map(fields.milliseconds_until if in_milliseconds else fields.seconds_until, texts)]
+    fields.unreadable += times.count(None)
+    return _Resets(times, in_milliseconds or all(map(_PRECISE.search, texts)))
 
 
 def _pair(
-    counts: Sequence[float | None], resets: Sequence[float | None], *, of_requests: bool
-) -> Iterator[Quota]:
-    if len(counts) != len(resets):
-        # There is no telling which goes with which, and only the longest is never early.
-        resets = [longest(resets)] * len(counts)
-    for count, reset in zip(counts, resets, strict=True):
-        if count is not None and (of_requests or count < 1):
-            yield Quota(int(count), reset)
-
-
-def _count(fields: Fields, text: str) -> float | None:
-    count = parse_number(text)
-    # -1 is how vendors write "unknown" or "unlimited".
-    if count is None and text != "-1":
-        fields.unreadable += 1
-    return count
-
-
-def _reset(fields: Fields, value: object) -> float | None:
-    reset = fields.seconds_until(_numeral(value))
-    if reset is None:
-        fields.unreadable += 1
-    return reset
+    fields: Fields, counts: Sequence[str], resets: _Resets, policies: Sequence[_Policy]
+) -> Iterator[_Count]:
+    # Where there is no telling which goes with which, only the longest is never early.
+    times = (
+        resets.times if len(resets.times) == len(counts) else [longest(resets.times)] * len(counts)
+    )
+    window = longest([policy.window for policy in policies])
+    for text, reset in zip(counts, times, strict=True):
+        count = parse_number(text)
+        fields.unreadable += count is None and text != "-1"  # which is "unknown" or "unlimited"
+        if count is not None and (count < 1 or not policies or policies[0].is_of_requests):
+            yield _Count(int(count), reset, resets.is_precise, window)
 
 
 def _numeral(value: object) -> str:
     # By exact type, because a bare parameter is True, and a bool is an int.
     return str(value) if type(value) in (int, Decimal) else ""
-
-
-def _members(members: Sequence[object]) -> Iterator[tuple[str, dict[str, object]]]:
-    for member in members:
-        match member:
-            case (name, dict(parameters)):
-                yield str(name), parameters
-
-
-def _parse(text: str, shape: Literal["list", "dictionary"]) -> object:
-    """Parse a structured field (RFC 9651), or return None."""
-    try:
-        return http_sf.parse(text.encode(), tltype=shape)
-    except ValueError:
-        return None

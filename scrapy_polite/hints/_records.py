@@ -10,6 +10,7 @@ class Quota(NamedTuple):
 
     remaining: int
     reset: float | None
+    rounding: float = 0.0  # how much later the reset may be, if it was cut down to whole seconds
 
 
 class Rate(NamedTuple):
@@ -38,6 +39,8 @@ class Hints(NamedTuple):
     """A firewall has marked the response as a challenge, in place of the page."""
     is_lagged: bool = False
     """MediaWiki has refused the request, in a 200, because its database is behind."""
+    is_from_cache: bool = False
+    """A cache in front of the site has answered, so what the headers say may be stale."""
 
     @property
     def wait(self) -> float | None:

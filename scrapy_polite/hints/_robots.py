@@ -8,12 +8,12 @@ digest with one small group per agent.
 
 from __future__ import annotations
 
-import codecs
 import re
 
 from protego import Protego
+from w3lib.encoding import html_to_unicode
 
-from scrapy_polite.hints._durations import parse_duration, parse_number
+from scrapy_polite.hints._durations import parse_duration, parse_rate
 
 # RFC 9309 section 2.5 asks for at least 500 KiB.
 MAX_ROBOTS_BYTES = 512 * 1024
@@ -88,8 +88,7 @@ class RobotsDelays:
 
 def _lines(body: bytes) -> list[str]:
     """The lines in lower case, without comments, trimmed, and with single spaces."""
-    utf16 = body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = body[:MAX_ROBOTS_BYTES].decode("utf-16" if utf16 else "utf-8-sig", "ignore")
+    _, text = html_to_unicode("charset=utf-8", body[:MAX_ROBOTS_BYTES])
     lines = text.lower().splitlines()
     if len(body) > MAX_ROBOTS_BYTES and not text.endswith(("\r", "\n")):
         # Cut short, "Crawl-delay: 120" would read as 12.
@@ -104,10 +103,8 @@ def _read_delay(directive: re.Match[str]) -> float | None:
     if directive["delay"]:
         return parse_duration(value.replace(",", "."))
     # A rate for some hours of the day is obeyed all day, which is never early.
-    count, _, period = (part.strip() for part in _TIME_OF_DAY.sub("", value).partition("/"))
-    requests = parse_number(count)
-    seconds = parse_duration(f"1{period}" if period.isalpha() else period)
-    return seconds / requests if requests and seconds else None
+    rate = parse_rate(_TIME_OF_DAY.sub("", value))
+    return rate[1] / rate[0] if rate else None
 
 
 def _slowest_by_agent(groups: list[tuple[list[str], list[float]]]) -> dict[str, float | None]:

@@ -169,11 +169,14 @@ def heeding(reading: Reading, *, was_refused: bool) -> Reading:
 
 
 def _as_meant(status: int, kind: Kind, hints: Hints) -> Hints:
+    if hints.is_from_cache and kind is Kind.FINE and (200 <= status < 300 or status == 304):
+        return hints._replace(retry_after=None)  # it was meant for whoever filled the cache
     if status == 429 and not hints.quotas and hints.uncounted_reset is not None:
         return hints._replace(quotas=(Quota(0, hints.uncounted_reset),))
     if hints.retry_after and hints.remaining and kind not in (Kind.OVERLOADED, Kind.REFUSED):
         # Flask-Limiter puts the time to the end of its window on every answer, errors included.
         is_the_reset = abs(hints.retry_after - (hints.reset or inf)) <= 2
         if 200 <= status < 300 or is_the_reset:
-            return hints._replace(retry_after=None)
-    return hints
+            hints = hints._replace(retry_after=None)
+    latest = (Quota(left, at if at is None else at + late) for left, at, late in hints.quotas)
+    return hints._replace(quotas=tuple(latest))

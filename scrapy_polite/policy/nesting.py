@@ -30,13 +30,20 @@ class Nest:
     keys: tuple[str, ...]
     rules: tuple[Rule, ...]
     owner: int = 0
+    keepers: tuple[int, ...] = ()  # the levels that also keep a stated wait which holds another
+
+    def owned_by(self, owner: int, keeper: int) -> Nest:
+        """The owner locks exits out, so it does that by the innermost rule, which has the pool."""
+        rules, inner = list(self.rules), self.rules[0]
+        rules[owner] = replace(rules[owner], lock_base=inner.lock_base, lock_max=inner.lock_max)
+        return Nest(self.keys, tuple(rules), owner, (keeper,))
 
     def overridden(self, states: Sequence[KeyState | None], now: float) -> Nest:
         rules = (
             overrides.apply(rule, state.overrides, now) if state else rule
             for rule, state in zip(self.rules, states, strict=True)
         )
-        return Nest(self.keys, tuple(rules), self.owner)
+        return replace(self, rules=tuple(rules))
 
 
 def depart(
@@ -115,7 +122,10 @@ def settle(
             spent = allowances.spend(rule.quota, state.spent, now)
             state = turns.note_departure(state, answer.departed)._replace(spent=spent)
         settled.append(settling.settle(rule, state, own, now, exits))
-    return [state for state, _ in settled], [settlement for _, settlement in settled]
+    after = [state for state, _ in settled]
+    for level in nest.keepers if hints.wait else ():
+        after[level] = after[level]._replace(hold=max(state.hold for state in after[level:]))
+    return after, [settlement for _, settlement in settled]
 
 
 def of_inner_key(answer: Answer, key: str, state: KeyState) -> Answer:

@@ -178,9 +178,10 @@ def _counted(
         return state, answer
     # Newly stated rates replace those that were stated before.
     counted = allowances.under(hints.rates, state.allowances) if hints.rates else state.allowances
-    counted = () if hints.quotas else tuple(allowance.spend(now) for allowance in counted)
+    is_counted_for_us = hints.quotas and not hints.rates
+    counted = () if is_counted_for_us else tuple(allowance.spend(now) for allowance in counted)
     if counted:
-        hints = hints._replace(quotas=tuple(allowance.as_quota(now) for allowance in counted))
+        hints = hints._replace(quotas=(*hints.quotas, *(each.as_quota(now) for each in counted)))
         answer = replace(answer, reading=answer.reading._replace(hints=hints))
     unstated = sum(lane.unstated for lane in before.lanes if lane.id == answer.lane)
     lanes = state.lanes
@@ -204,6 +205,13 @@ def for_a_later_run(state: KeyState) -> KeyState:
     """Keep what was learned and what binds. The next run judges the site's health afresh."""
     curve = state.breaker.curve if state.breaker.curve.high else Curve()
     return state._replace(lanes=(), turns=(), overrides=(), breaker=Breaker(curve=curve))
+
+
+def as_of(saved: KeyState, now: float) -> KeyState:
+    """A last departure that lies ahead shows that the clock has been set back since."""
+    ahead = max(saved.departed - now, 0)
+    rests = tuple(until - ahead for until in saved.rests)
+    return saved._replace(departed=saved.departed - ahead, rests=rests)
 
 
 def recover(remembered: KeyState, found: KeyState, now: float) -> KeyState:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import logging
-import threading
 from collections import Counter as Totals
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, start_http_server
 
+from scrapy_polite._util.clock import in_thread
 from scrapy_polite.config.values import Ports
 from scrapy_polite.policy.answers import ERRORS, Answer, Kind
 from scrapy_polite.policy.capacity import rule_in_force
@@ -58,11 +58,11 @@ class Metrics:
                 return
         logger.error("No metrics are served, since no port of POLITE_METRICS_PORT is free: %s", why)
 
-    def close(self) -> None:
+    async def close(self) -> None:
+        """The next crawl may want the port at once, and the server takes a moment to stop."""
         if server := self._server:
-            self._server = None
-            # Its thread takes up to half a second to notice, which the loop must not wait for.
-            threading.Thread(target=_stop, args=(server,), daemon=True).start()
+            await in_thread(server.shutdown)
+            server.server_close()
 
     def answered(self, key: str, answer: Answer) -> None:
         kind, labels = answer.reading.kind, self._labels_of(key)
@@ -96,8 +96,3 @@ class Metrics:
         if key and key not in self._labels and len(self._labels) < MAX_KEYS:
             self._labels[key] = printable(key)
         return self._spider, self._labels.get(key, OTHERS)
-
-
-def _stop(server: Any) -> None:
-    server.shutdown()
-    server.server_close()

@@ -34,21 +34,3 @@ def prepare_to_write(setting: str, path: Path) -> None:
         raise SettingError(f"{setting} must name a file, but {path} is a directory")
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise SettingError(f"{setting}: {path} is not writable")
-
-
-def replace(path: Path, content: bytes, mode: int = 0o666) -> None:
-    """Leave either the old content or the new, whenever the process dies."""
-    path = path.resolve()
-    if path.exists() and not path.is_file():  # a device or a pipe must stay one
-        path.write_bytes(content)
-        return
-    draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}.tmp")
-    try:
-        draft.touch(mode)
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

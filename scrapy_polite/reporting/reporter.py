@@ -108,8 +108,6 @@ class Reporter:
         journal = self._journal
         if self._monitor:
             self._monitor.close()
-        if journal.metrics:
-            journal.metrics.close()
         journal.batched.close()
         journal.endings.close()
         journal.volume.flush()
@@ -125,6 +123,8 @@ class Reporter:
         if self._report:
             await self._report.write(reason, self._source)
         self._release_claims()
+        if journal.metrics:
+            await journal.metrics.close()
 
     def _release_claims(self) -> None:
         for claim in self._claims:

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import re
 import time
 from collections.abc import Collection, Sequence
 from math import ceil
 
+from scrapy_polite.config.secrets import split_queries, without_logins
+
 MAX_CHARACTERS = 200
-_USERINFO = re.compile(r"(?<=://)[^/?#\s]*@")
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
 
-def without_logins(text: str) -> str:
-    """The text, with the user and password taken out of each URL in it."""
-    return _USERINFO.sub("", text) if "@" in text else text
-
-
 def printable(text: object) -> str:
-    """A stranger's text, cut short, with no login and no character that a terminal would act on."""
-    text = without_logins(str(text))
+    """A stranger's text, cut short, with no secret and nothing that a terminal would act on."""
+    text, _ = split_queries(without_logins(str(text)))
     if len(text) > MAX_CHARACTERS:
         text = text[:MAX_CHARACTERS] + "..."
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from scrapy_polite._util.clock import Clock
-from scrapy_polite.policy.settling import for_a_later_run
+from scrapy_polite.policy.settling import as_of, for_a_later_run
 from scrapy_polite.policy.state import KeyState
 from scrapy_polite.stores.base import Change, Store, T
 from scrapy_polite.stores.project import ProjectMemory
@@ -61,7 +61,7 @@ class MemoryStore(Store):
     def peek(self, key: str) -> KeyState | None:
         state = self._states.get(key)
         if state is None and self._project and (state := self._project.recall(key)):
-            self._states[key] = state
+            state = self._states[key] = as_of(state, self.now())
         return state
 
     def now(self) -> float:

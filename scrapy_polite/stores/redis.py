@@ -19,7 +19,7 @@ from scrapy_polite.errors import SettingError
 from scrapy_polite.stores.swapping import Swap, Swapped, Unreachable
 
 TIMEOUT = 2.0
-_TIMEOUTS: dict[str, Any] = {"socket_timeout": TIMEOUT, "socket_connect_timeout": TIMEOUT}
+_TIMEOUTS = ("socket_timeout", "socket_connect_timeout")  # unless the user gives them
 # The library's own retries could run a script twice, and our replies hold pickles.
 _FIXED_OPTIONS: dict[str, Any] = {
     "retry": Retry(NoBackoff(), 0),
@@ -90,10 +90,16 @@ class Connection:
 
     def __init__(self, client: Any) -> None:
         pool = client.connection_pool
-        self._options = options = client.get_connection_kwargs()
+        # The options are set on the pool, which a Sentinel set-up brings ready-made.
+        self._options = options = pool.connection_kwargs
+        options.update({name: options.get(name) or TIMEOUT for name in _TIMEOUTS}, **_FIXED_OPTIONS)
         pool.connection_class(**options)  # refuses an unknown option now, and does not connect
         host, port = options.get("host", "localhost"), options.get("port", 6379)
-        self.name = f"redis://{options.get('path') or f'{host}:{port}'}/{options.get('db', 0)}"
+        place, database = options.get("path") or f"{host}:{port}", options.get("db", 0)
+        service = getattr(pool, "service_name", None)
+        self.name = (
+            f"redis+sentinel://{service}/{database}" if service else f"redis://{place}/{database}"
+        )
         self.client = client
         self.eviction_policy: str | None = None  # known after the first call
         self._has_answered = False
@@ -104,24 +110,21 @@ class Connection:
     @classmethod
     def from_url(cls, url: str) -> Connection:
         with suppress(*_BAD_OPTIONS):
-            return cls(redis.Redis.from_url(_checked(url), **_TIMEOUTS, **_FIXED_OPTIONS))
+            _check_url(url)
+            return cls(redis.Redis.from_url(url))
         raise SettingError(f"POLITE_STORE is not {_URL_FORM}")
 
     @classmethod
     def from_settings(cls, settings: BaseSettings) -> Connection:
         """Connect where scrapy-redis does."""
-        from scrapy_redis.connection import SETTINGS_PARAMS_MAP, get_redis_from_settings
+        from scrapy_redis.connection import get_redis_from_settings
 
         with suppress(*_BAD_OPTIONS):
-            params = {**_TIMEOUTS, **settings.getdict("REDIS_PARAMS"), **_FIXED_OPTIONS}
-            params["url"] = _checked(settings["REDIS_URL"] or params.get("url") or "")
-            names = [
-                name
-                for name in SETTINGS_PARAMS_MAP
-                if SETTINGS_PARAMS_MAP[name] not in (*_FIXED_OPTIONS, "url")
-            ]
-            ours = BaseSettings({name: settings[name] for name in names} | {"REDIS_PARAMS": params})
-            return cls(get_redis_from_settings(ours))
+            params = settings.getdict("REDIS_PARAMS")
+            _check_url(settings["REDIS_URL"] or params.get("url") or "")
+            ours = {name: settings[name] for name in settings if str(name).startswith("REDIS_")}
+            ours["REDIS_PARAMS"] = dict.fromkeys(_TIMEOUTS, TIMEOUT) | params
+            return cls(get_redis_from_settings(BaseSettings(ours)))
         raise SettingError(
             "The REDIS_* settings do not describe one Redis server. Check REDIS_PARAMS, and that "
             f"any REDIS_URL is {_URL_FORM}"
@@ -167,6 +170,11 @@ class Connection:
             return Unreachable("it is now a replica, and its address must lead to the new primary")
         if keys and isinstance(error, NoPermissionError) and "key" in message:
             message += f". Its ACL must allow {' '.join(f'~{key}' for key in keys)}"
+        if "CERTIFICATE_VERIFY_FAILED" in message and not self._has_answered:
+            advice = "Name its authority with ssl_ca_certs, in the URL or in REDIS_PARAMS"
+            return SettingError(
+                f"The certificate of {self.name} is not trusted. {advice}: {message}"
+            )
         is_denied = isinstance(error, redis.AuthenticationError | redis.ResponseError)
         if is_denied and not self._has_answered and not _PASSING.search(message):
             advice = "check its login, its rights, its database number and its own settings"
@@ -177,17 +185,12 @@ class Connection:
         self.client.connection_pool.disconnect()
 
 
-def _checked(url: str) -> str:
+def _check_url(url: str) -> None:
     """The library passes over a bad path, and would take half a password for the host."""
     parts = urlsplit(url)
     has_bad_path = parts.scheme != "unix" and not re.fullmatch(r"/?[0-9]*/?", parts.path)
     if has_bad_path or "#" in url or "@" in parts.query.partition("=")[0]:
         raise ValueError
-    # The options in a URL would win over ours.
-    query = [
-        pair for pair in parts.query.split("&") if pair.partition("=")[0] not in _FIXED_OPTIONS
-    ]
-    return f"{url.partition('?')[0]}?{'&'.join(query)}".removesuffix("?")
 
 
 class RedisBackend:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sqlite3
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 from scrapy_polite.errors import FormatError, SettingError
 from scrapy_polite.stores.swapping import Swap, Swapped, Unreachable
 
-FORMAT = 1
+FORMAT = 2  # format 1 lacks polite_clock, and gains it when it is opened
 BUSY_TIMEOUT = 2.0
 PURGE_EVERY = 60.0
 _SCHEMA = """
@@ -18,8 +19,8 @@ CREATE TABLE IF NOT EXISTS polite_format (version INTEGER PRIMARY KEY);
 CREATE TABLE IF NOT EXISTS polite_keys (
     key TEXT PRIMARY KEY, state TEXT NOT NULL, expires REAL NOT NULL
 ) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS polite_clock (id INTEGER PRIMARY KEY, last_written REAL NOT NULL);
 """
-_NOW = "SELECT (julianday('now') - 2440587.5) * 86400.0"
 
 
 class SqliteBackend:
@@ -29,6 +30,7 @@ class SqliteBackend:
         self.name = f"sqlite:///{path}"
         self._prefix = f"{prefix}key:"
         self._purged_at = 0.0
+        self._epoch = time.time() - time.monotonic()
         self._is_prepared = False
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -56,6 +58,8 @@ class SqliteBackend:
                 "INSERT OR REPLACE INTO polite_keys VALUES (?, ?, ?)",
                 [(self._prefix + s.key, s.new, now + s.keep_for) for s in swaps if s.new],
             )
+            if any(swap.new for swap in swaps):
+                self._db.execute("INSERT OR REPLACE INTO polite_clock VALUES (1, ?)", (now,))
             if now - self._purged_at > PURGE_EVERY:
                 self._db.execute("DELETE FROM polite_keys WHERE expires <= ?", (now,))
                 self._purged_at = now
@@ -79,11 +83,17 @@ class SqliteBackend:
         self._db.execute("PRAGMA synchronous = NORMAL")
         self._db.executescript(_SCHEMA)
         (version,) = self._db.execute("SELECT max(version) FROM polite_format").fetchone()
-        if version is None:
+        if version in (None, 1):
             self._db.execute("INSERT OR IGNORE INTO polite_format VALUES (?)", (FORMAT,))
         elif version != FORMAT:
             raise FormatError.newer(self.name, version, FORMAT)
         self._is_prepared = True
+
+    def _now(self) -> float:
+        """The time of day, except that it runs on steadily when the machine's clock is set back."""
+        (written,) = self._db.execute("SELECT max(last_written) FROM polite_clock").fetchone()
+        self._epoch = max(self._epoch, max(time.time(), written or 0) - time.monotonic())
+        return self._epoch + time.monotonic()
 
     def _read(self, key: str, now: float) -> str:
         query = "SELECT state FROM polite_keys WHERE key = ? AND expires > ?"
@@ -97,6 +107,6 @@ class SqliteBackend:
                 self._prepare()
             with self._db:
                 self._db.execute(f"BEGIN {kind}")
-                yield self._db.execute(_NOW).fetchone()[0]
+                yield self._now()
         except sqlite3.Error as error:
             raise Unreachable(str(error)) from None

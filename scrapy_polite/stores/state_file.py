@@ -8,12 +8,14 @@ from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from scrapy_polite._util import files
 from scrapy_polite._util.claims import Claim
+from scrapy_polite.policy.settling import as_of
 from scrapy_polite.policy.state import KeyState, longer
 from scrapy_polite.stores import codec
 from scrapy_polite.stores.table import StateTable
 
-logger = logging.getLogger("scrapy_polite.stores.memory")
+logger = logging.getLogger("scrapy_polite")
 
 NAME = "polite-state.jsonl"
 # A killed crawl cannot be started again sooner than this, so a shorter wait need not be saved.
@@ -78,16 +80,11 @@ class StateFile:
 
 def load(path: Path, now: float) -> dict[str, KeyState]:
     latest = dict(_read(path)) if path.exists() else {}
-    return {key: state for key, state in latest.items() if state.expires_at > now}
+    return {key: as_of(state, now) for key, state in latest.items() if state.expires_at > now}
 
 
 def write(path: Path, lines: Iterable[str]) -> None:
-    draft = path.with_suffix(".tmp")
-    try:
-        draft.write_text("".join(lines), encoding="ascii")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    files.replace(path, "".join(lines).encode("ascii"))
 
 
 def _must_outlive_a_kill(old: KeyState, new: KeyState, now: float) -> bool:

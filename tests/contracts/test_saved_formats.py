@@ -113,9 +113,10 @@ async def test_the_frontiers_jobdir_resumes(proxied, crawl, tmp_path, folder, se
     check_queue(site, await crawl.run(seen, Job, **settings, **options))
 
 
-def test_the_sqlite_store_opens(tmp_path):
+@pytest.mark.parametrize("folder", ["1", "3"])
+def test_the_sqlite_store_opens(tmp_path, folder):
     """Its hold and its lockout still run."""
-    restore_sqlite("store.sql", tmp_path / "store.db")
+    restore_sqlite(f"../{folder}/store.sql", tmp_path / "store.db")
     check_store({"POLITE_STORE": f"sqlite:///{tmp_path}/store.db"})
 
 
@@ -129,20 +130,21 @@ async def test_redis_opens(proxied, crawl, redis_server):
     check_queue(site, await crawl.run([], Job, **settings, **fleet, POLITE_LEASE=1))
 
 
-def test_the_redis_queue_in_format_2_has_a_sample_of_every_key(redis_server):
+def test_the_redis_queue_has_a_sample_of_every_key(redis_server):
     """A key that is added to the list in sync.lua needs a new format, with a sample of its own."""
-    restore_redis(redis_server, "2")
+    restore_redis(redis_server, "3")
     script = (ROOT / "scrapy_polite" / "frontier" / "sync.lua").read_text("utf-8")
     listed = re.findall(r"^--   ([a-z_]+)", script, re.MULTILINE)
     saved = [key.decode().removeprefix(PREFIX) for key in redis_server.client.keys(f"{PREFIX}*")]
     assert {name.partition(":")[0] for name in saved} == set(listed)
 
 
+@pytest.mark.parametrize("folder", ["2", "3"])
 @ensureDeferred
-async def test_the_redis_queue_in_format_2_opens(proxied, crawl, redis_server, caplog):
+async def test_the_later_redis_queues_open(proxied, crawl, redis_server, caplog, folder):
     """Each request is fetched once, and what was seen, set aside or lost is still known."""
     site, settings = proxied
-    restore_redis(redis_server, "2")
+    restore_redis(redis_server, folder)
     client = redis_server.client
     set_aside = client.hgetall(f"{PREFIX}set_aside")
     fleet = {"SCHEDULER": "scrapy_polite.RedisScheduler", "REDIS_URL": redis_server.url}
@@ -152,9 +154,44 @@ async def test_the_redis_queue_in_format_2_opens(proxied, crawl, redis_server, c
     assert spider.stats["finish_reason"] == "polite_queue_lost"
     assert "Redis has lost track of some requests" in caplog.text
     assert client.hgetall(f"{PREFIX}set_aside") == set_aside
-    client.hdel(f"{PREFIX}meta", "lost")
+    client.hdel(f"{PREFIX}meta", "lost", "has_set_aside")
     spider = await crawl.run([], Job, **fleet)
     assert (spider.pages, spider.stats["finish_reason"]) == ([], "finished")
+
+
+class ByUrl:
+    def fingerprint(self, request):
+        return request.url.encode()
+
+
+@pytest.mark.parametrize("folder", ["1", "2"])
+@ensureDeferred
+async def test_a_redis_queue_keeps_its_kind_of_fingerprint(proxied, crawl, redis_server, folder):
+    """Format 1 never used the project's fingerprinter, and format 2 always did."""
+    site, settings = proxied
+    restore_redis(redis_server, folder)
+    if folder == "2":
+        redis_server.client.delete("job:dupefilter")
+        redis_server.client.sadd("job:dupefilter", "http://saved.test/plain")
+    settings |= {"SCHEDULER": "scrapy_polite.RedisScheduler", "REDIS_URL": redis_server.url}
+    settings |= {"POLITE_LEASE": 1, "SCHEDULER_PERSIST": True, "REQUEST_FINGERPRINTER_CLASS": ByUrl}
+    for _ in range(2):
+        await crawl.run(["http://saved.test/plain"], Job, **settings)
+    assert site.paths().count("/plain") == 1
+
+    await crawl.run(["http://saved.test/plain"], Job, **settings, SCHEDULER_FLUSH_ON_START=True)
+    assert redis_server.client.smembers("job:dupefilter") == {b"http://saved.test/plain"}
+
+
+@ensureDeferred
+async def test_format_2_kept_what_was_set_aside_in_the_field_lost(proxied, crawl, redis_server):
+    """It moves to a field of its own."""
+    restore_redis(redis_server, "2")
+    redis_server.client.hset(f"{PREFIX}meta", "lost", "set_aside")
+    fleet = {"SCHEDULER": "scrapy_polite.RedisScheduler", "REDIS_URL": redis_server.url}
+    spider = await crawl.run([], Job, **fleet, **proxied[1], POLITE_LEASE=1, SCHEDULER_PERSIST=True)
+    assert spider.stats["finish_reason"] == "polite_queue_lost"
+    assert redis_server.client.hmget(f"{PREFIX}meta", "lost", "has_set_aside") == [None, b"1"]
 
 
 @ensureDeferred

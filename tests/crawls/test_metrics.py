@@ -15,7 +15,7 @@ from scrapy_polite.config.values import ports
 from scrapy_polite.errors import SettingError
 from scrapy_polite.reporting import metrics
 from tests.support.crawls import ADDON
-from tests.support.servers import is_listening, require
+from tests.support.servers import free_port, is_listening, require
 from tests.support.site import come_back_in, script
 
 
@@ -101,3 +101,12 @@ def test_a_bad_port_says_what_is_allowed(value):
     """It stops the crawl at start."""
     with pytest.raises(SettingError, match="9410-9419"):
         ports("PORT", value)
+
+
+@ensureDeferred
+async def test_the_port_is_free_once_the_crawl_has_closed(site, crawl, caplog):
+    """So the next crawl of the process can take it."""
+    port = free_port()
+    for _ in range(4):
+        await crawl.run(site.pages("a", 1), POLITE_METRICS_PORT=port)
+    assert "No metrics are served" not in caplog.text

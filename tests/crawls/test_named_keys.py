@@ -5,8 +5,8 @@ from pytest_twisted import ensureDeferred
 from scrapy import Request
 
 from scrapy_polite.errors import SettingError
-from tests.support.crawls import Recorder
-from tests.support.site import Reply
+from tests.support.crawls import ADDON, Recorder
+from tests.support.site import Reply, Site, come_back_in, keeps_interval
 
 # A second request to a key is refused, so the count of pages is the count of keys.
 ONCE = {"interval": 600, "max_wait": 300}
@@ -63,3 +63,30 @@ async def test_an_unknown_field_suggests_the_nearest(crawl):
     """The crawl does not start, and the error names the rule and what was probably meant."""
     with pytest.raises(SettingError, match=r"maxwait .*POLITE_KEYS\['api'\].*mean max_wait\?"):
         await crawl.run(POLITE_KEYS={"api": {"maxwait": 5}})
+
+
+@pytest.mark.parametrize("set_up", [{}, ADDON], ids=["pair", "addon"])
+@ensureDeferred
+async def test_a_slot_keeps_its_pool_when_its_host_has_a_rule_too(crawl, set_up):
+    """No request of the slot goes direct, or sooner than the slot's rule allows."""
+    with Site(proxies=1) as site:
+        pool = {"interval": 0.2, "proxies": [f"127.0.0.1:{site.ports[1]}"]}
+        requests = [Request(url, meta={"download_slot": "vip"}) for url in site.pages("a", 3)]
+        await crawl.run(requests, **set_up, POLITE_KEYS={"vip": pool, "a.test": {"rate": "99/s"}})
+    assert [hit.port for hit in site.hits] == [site.ports[1]] * 3
+    assert keeps_interval(site.hits, 0.2)
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("rules", [{}, {"a.test": {}}], ids=["plain", "with a rule"])
+@ensureDeferred
+async def test_a_hosts_wait_outlives_the_knowledge_of_its_address(
+    site, crawl, tmp_path, status, rules
+):
+    """The next run does not know the address until the host has answered again."""
+    settings = {"POLITE_GROUP_BY": "ip", "POLITE_KEYS": rules, "RETRY_TIMES": 0}
+    settings["POLITE_STORE"] = f"sqlite:///{tmp_path}/store.db"
+    site.behave = lambda _: come_back_in(9999, status)
+    for _ in range(2):
+        await crawl.run(site.pages("a", 1), **settings)
+    assert len(site.hits) == 1

@@ -340,9 +340,9 @@ async def test_an_emptied_redis_is_not_reported_as_finished(site, crawl, fleet, 
 @ensureDeferred
 async def test_a_newer_queue_is_refused_by_name(site, crawl, fleet, redis_server, caplog):
     """Nothing is sent, and nothing in Redis is changed."""
-    redis_server.client.hset("polite:frontier:recorder:requests:meta", "format", 3)
+    redis_server.client.hset("polite:frontier:recorder:requests:meta", "format", 4)
     spider = await crawl.run(site.pages("a", 1), **fleet)
-    assert "is in format 3" in caplog.text
+    assert "is in format 4" in caplog.text
     assert (spider.pages, len(frontier_keys(redis_server))) == ([], 1)
 
 

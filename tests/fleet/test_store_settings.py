@@ -1,14 +1,26 @@
 """Which store a crawl uses, and what it says when it cannot."""
 
 import logging
+import socket
+import ssl
 import sys
+import threading
 import traceback
+from contextlib import suppress
+from datetime import datetime
 
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from pytest_twisted import ensureDeferred
+from redis import Sentinel
+from scrapy.settings import Settings
 
 from scrapy_polite import Throttle
 from scrapy_polite.errors import SettingError
+from scrapy_polite.stores.redis import Connection
 
 # Put together, so that no line of source in a traceback shows it.
 SECRET = "hunter" + "2"
@@ -133,3 +145,44 @@ async def test_a_scrapy_redis_crawl_shares_by_default(site, crawl, redis_server,
     assert len((await done).pages) == 2
     scheduler.server.connection_pool.disconnect()
     assert redis_server.client.keys("polite:*") == keys
+
+
+@pytest.mark.parametrize(("query", "timeout"), [("", 2), ("?socket_timeout=45", 45)])
+def test_a_urls_own_timeout_is_honoured(query, timeout):
+    """Without one it is ours, and not the half minute of scrapy-redis."""
+    url = f"redis://127.0.0.1:1/0{query}"
+    for link in Connection.from_url(url), Connection.from_settings(Settings({"REDIS_URL": url})):
+        assert link.client.get_connection_kwargs()["socket_timeout"] == timeout
+
+
+def test_a_sentinel_set_up_is_named_by_its_service():
+    """Its pool gets our options too, though we did not build it."""
+
+    def primary(**_):
+        return Sentinel([("127.0.0.1", 1)]).master_for("jobs", db=3, decode_responses=True)
+
+    link = Connection.from_settings(Settings({"REDIS_PARAMS": {"redis_cls": primary}}))
+    assert link.name == "redis+sentinel://jobs/3"
+    assert link.client.get_connection_kwargs()["decode_responses"] is False
+
+
+def test_an_untrusted_certificate_is_a_setting_error(tmp_path):
+    """No wait would mend it."""
+    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=a")
+    years = datetime(2020, 1, 1), datetime(2100, 1, 1)
+    certificate = x509.CertificateBuilder(name, name, key.public_key(), 1, *years)
+    (pem := tmp_path / "own.pem").write_bytes(
+        certificate.sign(key, SHA256()).public_bytes(Encoding.PEM)
+        + key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    )
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(pem)
+
+    def shake_hands():
+        with suppress(OSError):
+            server.accept()
+
+    with context.wrap_socket(socket.create_server(("127.0.0.1", 0)), server_side=True) as server:
+        threading.Thread(target=shake_hands, daemon=True).start()
+        url = f"rediss://127.0.0.1:{server.getsockname()[1]}/0"
+        assert "is not trusted" in refusal({"POLITE_STORE": url})

@@ -137,9 +137,9 @@ async def test_closing_applies_what_is_pending(connect):
 
 @ensureDeferred
 async def test_time_is_the_stores(connect, monkeypatch):
-    """A change is given the store's time, although the worker's own clock is a day off."""
+    """A change is given the store's time, although the worker's own clock is set a day back."""
     store, real = connect(), time.time
-    monkeypatch.setattr(time, "time", lambda: real() + 86400)
+    monkeypatch.setattr(time, "time", lambda: real() - 86400)
     before = real()
     now = await update(store, ["k"], lambda states, now: (states, now))
     assert before - 1 < now <= store.now() < real() + 1
@@ -214,8 +214,8 @@ def test_a_newer_file_is_refused_by_name(tmp_path):
     """A SQLite file from a later version is refused at start."""
     SqliteBackend(tmp_path / "db", "").close()
     with closing(sqlite3.connect(tmp_path / "db")) as db, db:
-        db.execute("UPDATE polite_format SET version = 2")
-    with pytest.raises(FormatError, match=r"db is in format 2.*Upgrade"):
+        db.execute("UPDATE polite_format SET version = 3")
+    with pytest.raises(FormatError, match=r"db is in format 3.*Upgrade"):
         SqliteBackend(tmp_path / "db", "")
 
 

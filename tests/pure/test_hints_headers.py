@@ -22,6 +22,10 @@ def read(*lines, now=NOW, encoding="utf-8"):
     return read_hints(headers, now)
 
 
+def as_stated(hints):
+    return hints._replace(quotas=tuple(Quota(left, reset) for left, reset, _ in hints.quotas))
+
+
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 @pytest.mark.parametrize("spell", [str, str.upper, str.lower])
 @pytest.mark.parametrize("order", [list, reversed])
@@ -201,7 +205,7 @@ def test_longest_wait(lines, wait):
 )
 def test_quotas(lines, quotas):
     """Every stated policy is read once, with its own reset."""
-    hints = read(*lines)._replace(uncounted_reset=None)
+    hints = as_stated(read(*lines))._replace(uncounted_reset=None)
     assert hints == Hints(quotas=tuple(Quota(*quota) for quota in quotas))
 
 
@@ -223,7 +227,7 @@ def test_quotas(lines, quotas):
 )
 def test_unreadable_quota(lines, quotas):
     """A malformed part of a quota is counted, and the rest is still read."""
-    assert read(*lines) == Hints(quotas=tuple(Quota(*quota) for quota in quotas), unreadable=1)
+    assert as_stated(read(*lines)) == Hints(None, tuple(Quota(*quota) for quota in quotas), 1)
 
 
 def test_many_quotas():
@@ -234,7 +238,27 @@ def test_many_quotas():
 
 def test_cached_retry_after():
     """A cache makes a quota stale, but not a Retry-After."""
-    assert read("Age: 9", "Retry-After: 5", "X-RateLimit-Remaining: 0") == Hints(5)
+    hints = read("Age: 9", "Retry-After: 5", "X-RateLimit-Remaining: 0")
+    assert hints == Hints(5, is_from_cache=True)
+
+
+@pytest.mark.parametrize(
+    ("line", "is_hit"),
+    [
+        ("Cache-Status: edge; hit; ttl=30", True),
+        ("Cache-Status: shield; hit, edge; fwd=uri-miss", True),
+        ("Cache-Status: edge; fwd=stale; fwd-status=304", False),
+        ("Cache-Status: edge; hit=?0", False),
+        ('Cache-Status: whitecdn; fwd=miss; key="/hit"', False),
+        ("X-Cache: MISS, HIT", True),
+        ("X-Cache: TCP_MEM_HIT from a23", True),
+        ("X-Cache: MISS from hit.whitecdn.test", False),
+        ("Age: 0", False),
+    ],
+)
+def test_a_cache_says_that_it_has_answered(line, is_hit):
+    """The word "hit" anywhere else says nothing."""
+    assert read(line, "Retry-After: 5").is_from_cache == is_hit
 
 
 def test_nothing_stated():

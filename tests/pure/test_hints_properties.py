@@ -89,7 +89,7 @@ def test_durations_round_trip(hours, minutes, milliseconds):
 @seeded
 @given(
     st.lists(
-        st.builds(Quota, st.integers(0, 10**12), st.integers(0, 10**8)),
+        st.builds(Quota, st.integers(0, 10**12), st.integers(0, 10**8), st.just(1)),
         min_size=1,
         max_size=5,
         unique=True,
@@ -99,11 +99,11 @@ def test_durations_round_trip(hours, minutes, milliseconds):
 def test_quotas_round_trip(quotas, name):
     """Quotas in any form come back whole, on lines of their own or joined by commas."""
     for headers in (
-        {b"RateLimit": [http_sf.ser((name, {"r": r, "t": t})).encode() for r, t in quotas]},
-        {b"RateLimit": [b"limit=9, remaining=%d, reset=%d" % quota for quota in quotas]},
+        {b"RateLimit": [http_sf.ser((name, {"r": r, "t": t})).encode() for r, t, _ in quotas]},
+        {b"RateLimit": [b"limit=9, remaining=%d, reset=%d" % quota[:2] for quota in quotas]},
         {
-            b"X-RateLimit-Remaining": [b"%d" % r for r, _ in quotas],
-            b"X-RateLimit-Reset": [b"%d" % (NOW + t) for _, t in quotas],
+            b"X-RateLimit-Remaining": [b"%d" % r for r, *_ in quotas],
+            b"X-RateLimit-Reset": [b"%d" % (NOW + t) for _, t, _ in quotas],
         },
     ):
         joined = {name: [b", ".join(lines)] for name, lines in headers.items()}

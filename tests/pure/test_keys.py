@@ -259,7 +259,7 @@ def test_few_of_many_rules_are_tried(monkeypatch, name, url):
         ),
         *(
             ({"POLITE_KEYS": {"a": {"quota": quota}}}, '"2000/day"')
-            for quota in (2000, "0/day", "1.5/s", "5/week", ["1/s", 2], "9" * 400 + "/s", "1/0s")
+            for quota in (2000, "0/day", "1.5/s", "5/month", ["1/s", 2], "9" * 400 + "/s", "1/0s")
         ),
     ],
 )
@@ -269,3 +269,34 @@ def test_a_bad_value_says_what_is_allowed(settings, message):
         Keys(Settings(settings))
     assert message in str(raised.value)
     assert "s3cret" not in str(raised.value)
+
+
+@pytest.mark.parametrize("name", ["faß.de", "*.faß.de", "FAß.de/search"])
+def test_a_name_is_encoded_as_scrapy_encodes_a_host(name):
+    """Python's own codec would make it "fass.de", which is another domain."""
+    url = f"http://{name.replace('*', 'www')}"
+    assert keys_with({name: RATE}).route(Request(url)).terms.rule.interval == 1
+
+
+@pytest.mark.parametrize("site", ["a.test", "*.test", "a.test/search", "*.test/search"])
+@pytest.mark.parametrize("grouping", ["host", "domain"])
+def test_a_slots_rule_binds_beside_the_sites(site, grouping):
+    """Its pool is used, and the name that the request waits under tells all of that."""
+    rules = {"premium": {"interval": 5, "proxies": ["p.test:1"]}, site: RATE}
+    request = Request("http://a.test/search", meta={"download_slot": "premium"})
+    route = keys_with(rules, POLITE_GROUP_BY=grouping).route(request)
+    assert {1, 5} <= {rule.interval for rule in route.nest.rules}
+    assert list(route.terms.pool) == ["p.test:1"]
+    assert keys_with(rules, POLITE_GROUP_BY=grouping).route_of_key(route.key).nest == route.nest
+
+
+@pytest.mark.parametrize(
+    ("text", "quota"),
+    [
+        ("10,000/day", ((10_000, 86400),)),
+        ("10/s,1,000,000 per week", ((10, 1), (1_000_000, 604800))),
+    ],
+)
+def test_a_quota_may_have_thousands_and_weeks(text, quota):
+    """Only a comma after a period parts two quotas."""
+    assert keys_with({"a": {"quota": text}}).terms("a").rule.quota == quota

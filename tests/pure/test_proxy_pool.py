@@ -49,7 +49,7 @@ def test_each_form_of_entry(entry, login):
     [
         "\n".join(LINES).encode(),
         "\r\n".join([*LINES, "", ""]).encode("utf-8-sig"),
-        "\r".join(LINES).encode("cp1252"),
+        "\r".join(LINES).encode() + "  # für".encode("cp1252"),
         "\r\n".join(LINES).encode("utf-16"),
         "\n\ufeff".join(LINES).encode(),
         json.dumps([LINES[1], "gw.test:9000:anna:pä#ss", "direct"], indent=2).encode(),
@@ -61,6 +61,13 @@ def test_a_file_as_people_save_it(tmp_path, data):
     path = tmp_path / "my proxies, new"
     path.write_bytes(data)
     assert logins(path) == logins(str(path)) == LISTED
+
+
+def test_a_login_in_a_legacy_encoding_is_refused(tmp_path):
+    """A guess could send a wrong password to the proxy."""
+    (path := tmp_path / "proxies.txt").write_text("\n".join(LINES), "cp1252")
+    with pytest.raises(SettingError, match=r"Line 4 of .* is not UTF-8"):
+        logins(path)
 
 
 def test_forms_mix_freely(tmp_path):

@@ -169,7 +169,9 @@ class World:
         headers = {} if outcome.retry_after is None else {"Retry-After": str(outcome.retry_after)}
         if outcome.quota:
             names = "X-RateLimit-Remaining", "X-RateLimit-Reset-After"
-            headers.update(zip(names, map(str, outcome.quota), strict=True))
+            headers.update(
+                zip(names, (str(outcome.quota[0]), f"{outcome.quota[1]:f}"), strict=True)
+            )
         headers |= outcome.headers
         return Response(request.url, outcome.status, headers, ip_address=outcome.address)
 

@@ -359,3 +359,11 @@ def test_a_held_inner_key_takes_no_turn_from_other_workers(monkeypatch):
     fleet[1].send(5)
     fleet.run(50)
     assert fleet.starts() == pytest.approx(range(5), abs=0.1)
+
+
+def test_a_refusal_through_a_slot_holds_the_host_and_the_slot():
+    """Each has a rule of its own, and each has other requests."""
+    rules = {"premium": {"interval": 5}, "a.test": {"interval": 1}}
+    world = World([Outcome(429, retry_after=30), OK], POLITE_KEYS=rules)
+    world.send(0, "a.test", download_slot="premium").send(1, "a.test", at=1)
+    assert world.send(2, "b.test", at=1, download_slot="premium").run().starts == [0, 30, 30]

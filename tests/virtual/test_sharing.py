@@ -55,7 +55,7 @@ def test_a_quota_binds_the_fleet(monkeypatch):
     fleet.send_each(5)
     fleet.run(59)
     assert len(fleet.visits) == 5
-    fleet.run(2)
+    fleet.run(3)
     assert len(fleet.visits) == 6
 
 

@@ -1,5 +1,6 @@
 """What a site's headers mean depends on the status that they come with."""
 
+from collections import Counter
 from email.utils import formatdate
 
 import pytest
@@ -27,7 +28,11 @@ def starts(*outcomes, count=2, **settings):
         (Outcome(403, retry_after=0, quota=(9, 60)), 0),
         (Outcome(403, retry_after=85, quota=(9, 3000)), 85),
         (Outcome(429, retry_after=3, quota=(0, 60)), 3),
-        (Outcome(429, headers={RESET: "40"}), 40),
+        (Outcome(429, headers={RESET: "40.0"}), 40),
+        (Outcome(200, retry_after=9000, quota=(9, 60), headers={"Age": "30"}), 0),
+        (Outcome(200, retry_after=60, headers={"Cache-Status": "edge; hit"}), 0),
+        (Outcome(200, retry_after=60, headers={"Cache-Status": "edge; fwd=stale"}), 60),
+        (Outcome(429, retry_after=60, headers={"Age": "30"}), 60),
         (Outcome(200, headers={RESET: "40"}), 0),
         *((Outcome(status, retry_after=5), 0) for status in (202, 404, 410)),
         (Outcome(400, retry_after=7), 7),
@@ -111,4 +116,50 @@ def test_a_count_of_requests_is_one_whatever_its_name_holds():
     """Linear's header has "endpoint" in its name, and does not count points."""
     name = "X-RateLimit-Endpoint-Requests-"
     last = Outcome(took=1, headers={f"{name}Remaining": "1", f"{name}Reset": "30"})
-    assert starts(last, Outcome(took=1), count=3, POLITE_MAX_LOAD=0) == [0, 1, 31]
+    assert starts(last, Outcome(took=1), count=3, POLITE_MAX_LOAD=0) == [0, 1, 32]
+
+
+@pytest.mark.parametrize(
+    "forms",
+    [
+        {"RateLimit-Limit": "5;w=10", "RateLimit-Remaining": "{};w=10"},
+        {"RateLimit-Policy": '"day";q=900;w=86400, "burst";q=5;w=10', "RateLimit": '"burst";r={}'},
+        {
+            "X-HubSpot-RateLimit-Max": "5",
+            "X-HubSpot-RateLimit-Remaining": "{}",
+            "X-HubSpot-RateLimit-Interval-Milliseconds": "10000",
+            "X-HubSpot-RateLimit-Daily-Remaining": "9000",
+        },
+        {
+            "X-Rate-Limit-Limit": "5",
+            "X-Rate-Limit-Remaining": "{}",
+            "X-Rate-Limit-Interval-Seconds": "10",
+        },
+    ],
+    ids=["Docker Hub", "draft", "HubSpot", "seconds"],
+)
+def test_a_count_with_a_window_and_no_reset(forms):
+    """An empty count waits for its window. With any other count, the stated rate still binds."""
+
+    def left(count):
+        return Outcome(headers={name: form.format(count) for name, form in forms.items()})
+
+    assert starts(left(0)) == [0, 10]
+    sent = World([left(4)]).send_many(16).run().starts
+    assert min(later - earlier for earlier, later in zip(sent, sent[5:], strict=False)) >= 10
+    assert sent[-1] < 35
+
+
+def test_a_reset_that_is_cut_down_to_whole_seconds_costs_no_refusal():
+    """The site allows five requests in each ten seconds, and says 9 when 9.7 are left."""
+    spent = Counter()
+
+    def behave(flight):
+        window, into_it = divmod(flight.start + 0.3, 10)
+        spent[window] += 1
+        headers = {"X-RateLimit-Remaining": max(5 - spent[window], 0), RESET: int(10 - into_it)}
+        return Outcome(200 if spent[window] <= 5 else 429, 0.01, headers=headers)
+
+    world = World(behave).send_many(50).run()
+    assert [ending.status for ending in world.endings] == [200] * 50
+    assert world.starts[-1] < 92

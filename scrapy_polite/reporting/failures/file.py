@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import os
 import re
@@ -10,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from scrapy_polite._util import files
 from scrapy_polite.errors import FormatError
 
 FORMAT = 1
@@ -17,7 +17,6 @@ FORMAT = 1
 MODE = 0o600
 _OPENING = '{"format": '
 _LINE_END = re.compile(r"\r*\n|\r")
-_BLOCK = 1 << 16
 
 
 class Line(NamedTuple):
@@ -36,30 +35,20 @@ def mend(path: Path) -> None:
     """A line that a crash tore would spoil the next one."""
     if not path.is_file():
         return
-    with path.open("r+b") as file:
-        if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-            raise FormatError(f"{path} was saved as UTF-16. Save it as UTF-8, or name a new file.")
-        start, tail = file.seek(0, os.SEEK_END), b""
-        while start and b"\n" not in tail and b"\r" not in tail:
-            size = min(start, _BLOCK)
-            start = file.seek(start - size)
-            tail = file.read(size) + tail
-        last = re.split(rb"[\r\n]", tail)[-1]
-        end = file.seek(0, os.SEEK_END)
-        if _is_torn(last.decode("utf-8-sig", "replace")):
-            file.truncate(end - len(last))
-        elif last:
+    data = path.read_bytes()
+    if b"\0" in data[:4]:
+        raise FormatError(f"{path} is not UTF-8. Save it as UTF-8, or name a new file.")
+    last = data[max(data.rfind(b"\n"), data.rfind(b"\r")) + 1 :]
+    if _is_torn(files.text_of(last)):
+        os.truncate(path, len(data) - len(last))
+    elif last:
+        with path.open("ab") as file:
             file.write(b"\n")
 
 
 def read(path: Path) -> Iterator[Line | int]:
     """Yield each line, or just the number of a torn last one. Raises FormatError and OSError."""
-    data = path.read_bytes()
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Bytes that cannot be read become surrogates, to be named with their line.
-    content = (
-        data.decode("utf-16", "replace") if is_wide else data.decode("utf-8", "surrogateescape")
-    )
+    content = files.text_of(path.read_bytes())
     texts = _LINE_END.split(content.rstrip("\0\x1a \t\r\n"))
     for number, raw in enumerate(texts, 1):
         if not (text := raw.lstrip("\ufeff").strip()):  # joined files keep a BOM in the middle
@@ -68,10 +57,10 @@ def read(path: Path) -> Iterator[Line | int]:
         if number == len(texts) and _is_torn(text):
             yield number
             return
+        if files.UNDECODED in text:
+            raise FormatError(f"{where} is not UTF-8")
         try:
-            record = json.loads(text.encode())
-        except UnicodeError:
-            raise FormatError(f"{where} is not UTF-8") from None
+            record = json.loads(text)
         except (ValueError, RecursionError) as error:
             why = getattr(error, "msg", "it is too large")
             raise FormatError(f"{where} is not one JSON object: {why}") from None

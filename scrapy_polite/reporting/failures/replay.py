@@ -16,10 +16,10 @@ from scrapy import Request, Spider
 from scrapy.utils.defer import ensure_awaitable
 
 from scrapy_polite._scrapy.components import replace_start
+from scrapy_polite._util import files
 from scrapy_polite._util.claims import Claim
 from scrapy_polite.config import meta
 from scrapy_polite.errors import FormatError, SettingError
-from scrapy_polite.reporting import paths
 from scrapy_polite.reporting.failures import file
 from scrapy_polite.reporting.failures.requests import Unreplayable, load
 from scrapy_polite.reporting.text import counted, printable
@@ -28,7 +28,7 @@ logger = logging.getLogger("scrapy_polite")
 
 MAX_NAMED = 10
 # Scrapy makes these from the cookie jar and the proxy of the moment, so a new run may have none.
-_OF_ONE_SESSION = ("cookie", "proxy-authorization")
+_OF_ONE_SESSION = ("headers.Cookie", "headers.Proxy-Authorization")
 
 
 class Replay:
@@ -39,6 +39,7 @@ class Replay:
         self._path = path
         self._claim = claim
         self._restore = getattr(spider, "polite_restore", None)
+        self._has_jar = spider.crawler.settings.getbool("COOKIES_ENABLED")
         self._lines: list[file.Line] = []
         self._requests: list[tuple[Request, list[str], list[int]]] = []
         self._handed: set[int] = set()
@@ -47,7 +48,7 @@ class Replay:
             self._read(spider)
             self._old = _joined(self._lines)
             if claim and not claim.has_peer():
-                paths.replace(path, self._old, file.MODE)
+                files.replace(path, self._old, file.MODE)
         except OSError as error:
             raise SettingError(f"POLITE_REPLAY_FILE: cannot use {path}: {error.strerror}") from None
         replace_start(spider, self._start)
@@ -63,7 +64,7 @@ class Replay:
             content = self._path.read_bytes()
             if content.startswith(self._old):  # or else someone has changed it meanwhile
                 kept = [line for line in self._lines if line.number not in self._seen_to]
-                paths.replace(self._path, _joined(kept) + content[len(self._old) :], file.MODE)
+                files.replace(self._path, _joined(kept) + content[len(self._old) :], file.MODE)
 
     async def _start(self) -> AsyncIterator[Request]:
         logger.info("Replaying %s from %s", counted(len(self._requests), "request"), self._path)
@@ -77,7 +78,7 @@ class Replay:
             self._handed.update(numbers)
 
     async def _restored(self, request: Request, left_out: list[str]) -> Request | None:
-        """The request as the spider has mended it, and marked with the headers that it needs."""
+        """The request as the spider has mended it, and marked with the secrets that it needs."""
         if left_out and self._restore:
             try:
                 restored = await ensure_awaitable(self._restore(request, left_out))
@@ -85,10 +86,21 @@ class Replay:
                 logger.exception("polite_restore failed, so %s is not replayed", printable(request))
                 return None
             request = restored if isinstance(restored, Request) else request
-        names = [name.removeprefix("headers.") for name in left_out if name.startswith("headers.")]
-        if required := [name for name in names if name.lower() not in _OF_ONE_SESSION]:
-            meta.require_headers(request, required)
+        if self._lacks_own_cookies(request, left_out):
+            message = "%s is not replayed: it lacks its own cookies, which polite_restore must add"
+            logger.warning(message, printable(request))
+            return None
+        secrets = [name for name in left_out if name.startswith(meta.SECRET_PLACES)]
+        if required := [name for name in secrets if name not in _OF_ONE_SESSION]:
+            meta.require_secrets(request, required)
         return request
+
+    def _lacks_own_cookies(self, request: Request, left_out: list[str]) -> bool:
+        """They may choose the page's content, as a currency does. Those of the jar come anew."""
+        uses_jar = self._has_jar and not request.meta.get("dont_merge_cookies")
+        if uses_jar:
+            return "cookies" in left_out and not request.cookies
+        return "headers.Cookie" in left_out and not request.headers.get("Cookie")
 
     def _read(self, spider: Spider) -> None:
         numbers: dict[str, list[int]] = {}
@@ -106,8 +118,12 @@ class Replay:
                 request = load(record, spider)
                 # Each try lowers the priority, so a request that failed in two runs differs in it.
                 fields = {**record["request"], "priority": 0, "dont_filter": 0}
-                identity = json.dumps([record["url"], fields], sort_keys=True)
-                left_out.update(list(record.get("left_out", ())))
+                lacks = [str(name) for name in record.get("left_out", ())]
+                # Two lines may have differed in just what was left out of them.
+                identity = json.dumps(
+                    [record["url"], fields, lacks and line.number], sort_keys=True
+                )
+                left_out.update(lacks)
             except Unreplayable as error:
                 skipped.append((line.number, str(error)))
                 continue
@@ -116,7 +132,6 @@ class Replay:
                 message = f"Line {line.number} of {self._path} cannot be read: {printable(why)}"
                 raise FormatError(message) from None
             if identity not in numbers:
-                lacks = [str(name) for name in record.get("left_out", ())]
                 self._requests.append((request, lacks, numbers.setdefault(identity, [])))
             numbers[identity].append(line.number)
         self._warn(skipped, left_out)

@@ -12,7 +12,7 @@ from scrapy.http import Headers
 from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_polite._scrapy.components import PRIVATE_META, has_own_proxy
-from scrapy_polite.config import meta
+from scrapy_polite.config import meta, secrets
 from scrapy_polite.config.values import Per
 from scrapy_polite.reporting.failures import values
 from scrapy_polite.reporting.failures.values import Encoder, Unsavable
@@ -33,6 +33,7 @@ _PASSWORD_FIELD = re.compile(
     rb"""(?:=|["']\s*[:\r])""",
     re.IGNORECASE,
 )
+_MULTIPART_NAME = re.compile(rb'form-data; name="([^"]{1,100})"')
 
 
 class Unreplayable(Exception):
@@ -47,7 +48,6 @@ class Saver:
         self._credentials = {(per.place, per.name.lower()) for per in credentials}
         settings = spider.crawler.settings
         self._spider = spider
-        self._method_names: dict[Any, str | None] = {}
         self._timeout = settings.getfloat("DOWNLOAD_TIMEOUT")
         # These are stamped anew, so that a replay can try another User-Agent.
         stamped = {"User-Agent": settings["USER_AGENT"], **settings["DEFAULT_REQUEST_HEADERS"]}
@@ -57,25 +57,26 @@ class Saver:
         """The fields of a line that describe the request."""
         encoder, obstacles = Encoder(), []
         url = encoder.encode("url", request.url)
-        saved: dict[str, Any] = {}
+        try:
+            fields = request.to_dict(spider=self._spider)
+        except ValueError:
+            fields = request.replace(callback=None, errback=None).to_dict()
+            obstacles = ["its callback or its errback is not a method of the spider"]
         if is_direct:
-            obstacles.append("a pipeline or a direct download asked for it, and no callback waits")
-        else:
-            for role in ("callback", "errback"):
-                if method := getattr(request, role):
-                    saved[role] = self._name_of(method)
-                    if saved[role] is None:
-                        obstacles.append(f"its {role} is not a method of the spider")
+            obstacles = ["a pipeline or a direct download asked for it, and no callback waits"]
+        saved = {role: fields[role] for role in ("callback", "errback") if fields[role]}
+        # A replayed request that never got its secrets back still lacks them next time.
+        encoder.left_out.update(dict.fromkeys(meta.required_secrets(request), "secret"))
         if type(request) is not Request:
             saved["class"] = values.name_of(type(request))
         for name in request.attributes:
-            value = getattr(request, name)
+            value = fields[name]
             if name in _OWN_FIELDS or value == _DEFAULTS.get(name, []):
                 continue
             try:
-                if name == "body" and _PASSWORD_FIELD.search(value):
-                    raise Unsavable("it holds a password")
-                if values.is_secret(name):
+                if name == "body":
+                    value = _body_without_secrets(value, encoder)
+                if secrets.is_secret(name):
                     raise Unsavable("it is a secret")
                 saved[name] = encoder.encode(name, value)
             except Unsavable as error:
@@ -91,28 +92,13 @@ class Saver:
         notes = {"left_out": encoder.left_out, "cannot_replay": "; ".join(obstacles)}
         return {"url": url, "request": saved, **{name: it for name, it in notes.items() if it}}
 
-    def _name_of(self, method: Any) -> str | None:
-        function = getattr(method, "__func__", None)
-        if function is None or method.__self__ is not self._spider:
-            return None
-        if function not in self._method_names:
-            # A decorated or private method may go by another name than its own.
-            members = inspect.getmembers(self._spider, inspect.ismethod)
-            names = [name for name, member in members if member.__func__ is function]
-            self._method_names[function] = names[0] if names else None
-        return self._method_names[function]
-
     def _without_credentials(self, saved: dict[str, Any], encoder: Encoder) -> dict[str, Any]:
-        secrets = [name for name in saved if ("meta", str(name).lower()) in self._credentials]
-        encoder.left_out.update((f"meta.{name}", "secret") for name in secrets)
-        return {name: value for name, value in saved.items() if name not in secrets}
+        found = [name for name in saved if ("meta", str(name).lower()) in self._credentials]
+        encoder.left_out.update((f"meta.{name}", "secret") for name in found)
+        return {name: value for name, value in saved.items() if name not in found}
 
     def _headers(self, request: Request, encoder: Encoder) -> dict[str, list[str]]:
         headers = {}
-        # A replayed request that never got its header back still lacks it next time.
-        encoder.left_out.update(
-            (f"headers.{name}", "secret") for name in meta.required_headers(request)
-        )
         for raw_name, lines in request.headers.items():
             name = raw_name.decode("latin-1")
             if not lines or lines != self._stamped.getlist(name):
@@ -134,6 +120,16 @@ class Saver:
             and not str(name).startswith("_polite_")
             and not (name in stamped and value == stamped[name])
         }
+
+
+def _body_without_secrets(body: bytes, encoder: Encoder) -> bytes:
+    if _PASSWORD_FIELD.search(body):
+        raise Unsavable("it holds a password")
+    if any(map(secrets.is_secret, _MULTIPART_NAME.findall(body))):
+        raise Unsavable("it holds a secret")
+    body, names = secrets.split_body(body)
+    encoder.left_out.update((f"body.{name}", "secret") for name in names)
+    return body
 
 
 def load(record: dict[str, Any], spider: Spider) -> Request:

@@ -21,17 +21,9 @@ from zoneinfo import ZoneInfo
 
 from itemadapter import ItemAdapter
 
-from scrapy_polite.reporting.text import without_logins
+from scrapy_polite.config.secrets import holds_anything, is_secret, split_queries, without_logins
 
 MAX_DEPTH = 40
-# A bare "key", or a "page_token", is more often a cursor than a secret.
-_SECRET_NAME = re.compile(
-    r"(?:^|[\W_])(?:pass|pwd|auth|jwt|cookies?|(?:http|ftp|proxy)_?(?:user|username|login))$"
-    r"|(?:passw(?:or)?d|passphrase|secret|authorization|credentials?|session_?id)$"
-    r"|(?:api|access|secret|private|subscription)[\W_]?key$"
-    r"|(?:^|(?:access|api|auth|bearer|csrf|xsrf|id|private|refresh|security|session)[\W_]?)token$",
-    re.IGNORECASE,
-)
 _AS_TEXT: dict[type, tuple[str, Callable[[str], Any]]] = {
     float: ("$float", float),
     Decimal: ("$decimal", Decimal),
@@ -45,12 +37,6 @@ _COLLECTIONS: dict[type, str] = {tuple: "$tuple", set: "$set", frozenset: "$froz
 
 class Unsavable(Exception):
     pass
-
-
-def is_secret(name: object) -> bool:
-    if isinstance(name, bytes):
-        name = name.decode("latin-1")
-    return isinstance(name, str) and bool(_SECRET_NAME.search(name))
 
 
 class Encoder:
@@ -82,6 +68,11 @@ class Encoder:
                 text = re.sub(r"(?s)^(\w+://)?.*@", r"\1", text)
             if text != value:
                 self.left_out[f"the login in {place}"] = "secret"
+            text, names = split_queries(text)
+            for name in names:
+                self.left_out[f"query.{name}" if place == "url" else f"{name} in {place}"] = (
+                    "secret"
+                )
             return text
         if kind is bytes:
             try:
@@ -107,7 +98,7 @@ class Encoder:
         pairs = []
         for name, value in items:
             inner = without_logins(f"{place}.{name}")
-            if is_secret(name) and value is not None and not isinstance(value, bool):
+            if is_secret(name) and holds_anything(value):
                 self.left_out[inner] = "secret"
             else:
                 pairs.append(

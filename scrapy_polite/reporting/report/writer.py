@@ -8,10 +8,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from scrapy.crawler import Crawler
-from scrapy.utils.defer import maybe_deferred_to_future
-from twisted.internet.defer import Deferred
 
-from scrapy_polite._util.clock import Clock, loop_caller
+from scrapy_polite._util import files
+from scrapy_polite._util.clock import Clock, in_thread
 from scrapy_polite.config import Config
 from scrapy_polite.errors import SettingError
 from scrapy_polite.reporting import paths
@@ -44,7 +43,6 @@ class Report:
         self._began = clock.seconds()
 
     async def write(self, reason: str, source: SnapshotSource | None) -> None:
-        done, call_on_loop = Deferred[None](), loop_caller()
         spider = self._crawler.spider
         facts = {
             "spider": spider.name if spider else "",
@@ -61,11 +59,8 @@ class Report:
                     self._write(ended, facts)
             except Exception:
                 logger.exception("The report could not be written to %s", self.path)
-            finally:
-                call_on_loop(done.callback, None)
 
-        threading.Thread(target=work, name="scrapy-polite-report", daemon=True).start()
-        await maybe_deferred_to_future(done)
+        await in_thread(work)
 
     def _write(self, ended: float, facts: dict[str, object]) -> None:
         # At Scrapy's default level, matplotlib would log a line for every font on the machine.
@@ -78,5 +73,5 @@ class Report:
             page = render(self._config, self._journal, self._began, ended, facts)
         finally:
             noisy.setLevel(level)
-        paths.replace(self.path, page.encode(errors="replace"))
+        files.replace(self.path, page.encode(errors="replace"))
         self.is_written = True

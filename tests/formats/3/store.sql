@@ -1,0 +1,11 @@
+BEGIN TRANSACTION;
+CREATE TABLE polite_format (version INTEGER PRIMARY KEY);
+INSERT INTO "polite_format" VALUES(2);
+CREATE TABLE polite_keys (
+    key TEXT PRIMARY KEY, state TEXT NOT NULL, expires REAL NOT NULL
+) WITHOUT ROWID;
+INSERT INTO "polite_keys" VALUES('polite:key:held.test','{"format":3,"born":1598000000.0,"departed":1598000001.0,"spacing":{"seconds":2.0,"cause":"learned"},"lanes":[{"id":"w.1","worker":"w","departed":1598000001.0,"expires":1598000031.0,"unstated":1,"is_stalled":true,"is_outlived":true}],"rests":[1598000002.0],"latency":0.25,"pace":{"seconds":2.0,"cause":"learned"},"turns":[{"worker":"v","expires":1598000003.0}],"hold":{"until":4102444800.0,"cause":"retry-after","status":429,"stated":9000.0},"quota":[{"remaining":3,"resets_at":1598000060.0,"stated_at":1598000001.0}],"allowances":[{"limit":5,"seconds":10.0,"spent":[{"requests":2,"expires":1598000011.0}]}],"spent":[{"limit":2000,"seconds":86400.0,"spent":[{"requests":7,"expires":1598086402.0}]}],"capacity":{"load":300.0,"limit":"latency","is_starting":true,"is_high":true,"spells":[{"began":1598000000.0,"samples":8,"total":3.2,"squares":1.4,"busy":2.1,"lag":0.01}],"scale":0.25,"recent":0.4,"grows_to":450.0,"safe":600.0,"variance":0.02,"noise":0.003,"harm":0.05,"comparisons":3},"exits":{"lockouts":[{"exit":"direct","since":1598000000.0,"until":4102444800.0,"strikes":2,"page":34}],"good":["a:1"],"pardoned":["b:2"]},"overrides":[{"field":"interval","shown":"rate=2/s","values":"{\"interval\": 0.5}","until":4102444800.0}],"revision":7,"breaker":{"alarm":{"level":1.5,"usual":0.02,"unjudged":1,"ignores_pace":true},"opening":{"since":1598000006.0,"failures":3,"holds":2,"held":15.0,"is_refusal":true,"is_explicit":true,"has_canary_failed":true,"gave_up_at":1598000007.0},"curve":{"low":0.4,"high":0.5,"rise_time":90.0,"best":0.45,"is_explicit":true,"progress":0.8,"sent":41,"accepted":40,"lasted":80.0,"departed":1598000001.0},"has_answered":true,"has_served":true,"suspects":[12,13],"streak":2,"streak_of":403,"judged_at":1598000004.0,"waited":20.0,"is_patience_spent":true,"calm":7}}',4.10244479999983787527e+09);
+CREATE TABLE polite_clock (id INTEGER PRIMARY KEY, last_written REAL NOT NULL);
+INSERT INTO "polite_clock" VALUES(1,1598000007.0);
+COMMIT;
+PRAGMA user_version = 0;
