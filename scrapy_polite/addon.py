@@ -10,13 +10,12 @@ from scrapy.settings import BaseSettings
 from scrapy.utils.misc import load_object
 
 from scrapy_polite.config.rules import is_set_by_user
+from scrapy_polite.config.set_up import STOCK_CACHE, STOCK_RETRY
 from scrapy_polite.retry import BackoffRetryMiddleware
 from scrapy_polite.throttle import ThrottleMiddleware
 
 logger = logging.getLogger("scrapy_polite")
 
-_STOCK_RETRY = "scrapy.downloadermiddlewares.retry.RetryMiddleware"
-_CACHE = "scrapy.downloadermiddlewares.httpcache.HttpCacheMiddleware"
 _RETRY_PLACE, _THROTTLE_PLACE = 550, 950
 _QUEUE_SETTINGS = ("SCHEDULER_PRIORITY_QUEUE", "SCHEDULER_MEMORY_QUEUE", "SCHEDULER_DISK_QUEUE")
 
@@ -44,7 +43,7 @@ def _install_retry(middlewares: BaseSettings) -> None:
         if not ours:
             place = next(iter(stock.values()), _RETRY_PLACE)
             middlewares.set("scrapy_polite.BackoffRetryMiddleware", place, "addon")
-        for name in {*stock, _STOCK_RETRY}:
+        for name in {*stock, STOCK_RETRY}:
             middlewares.set(name, None, middlewares.getpriority(name) or "addon")
 
 
@@ -52,7 +51,7 @@ def _install_throttle(middlewares: BaseSettings) -> None:
     if _entries(middlewares, ThrottleMiddleware):
         _left_alone("the project's own entry for ThrottleMiddleware")
     else:
-        place = max(_THROTTLE_PLACE, (middlewares.get(_CACHE) or 0) + 1)
+        place = max(_THROTTLE_PLACE, (middlewares.get(STOCK_CACHE) or 0) + 1)
         middlewares.set("scrapy_polite.ThrottleMiddleware", place, "addon")
 
 

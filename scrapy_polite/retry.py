@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import logging
-import random
-from math import inf
 from typing import Any
 
 from scrapy import Request, Spider
@@ -12,22 +10,21 @@ from scrapy.crawler import Crawler
 from scrapy.downloadermiddlewares import retry as stock
 from scrapy.exceptions import NotConfigured
 from scrapy.http import Response
-from scrapy.utils.conf import build_component_list
-from scrapy.utils.misc import build_from_crawler, load_object
+from scrapy.utils.misc import build_from_crawler
 from scrapy.utils.response import response_status_message
 
 from scrapy_polite._scrapy.components import HAS_GIVE_UP_LOG_LEVEL
-from scrapy_polite.config import meta, mode, values
+from scrapy_polite.config import meta, mode, set_up, values
 from scrapy_polite.crawl import redirects
+from scrapy_polite.crawl.backoffs import back_off
 from scrapy_polite.crawl.cache import is_cached
 from scrapy_polite.crawl.crawl import Crawl
 from scrapy_polite.crawl.runtime import Runtime
 from scrapy_polite.crawl.trips import Trip
 from scrapy_polite.policy.answers import Kind, Reading, heeding
 from scrapy_polite.policy.settling import Settlement
-from scrapy_polite.reporting.text import printable
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("scrapy_polite")
 
 Reason = str | Exception | type[Exception]
 
@@ -49,7 +46,7 @@ def get_retry_request(
     retry = _count_try(spider, request, reason, **options)
     runtime = Runtime.find(spider.crawler)
     if runtime and (runtime.retry or runtime.throttle):
-        return retry and _back_off(runtime, retry, at_least)
+        return retry and back_off(runtime, retry, at_least)
     # A project's unit test has no running crawl, and needs no warning.
     if spider.crawler.crawling and mode.is_in_charge(spider.crawler.settings):
         logger.warning("Neither middleware of scrapy-polite is on, so the retry will not wait")
@@ -60,13 +57,8 @@ class BackoffRetryMiddleware:
     """Replaces Scrapy's RetryMiddleware, in its place at 550."""
 
     def __init__(self, crawler: Crawler) -> None:
-        settings = crawler.settings
-        if not settings.getbool("RETRY_ENABLED"):
+        if not crawler.settings.getbool("RETRY_ENABLED"):
             raise NotConfigured
-        values.whole_number("RETRY_TIMES", settings["RETRY_TIMES"])
-        values.whole_number("RETRY_PRIORITY_ADJUST", settings["RETRY_PRIORITY_ADJUST"], -inf)
-        if isinstance(level := settings["RETRY_GIVE_UP_LOG_LEVEL"], str):
-            values.one_of("RETRY_GIVE_UP_LOG_LEVEL", level, _LOG_LEVELS)
         self._runtime = Runtime.of(crawler)
         self._runtime.retry = self
 
@@ -75,14 +67,12 @@ class BackoffRetryMiddleware:
         if mode.is_in_charge(crawler.settings):
             return cls(crawler)
         # The project has set Scrapy's own to None for our sake, so it gets that one back here.
-        listed = build_component_list(crawler.settings.getwithbase("DOWNLOADER_MIDDLEWARES"))
-        kinds = [kind for kind in map(load_object, listed) if isinstance(kind, type)]
-        if any(issubclass(kind, stock.RetryMiddleware) for kind in kinds):
+        if set_up.SetUp(crawler.settings).other_retries:
             raise NotConfigured
         return build_from_crawler(stock.RetryMiddleware, crawler)
 
     async def process_request(self, request: Request) -> None:
-        self._runtime.attach()
+        self._runtime.attach().require_hooks(request)
 
     async def process_response(self, request: Request, response: Response) -> Request | Response:
         is_listed = self._runtime.attach().reader.is_listed(request, response.status)
@@ -168,23 +158,24 @@ class BackoffRetryMiddleware:
         runtime, request = self._runtime, trip.request
         is_last_try = 0 < crawl.reader.most_retries(request) <= meta.tries(request)
         if is_last_try and may_repeat and settlement and settlement.keeps_try:
-            return _back_off(runtime, meta.copy_to_requeue(request), 0)
+            return back_off(runtime, meta.copy_to_requeue(request), 0)
         # A throttle holds the whole key for as long as the site asked, unless an operator ends it.
         wait = 0.0 if settlement else stated_wait or 0.0
         if crawl.reader.rule_of(trip).is_too_long(wait):
             return self._next_try(request, f"{reason}, with a wait past max_hold", 0)
         retry = self._next_try(request, reason)
-        return retry and _back_off(runtime, retry, wait)
+        return retry and back_off(runtime, retry, wait)
 
     def _next_try(
         self, request: Request, reason: Reason, max_retry_times: int | None = None
     ) -> Request | None:
         spider = self._runtime.crawler.spider
         assert spider
-        return _count_try(spider, request, reason, max_retry_times=max_retry_times)
+        if retry := _count_try(spider, request, reason, max_retry_times=max_retry_times):
+            meta.delay_until(retry, 0)  # so that it is not taken for a retry of the project's
+        return retry
 
 
-_LOG_LEVELS = ("CRITICAL", "FATAL", "ERROR", "WARNING", "WARN", "INFO", "DEBUG", "NOTSET")
 _META_OPTIONS = ["priority_adjust"] + ["give_up_log_level"] * HAS_GIVE_UP_LOG_LEVEL
 
 
@@ -194,10 +185,3 @@ def _count_try(spider: Spider, request: Request, reason: Reason, **options: Any)
         if options.get(name) is None and name in request.meta:
             options[name] = request.meta[name]
     return stock.get_retry_request(request, spider=spider, reason=reason, **options)
-
-
-def _back_off(runtime: Runtime, retry: Request, at_least: float) -> Request:
-    wait = max(runtime.config.backoff.wait(meta.tries(retry) - 1, random.random()), at_least)
-    meta.delay_until(retry, runtime.clock.seconds() + wait)
-    logger.debug("Backing off: %s waits %.2f s", printable(retry), wait)
-    return retry

@@ -13,10 +13,11 @@ from scrapy.utils.job import job_dir
 
 from scrapy_polite._scrapy.slots import spider_download_delay
 from scrapy_polite.config import mode
+from scrapy_polite.config.set_up import refuse_stranded_jobdir
 from scrapy_polite.crawl.cache import is_cached
 from scrapy_polite.crawl.context import STORE_LOST
 from scrapy_polite.crawl.observer import Observer
-from scrapy_polite.crawl.runtime import Runtime, refuse_stranded_jobdir
+from scrapy_polite.crawl.runtime import Runtime
 from scrapy_polite.crawl.trips import Phase
 from scrapy_polite.stores import open_backend
 from scrapy_polite.stores.base import Store
@@ -48,6 +49,7 @@ class ThrottleMiddleware:
     async def process_request(self, request: Request) -> None:
         """The waiting is done by our hooks, before the first middleware and after the last."""
         crawl = self._runtime.attach()
+        crawl.require_hooks(request)
         if crawl.has_later_middlewares and (trip := crawl.trips.get(request)):
             trip.passed_throttle_at = self._runtime.clock.seconds()
             crawl.lobby.passed_throttle(trip)

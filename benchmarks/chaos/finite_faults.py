@@ -17,7 +17,7 @@ from benchmarks.harness import servers
 from benchmarks.harness.contenders import ADDON, FLEET
 from benchmarks.harness.crawl import Settings, wait_until
 from benchmarks.harness.relay import Relay
-from scrapy_polite.crawl.runtime import QUEUE_FILE
+from scrapy_polite.config.set_up import QUEUE_FILE
 
 FINISHED, LOST, FULL = "finished", "polite_queue_lost", "polite_queue_full"
 # The queue's journal is past this size by the time of the fault. The log and the events are not.

@@ -55,7 +55,7 @@ class UnsupportedScrapy(RuntimeError):
     def __init__(self, missing: str) -> None:
         super().__init__(
             f"scrapy-polite needs {missing}, which Scrapy {scrapy.__version__} lacks here. "
-            "Nothing is sent, rather than crawling unthrottled. Upgrade scrapy-polite, or use "
+            "The crawl stops, rather than going on unpaced. Upgrade scrapy-polite, or use "
             "an earlier Scrapy with its own engine and downloader."
         )
 
@@ -99,6 +99,7 @@ class Engine:
         self._handed_out: set[Request] = set()  # by the scheduler, and not yet in the downloader
         # None until a download is cancelled, since every page would pay to look in a WeakSet.
         self._interrupted: WeakSet[Request] | None = None
+        self._older_than_hooks = WeakSet(self._downloader.active)
         self.scheduler: Any = self._slot.scheduler
         self.download: Send = engine.download_async
         self.wake: Callable[[], None] = self._slot.nextcall.schedule
@@ -134,6 +135,9 @@ class Engine:
             else ()
         )
         return [each for each in later if any(hasattr(each, name) for name in methods)]
+
+    def should_have_met_hooks(self, request: Request) -> bool:
+        return request in self._downloader.active and request not in self._older_than_hooks
 
     def in_downloader(self) -> int:
         return len(self._downloader.active)

@@ -17,7 +17,7 @@ from scrapy.spiderloader import get_spider_loader
 
 from scrapy_polite.cli import status
 from scrapy_polite.cli.explain import explain
-from scrapy_polite.config import Config, meta, names, overrides, values
+from scrapy_polite.config import SQLITE, Config, meta, names, overrides, values
 from scrapy_polite.errors import FormatError, SettingError
 from scrapy_polite.handle import Throttle
 from scrapy_polite.policy import settling
@@ -31,7 +31,6 @@ WATCH_EVERY = 2.0
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _UNSEEN = "The store had not seen this key. `scrapy polite explain URL` gives a URL's key."
 _FORGOT = "Forgot the hold, quota, lockouts, outage and learned rate of"
-_SQLITE = "sqlite:///"
 
 
 class Actions:
@@ -54,7 +53,7 @@ class Actions:
     def say_reach(self) -> None:
         """Called after each change, which must not be taken to have stopped a running crawl."""
         if not (is_shared(self._settings, self._config) or self._settings["JOBDIR"]):
-            _say("This binds the project's next runs. To steer a running crawl, set POLITE_STORE.")
+            say("This binds the project's next runs. To steer a running crawl, set POLITE_STORE.")
 
     def status(self, key: str | None = None) -> None:
         key = None if key is None else self._key_of(key)
@@ -66,9 +65,9 @@ class Actions:
                     print(f"The store is unreachable: {error}", file=sys.stderr)
                 else:
                     clears = sys.stdout.isatty() and not self._options.json
-                    _say(_CLEAR_SCREEN * clears + text)
+                    say(_CLEAR_SCREEN * clears + text)
                 sleep(WATCH_EVERY)
-            _say(self._status(backend, key))
+            say(self._status(backend, key))
 
     def hold(self, key: str, seconds: str) -> None:
         length = values.length_of_time("SECONDS", seconds)
@@ -77,22 +76,22 @@ class Actions:
         with self._handle(key) as throttle:
             throttle.hold(length)
             left = max((throttle.will_pause_till() or 0) - time(), length)
-        _say(f"{printable(key)} is held for {duration(left)}, until {time_in(left)}.")
+        say(f"{printable(key)} is held for {duration(left)}, until {time_in(left)}.")
         if not is_known:
-            _say(_UNSEEN)
+            say(_UNSEEN)
 
     def hold_all(self, seconds: str) -> None:
         length = values.length_of_time("SECONDS", seconds)
         count = self._edit_all(lambda state, now: settling.impose_hold(state, length, now))
-        _say(f"Held {counted(count, 'key')} for {duration(length)}, until {time_in(length)}.")
+        say(f"Held {counted(count, 'key')} for {duration(length)}, until {time_in(length)}.")
 
     def forget(self, key: str) -> None:
         key = self._undo(key, Throttle.forget, "forgotten")
-        _say(f"{_FORGOT} {printable(key)}.")
+        say(f"{_FORGOT} {printable(key)}.")
 
     def forget_all(self) -> None:
         count = self._edit_all(lambda state, _: settling.forget(state))
-        _say(f"{_FORGOT} {counted(count, 'key')}.")
+        say(f"{_FORGOT} {counted(count, 'key')}.")
 
     def set(self, key: str, *assignments: str) -> None:
         if not all("=" in assignment for assignment in assignments):
@@ -111,26 +110,24 @@ class Actions:
             and route.sources[0].rule in self._config.keys.rules.splits
         )
         until = "it is unset" if seconds is None else time_in(seconds)
-        _say(f"{printable(key)} has {printable(' '.join(assignments))}, until {until}.")
+        say(f"{printable(key)} has {printable(' '.join(assignments))}, until {until}.")
         if is_split:
-            _say(
-                "That binds all values of its `per` together. Each value's key keeps its own rule."
-            )
+            say("That binds all values of its `per` together. Each value's key keeps its own rule.")
         if not is_known:
-            _say(_UNSEEN)
+            say(_UNSEEN)
 
     def unset(self, key: str) -> None:
         key = self._undo(key, Throttle.unset, "unset")
-        _say(f"{printable(key)} has the rule from the settings again.")
+        say(f"{printable(key)} has the rule from the settings again.")
 
     def explain(self, url: str) -> None:
         if url.lower().startswith(("file:", "data:")):
-            _say("file: and data: URLs are not throttled.")
+            say("file: and data: URLs are not throttled.")
         else:
             _host_of(url)
             headers = self._settings.getdict("DEFAULT_REQUEST_HEADERS")
             request = Request(url if "://" in url else f"http://{url}", headers=headers)
-            _say(explain(self._config.keys, request, self._named_key, self._overrides))
+            say(explain(self._config.keys, request, self._named_key, self._overrides))
 
     def _status(self, backend: Backend, key: str | None) -> str:
         found = status.read(self._settings, self._config, backend, key)
@@ -191,9 +188,9 @@ class Actions:
 
     def _open_store(self) -> Backend:
         url = self._config.store or ""
-        path = Path(url.removeprefix(_SQLITE)).expanduser()
+        path = Path(url.removeprefix(SQLITE)).expanduser()
         # Opening would make the file, and a wrong path would then look like a quiet crawl.
-        if url.startswith(_SQLITE) and not path.exists():
+        if url.startswith(SQLITE) and not path.exists():
             raise SettingError(f"POLITE_STORE: no crawl has made {path.absolute()} yet")
         return open_from_outside(self._settings, self._config)
 
@@ -208,6 +205,6 @@ def _host_of(url: str) -> str:
     return names.host_of(host)
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)

@@ -10,6 +10,7 @@ from scrapy.exceptions import UsageError
 
 # The fewest and the most arguments of each action.
 _ARGUMENTS = {
+    "check": (0, 1),
     "status": (0, 1),
     "hold": (2, 2),
     "forget": (1, 1),
@@ -17,7 +18,12 @@ _ARGUMENTS = {
     "unset": (1, 1),
     "explain": (1, 1),
 }
-_OPTIONS = {"json": ("status",), "watch": ("status",), "all": ("hold", "forget"), "for": ("set",)}
+_OPTIONS = {
+    "json": ("check", "status"),
+    "watch": ("status",),
+    "all": ("hold", "forget"),
+    "for": ("set",),
+}
 
 
 class Command(ScrapyCommand):
@@ -25,15 +31,16 @@ class Command(ScrapyCommand):
 
     def syntax(self) -> str:
         return (
-            "status [KEY] | hold KEY SECONDS | forget KEY | set KEY FIELD=VALUE... | unset KEY | "
-            "explain URL"
+            "check [SPIDER] | status [KEY] | hold KEY SECONDS | forget KEY | "
+            "set KEY FIELD=VALUE... | unset KEY | explain URL"
         )
 
     def short_desc(self) -> str:
-        return "Show or steer the limits of scrapy-polite"
+        return "Check, show or steer the limits of scrapy-polite"
 
     def long_desc(self) -> str:
         return (
+            "check says which spiders are paced and what to change, and sends nothing. "
             "status shows what each key waits for. hold stops a key on every worker. forget drops "
             "a key's hold, quota, lockouts and learned rate. set changes its rule on every worker, "
             "and unset undoes that. These work on the crawl's POLITE_STORE, on its JOBDIR once it "
@@ -43,7 +50,7 @@ class Command(ScrapyCommand):
 
     def add_options(self, parser: ArgumentParser) -> None:
         super().add_options(parser)
-        parser.add_argument("--json", action="store_true", help="status: print one line of JSON")
+        parser.add_argument("--json", action="store_true", help="check, status: print JSON")
         parser.add_argument("--watch", action="store_true", help="status: repeat until Ctrl-C")
         parser.add_argument("--all", action="store_true", help="hold, forget: in place of KEY")
         parser.add_argument("--for", metavar="TIME", help="set: undo the change after this time")
@@ -63,11 +70,17 @@ class Command(ScrapyCommand):
             raise UsageError(f"expected {self.syntax()}")
         action += "_all" * opts.all
 
-        from scrapy_polite.cli.actions import Actions
+        from scrapy_polite.cli.actions import Actions, say
+        from scrapy_polite.cli.check import check
         from scrapy_polite.errors import FormatError, SettingError
 
         assert self.settings is not None
         try:
+            if action == "check":
+                only = next(iter(arguments), opts.spider)
+                text, has_failed = check(self.settings, only, as_json=opts.json)
+                self.exitcode = int(has_failed)
+                return say(text)
             getattr(actions := Actions(self.settings, opts), action)(*arguments)
             if action not in ("status", "explain"):
                 actions.say_reach()

@@ -10,7 +10,7 @@ from typing import Any
 from scrapy.settings import BaseSettings
 
 from scrapy_polite.config import Config
-from scrapy_polite.crawl.runtime import QUEUE_FILE
+from scrapy_polite.config.set_up import QUEUE_FILE
 from scrapy_polite.frontier.disk_queues import read_lengths
 from scrapy_polite.policy import allowances, turns
 from scrapy_polite.policy.overrides import FOREVER, running

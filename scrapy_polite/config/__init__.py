@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.util import find_spec
+from math import inf
 from os import PathLike
 from typing import Any, get_args
 
@@ -17,12 +19,23 @@ from scrapy_polite.errors import SettingError
 from scrapy_polite.policy.backoff import Backoff, Jitter
 
 _Readers = dict[str, tuple[str, Callable[[str, Any], Any]]]
+SQLITE = "sqlite:///"
+_STORES = (SQLITE, "redis://", "rediss://", "unix://")
+_LOG_LEVELS = ("CRITICAL", "FATAL", "ERROR", "WARNING", "WARN", "INFO", "DEBUG", "NOTSET")
 # How Cloudflare reports that the site behind it is down.
 _SICK_ORIGIN = frozenset(range(520, 531))
 
 
 def _text(name: str, value: Any) -> str | None:
     return None if values.is_unset(value) else str(value)
+
+
+def _store(name: str, value: Any) -> str | None:
+    url = _text(name, value)
+    if url not in (None, "memory") and (url == SQLITE or not str(url).startswith(_STORES)):
+        allowed = "memory, sqlite:///PATH or redis://HOST:PORT/DB"
+        raise SettingError.bad_value(name, values.hide_password(str(url)), allowed)
+    return url
 
 
 def _path(name: str, value: Any) -> str | None:
@@ -45,7 +58,7 @@ _CRAWL: _Readers = {
     "overload_codes": ("POLITE_OVERLOAD_HTTP_CODES", values.statuses),
     "max_parked": ("POLITE_MAX_PARKED", values.whole_number),
     "shutdown_grace": ("POLITE_SHUTDOWN_GRACE", _grace),
-    "store": ("POLITE_STORE", _text),
+    "store": ("POLITE_STORE", _store),
     "store_prefix": ("POLITE_STORE_PREFIX", lambda _, value: str(value or "")),
     "lease": ("POLITE_LEASE", partial(values.number, allowed="0.1 seconds or more", least=0.1)),
     "failures_file": ("POLITE_FAILURES_FILE", _path),
@@ -78,6 +91,14 @@ class Config:
     report_file: str | None = None
     metrics_ports: values.Ports | None = None
 
+    def require_extras(self) -> None:
+        for name, value, extra, modules in (
+            ("POLITE_METRICS_PORT", self.metrics_ports, "metrics", ["prometheus_client"]),
+            ("POLITE_REPORT_FILE", self.report_file, "report", ["jinja2", "matplotlib"]),
+        ):
+            if value and not all(map(find_spec, modules)):
+                raise SettingError(f"{name} needs its extra: install scrapy-polite[{extra}]")
+
     def for_observing(self) -> Config:
         """A crawl that we only look at keeps its own start requests, and gets only the report."""
         return replace(self, failures_file=None, replay_file=None, metrics_ports=None)
@@ -89,6 +110,11 @@ class Config:
             if isinstance(name, str) and name.startswith("POLITE_"):
                 values.check_known("a setting of scrapy-polite", name, SETTINGS)
         keys = Keys(settings)
+        if settings.getbool("RETRY_ENABLED"):
+            values.whole_number("RETRY_TIMES", settings["RETRY_TIMES"])
+            values.whole_number("RETRY_PRIORITY_ADJUST", settings["RETRY_PRIORITY_ADJUST"], -inf)
+            if isinstance(level := settings["RETRY_GIVE_UP_LOG_LEVEL"], str):
+                values.one_of("RETRY_GIVE_UP_LOG_LEVEL", level, _LOG_LEVELS)
         retry_codes = values.statuses("RETRY_HTTP_CODES", settings["RETRY_HTTP_CODES"])
         is_chosen = is_set_by_user(settings, "RETRY_HTTP_CODES")
         added = frozenset[int]() if is_chosen else _SICK_ORIGIN - retry_codes

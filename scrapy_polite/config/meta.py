@@ -147,6 +147,11 @@ def redirect_source(request: Request) -> dict[str, Any] | None:
     return request.meta.get(_REDIRECT_SOURCE)
 
 
+def is_from_us(request: Request) -> bool:
+    """Whether we have already timed the request, or know that it only continues another."""
+    return not request.meta.keys().isdisjoint((_NOT_BEFORE, _RESTORE, _CONTINUES))
+
+
 def has_notes(request: Request) -> bool:
     return not _NOTES.isdisjoint(request.meta)
 

@@ -12,13 +12,14 @@ from scrapy.crawler import Crawler
 from scrapy.utils.defer import deferred_from_coro
 from scrapy.utils.httpobj import urlparse_cached
 
+from scrapy_polite._scrapy.engine import UnsupportedScrapy
 from scrapy_polite._util.clock import Clock, LoopClock
 from scrapy_polite._util.guard import Guard
 from scrapy_polite.config import Config, meta
 from scrapy_polite.config.keys import Keys, Route
+from scrapy_polite.config.set_up import has_redis_scheduler
 from scrapy_polite.exits import ExitSender
 from scrapy_polite.reporting.journal import Journal
-from scrapy_polite.stores import has_redis_scheduler
 from scrapy_polite.stores.base import Store
 
 logger = logging.getLogger("scrapy_polite")
@@ -28,6 +29,7 @@ STORE_LOST = "polite_store_unreachable"
 QUEUE_LOST = "polite_queue_lost"
 QUEUE_FULL = "polite_queue_full"
 INTERNAL_ERROR = "polite_internal_error"
+UNSUPPORTED = "polite_unsupported_scrapy"
 _UNTHROTTLED_SCHEMES = ("file", "data")
 
 
@@ -99,6 +101,12 @@ class Context:
             self._is_stopping = True
             logger.error("%s. Closing the crawl.", explanation)
             deferred_from_coro(engine.close_spider_async(reason=reason))
+
+    def stop_as_unsupported(self, missing: str) -> UnsupportedScrapy:
+        """Return the error for the request that has shown what is missing."""
+        error = UnsupportedScrapy(missing)
+        self.stop(UNSUPPORTED, str(error).rstrip("."))
+        return error
 
     def _stop_for_bug(self, error: Exception) -> None:
         logger.error("An error in scrapy-polite itself", exc_info=error)

@@ -16,6 +16,7 @@ from scrapy_polite._util.clock import after
 from scrapy_polite.config import meta
 from scrapy_polite.crawl import redirects
 from scrapy_polite.crawl.admission import Admission
+from scrapy_polite.crawl.backoffs import ProjectRetries
 from scrapy_polite.crawl.cache import Cache
 from scrapy_polite.crawl.closing import Closing
 from scrapy_polite.crawl.context import GAVE_UP, Context
@@ -65,6 +66,7 @@ class Crawl:
         self.leftovers = Leftovers(context, engine, gate)
         self.unsent = Unsent(context, trips, gate, robots, closing, self.leftovers)
         self._inheritance = Inheritance()
+        self._project_retries = ProjectRetries(context)
         self.lobby = lobby = Lobby(context, engine, trips, gate)
         self._deadlines = Deadlines(context, trips, gate, lobby, closing)
         self.transfers = Transfers(
@@ -115,6 +117,7 @@ class Crawl:
     def is_handed_back(self, request: Request) -> bool:
         """Called for each request that is about to be scheduled."""
         self._inheritance.drop_inherited(request)
+        self._project_retries.delay(request)
         if self._context.pops_blindly:
             meta.make_delay_relative(request, self._context.clock.seconds())
         return meta.is_requeued(request)
@@ -122,7 +125,15 @@ class Crawl:
     def entered(self, request: Request, is_scheduled: bool) -> None:
         if not is_scheduled:
             self._inheritance.drop_inherited(request)
+            self._project_retries.delay(request)
         self.trips.begin(request, is_scheduled)
+
+    def require_hooks(self, request: Request) -> None:
+        """Raises UnsupportedScrapy if the downloader no longer calls our hook."""
+        if not self.trips.get(request) and self.engine.should_have_met_hooks(request):
+            raise self._context.stop_as_unsupported(
+                "a call of downloader.middleware.download_async"
+            )
 
     async def download(self, middlewares: Download, to_slot: Send, request: Request) -> Any:
         """Take the request through its room, the middlewares and the gate."""
@@ -136,7 +147,8 @@ class Crawl:
         """Scrapy's slot is about to give the request to its download handler."""
         if trip := self.trips.get(request):
             return await self.transfers.send(trip, send)
-        # It has not passed our other hook. A pipeline can download before the spider has opened.
+        # A pipeline can download before we are hooked in, and a plugin can call a handler itself.
+        self.require_hooks(request)
         trip = self.trips.begin(request, is_scheduled=False)
         try:
             await self.admission.admit(trip)
@@ -170,6 +182,7 @@ class Crawl:
         if result is not request:
             meta.take_notes(request)
         self._inheritance.note(request, result)
+        self._project_retries.note(request, trip.answered_at or self._context.clock.seconds())
         if isinstance(result, Request):
             self.cache.undo_validators(trip, result)
             return

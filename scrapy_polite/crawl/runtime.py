@@ -3,40 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from pathlib import Path
 
 from scrapy import signals
 from scrapy.crawler import Crawler
-from scrapy.settings import BaseSettings
-from scrapy.utils.misc import load_object
 
 from scrapy_polite._scrapy.engine import Engine, UnsupportedScrapy
 from scrapy_polite._util.clock import Clock
 from scrapy_polite.config import mode
-from scrapy_polite.crawl.context import Context
+from scrapy_polite.config.set_up import refuse_stranded_jobdir
+from scrapy_polite.crawl.context import UNSUPPORTED, Context
 from scrapy_polite.crawl.crawl import Crawl
-from scrapy_polite.errors import SettingError
 from scrapy_polite.reporting import opening
 from scrapy_polite.reporting.reporter import Reporter
 
-QUEUE_FILE = "polite-queue.sqlite"
 _ATTRIBUTE = "_scrapy_polite"
-
-
-def refuse_stranded_jobdir(settings: BaseSettings) -> None:
-    """Another scheduler would find nothing to do, and the saved requests would be missing."""
-    jobdir, scheduler = settings["JOBDIR"], settings["SCHEDULER"]
-    if (
-        jobdir
-        and Path(jobdir, QUEUE_FILE).exists()
-        and not any(
-            kind.__module__.startswith("scrapy_polite.") for kind in load_object(scheduler).__mro__
-        )
-    ):
-        raise SettingError(
-            f"{jobdir} holds requests that only scrapy_polite.Scheduler can read. To hand them "
-            "back to Scrapy's scheduler, run once with the add-on and POLITE_ENABLED = False"
-        )
 
 
 class Runtime(Context):
@@ -83,16 +63,11 @@ class Runtime(Context):
             crawl = self.attach()
         except UnsupportedScrapy as error:
             # The stop is put off, since only from Scrapy 2.19 may this handler raise CloseSpider.
-            self.clock.callLater(0, self.stop, "polite_unsupported_scrapy", str(error).rstrip("."))
+            self.clock.callLater(0, self.stop, UNSUPPORTED, str(error).rstrip("."))
             return
         if self._reporter is None:
             return
-        middlewares = crawl.engine.middlewares
         store = self.store.name if self.store else None
-        opening.announce(self.config, retries=bool(self.retry), store=store)
-        opening.check_retry(middlewares)
-        if self.throttle in middlewares:
-            later = middlewares[middlewares.index(self.throttle) + 1 :]
-            opening.check_throttle(self.crawler.settings, self.config, later)
+        opening.announce(self.crawler.settings, self.config, retries=bool(self.retry), store=store)
         crawl.start_url_feed.start()
         self._reporter.start(crawl.snapshots)

@@ -95,7 +95,10 @@ class Transfers:
             request.meta[meta.SLOT] = name
             self._slots.open_for(request, name, pace, lanes)
         try:
-            return await to_slot(request)
+            response = await to_slot(request)
+            if trip.phase is Phase.SENDING:  # so it has gone without its exit, and was not timed
+                self._context.stop_as_unsupported("a call of handlers.download_request_async")
+            return response
         except Exception:
             if not (permit and trip.is_stale):
                 raise
@@ -250,9 +253,9 @@ class Transfers:
                 self._slow_bodies.ask()
 
     def _transferred(self, trip: Trip, result: Response | Exception) -> None:
-        permit, trip.result = trip.permit, result
+        permit, trip.result, trip.answered_at = trip.permit, result, self._clock.seconds()
         if permit and permit.sent_at is not None:
-            trip.took = self._clock.seconds() - permit.sent_at
+            trip.took = trip.answered_at - permit.sent_at
         self._trips.move(trip, Phase.RETURNING)
         # An ended trip's caller has cancelled the download, but the site still got the request.
         if trip.phase is Phase.ENDED:

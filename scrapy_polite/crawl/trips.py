@@ -89,6 +89,7 @@ class Trip:
     result: Response | Exception | None = None  # of the transfer, before any middleware saw it
     is_stale: bool = False  # the transfer found its kept connection closed
     took: float = 0.0
+    answered_at: float = 0.0
     reading: Reading | None = None
     has_verdict: bool = False  # the spider's polite_verdict gave that reading
 

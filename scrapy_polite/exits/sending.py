@@ -17,6 +17,7 @@ from scrapy.settings import BaseSettings
 from scrapy.utils.httpobj import urlparse_cached
 from scrapy.utils.misc import load_object
 
+from scrapy_polite._util.classes import descends_from
 from scrapy_polite.config.keys import Keys
 from scrapy_polite.config.proxies import Exit
 from scrapy_polite.errors import SettingError
@@ -43,7 +44,9 @@ class ExitSender:
         self._browser = BrowserExits(settings, len(exits))
         self._sends_all_to_zyte = settings.getbool("ZYTE_API_TRANSPARENT_MODE")
         may_have_zyte = bool(exits) and settings.getbool("ZYTE_API_ENABLED", True)
-        self._has_zyte = may_have_zyte and any(map(_is_zytes, handlers))
+        self._has_zyte = may_have_zyte and any(
+            descends_from(h, "scrapy_zyte_api") for h in handlers
+        )
         for exit in exits:
             self._check_usable(exit, handlers)
 
@@ -112,11 +115,6 @@ class ExitSender:
                 meta["proxy"] = proxy
             else:
                 del meta["proxy"]
-
-
-def _is_zytes(handler: Any) -> bool:
-    kinds = getattr(handler and load_object(handler), "__mro__", ())
-    return any(kind.__module__.startswith("scrapy_zyte_api") for kind in kinds)
 
 
 def is_exit_fault(error: BaseException) -> bool:

@@ -17,7 +17,7 @@ from twisted.internet.defer import Deferred
 from scrapy_polite._scrapy import queues as stock
 from scrapy_polite._scrapy.jobdir import Marks, keep_spider_state
 from scrapy_polite.config import meta
-from scrapy_polite.crawl.runtime import QUEUE_FILE
+from scrapy_polite.config.set_up import QUEUE_FILE
 from scrapy_polite.frontier.disk_queues import DiskQueues
 from scrapy_polite.frontier.jobdir import delete, open_queues
 

@@ -15,8 +15,9 @@ from scrapy.utils.httpobj import urlparse_cached
 from scrapy_polite._scrapy import jobdir
 from scrapy_polite._scrapy import queues as stock
 from scrapy_polite._util.clock import Alarm
+from scrapy_polite.config.set_up import QUEUE_FILE
 from scrapy_polite.crawl.context import QUEUE_FULL, QUEUE_LOST
-from scrapy_polite.crawl.runtime import QUEUE_FILE, Runtime
+from scrapy_polite.crawl.runtime import Runtime
 from scrapy_polite.errors import FormatError
 from scrapy_polite.frontier.disk_queues import DiskQueues, damaged
 from scrapy_polite.frontier.order import AFTER_THE_REST

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from importlib.util import find_spec
 from pathlib import Path
 
 from scrapy import Spider, signals
@@ -41,10 +40,7 @@ class Reporter:
         self._replay: Replay | None = None
         self._journal.endings.seconds_left = self._seconds_left
         self._claims: list[Claim] = []
-        if config.metrics_ports and not find_spec("prometheus_client"):
-            raise SettingError(
-                "POLITE_METRICS_PORT needs its extra: install scrapy-polite[metrics]"
-            )
+        config.require_extras()
         try:
             if crawler.spider is not None:
                 self._open_files(crawler.spider)

@@ -7,24 +7,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from scrapy.settings import BaseSettings
-from scrapy.utils.misc import load_object
 
-from scrapy_polite.config import Config
-from scrapy_polite.config.values import hide_password
+from scrapy_polite.config import SQLITE, Config
+from scrapy_polite.config.set_up import has_redis_scheduler
 from scrapy_polite.errors import SettingError
 from scrapy_polite.stores.project import project_file
 from scrapy_polite.stores.sqlite import SqliteBackend
 from scrapy_polite.stores.stopped import JobdirBackend
 from scrapy_polite.stores.swapping import Backend
-
-_SQLITE = "sqlite:///"
-_REDIS = ("redis://", "rediss://", "unix://")
-_REDIS_SCHEDULERS = ("scrapy_redis.", "scrapy_polite.frontier.redis")
-
-
-def has_redis_scheduler(settings: BaseSettings) -> bool:
-    ancestors = getattr(load_object(settings["SCHEDULER"]), "__mro__", ())
-    return any(ancestor.__module__.startswith(_REDIS_SCHEDULERS) for ancestor in ancestors)
 
 
 def require_redis(what: str, module: str = "redis") -> None:
@@ -56,14 +46,16 @@ def is_shared(settings: BaseSettings, config: Config) -> bool:
 
 def open_backend(settings: BaseSettings, config: Config) -> Backend | None:
     """The backend that the settings name, or None for memory."""
+    if (url := config.store or "").startswith(SQLITE):
+        return SqliteBackend(Path(url.removeprefix(SQLITE)).expanduser(), config.store_prefix)
+    return open_redis(settings, config)
+
+
+def open_redis(settings: BaseSettings, config: Config) -> Backend | None:
+    """None unless the store is Redis. It connects only on first use."""
     url = config.store
-    if not is_shared(settings, config):
+    if not is_shared(settings, config) or (url or "").startswith(SQLITE):
         return None
-    if url is not None and url.startswith(_SQLITE) and url != _SQLITE:
-        return SqliteBackend(Path(url.removeprefix(_SQLITE)).expanduser(), config.store_prefix)
-    if url is not None and not url.startswith(_REDIS):
-        allowed = "memory, sqlite:///PATH or redis://HOST:PORT/DB"
-        raise SettingError.bad_value("POLITE_STORE", hide_password(url), allowed)
     require_redis("A Redis store")
     from scrapy_polite.stores.redis import Connection, RedisBackend
 

@@ -16,7 +16,7 @@ from scrapy_polite._util.clock import Clock, guarded, loop_caller
 from scrapy_polite.errors import FormatError, SettingError
 from scrapy_polite.stores.swapping import Unreachable
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("scrapy_polite")
 
 RETRY_EVERY = 0.25
 WARN_EVERY = 60.0

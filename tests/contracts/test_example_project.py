@@ -165,7 +165,7 @@ def test_backoff_shows_growing_waits(project):
     """The log has one wait for each retry of the 500, each longer than the last."""
     log = crawl(project, "backoff", POLITE_BACKOFF_BASE=0.1, POLITE_BACKOFF_JITTER="none")
 
-    waits = re.findall(r"\[scrapy_polite\.retry\] DEBUG: .*/status/500.*?(\d+\.\d+) ?s\b", log)
+    waits = re.findall(r"\[scrapy_polite\] DEBUG: .*/status/500.*?(\d+\.\d+) ?s\b", log)
     assert [float(wait) for wait in waits] == [0.1, 0.2, 0.4]
     assert sorted(re.findall(r"Fetched \S+: HTTP (\d+)", log)) == ["200", "201"]
     reasons = sorted(row["reason"] for row in output(project, "backoff-failures"))

@@ -18,7 +18,7 @@ async def test_one_line_gives_the_policy(crawl, said, middlewares):
     """It gives the values in force for the middlewares that are on, and nothing is warned of."""
     await crawl.run(DOWNLOADER_MIDDLEWARES=middlewares, POLITE_MAX_LOAD="30", POLITE_BACKOFF_BASE=3)
     (line,) = [line for _, line in said() if line.startswith("Polite policy")]
-    assert ("max_load 30%" in line) == (middlewares is not RETRY)
+    assert ("max_load 30," in line) == (middlewares is not RETRY)
     assert ("backoff 3 s" in line) == (middlewares is not THROTTLE)
     assert {level for level, _ in said()} == {"INFO"}
 

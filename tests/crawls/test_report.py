@@ -74,7 +74,7 @@ async def test_the_loop_runs_while_it_is_drawn(crawl, tmp_path, monkeypatch, cap
 @ensureDeferred
 async def test_a_missing_extra_is_an_error_at_start(site, crawl, tmp_path, monkeypatch):
     """The message names the extra, and nothing is sent."""
-    monkeypatch.setattr(writer, "find_spec", lambda _: None)
+    monkeypatch.setattr("scrapy_polite.config.find_spec", lambda _: None)
     with pytest.raises(SettingError, match=re.escape("scrapy-polite[report]")):
         await crawl.run(site.pages("a", 1), POLITE_REPORT_FILE=tmp_path / "report.html")
     assert not site.hits

@@ -15,7 +15,7 @@ from homebrew.spiders.base import DemoSpider
 class BackoffSpider(DemoSpider):
     name = "backoff"
     custom_settings = {
-        "LOG_LEVEL": "DEBUG",  # scrapy_polite.retry logs each wait at this level.
+        "LOG_LEVEL": "DEBUG",  # scrapy-polite logs each wait at this level.
         "RETRY_TIMES": 3,
         # Without 500, whose hold on the whole key would outlast the backoff and hide it.
         "POLITE_OVERLOAD_HTTP_CODES": [429, 503],

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import threading
-from importlib.util import find_spec
 from pathlib import Path
 
 from scrapy.crawler import Crawler
@@ -12,7 +11,6 @@ from scrapy.crawler import Crawler
 from scrapy_polite._util import files
 from scrapy_polite._util.clock import Clock, in_thread
 from scrapy_polite.config import Config
-from scrapy_polite.errors import SettingError
 from scrapy_polite.reporting import paths
 from scrapy_polite.reporting.census import SnapshotSource
 from scrapy_polite.reporting.journal import Journal
@@ -29,10 +27,6 @@ class Report:
     def __init__(
         self, path: Path, crawler: Crawler, config: Config, clock: Clock, journal: Journal
     ) -> None:
-        if not (find_spec("jinja2") and find_spec("matplotlib")):
-            raise SettingError(
-                "POLITE_REPORT_FILE needs the report extra: install scrapy-polite[report]"
-            )
         paths.prepare_to_write("POLITE_REPORT_FILE", path)
         self.path = path
         self.is_written = False

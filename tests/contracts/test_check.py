@@ -1,0 +1,144 @@
+"""`scrapy polite check`, run in a project as its owner would run it."""
+
+import json
+import subprocess
+import sys
+from textwrap import dedent
+
+import pytest
+
+from tests.support.crawls import ADDON, NO_STOCK_RETRY, PAIR
+
+WITH_PAIR = f"DOWNLOADER_MIDDLEWARES = {PAIR}"
+WITH_ADDON = f"ADDONS = {ADDON['ADDONS']}"
+OWN_MIDDLEWARES = {"DOWNLOADER_MIDDLEWARES": {"mine.middlewares.Proxy": 300}}
+MIDDLEWARES = """\
+import time as clock
+from scrapy.downloadermiddlewares.retry import RetryMiddleware
+class Proxy:
+    pass
+class Sleeper(RetryMiddleware):
+    def process_response(self, request, response):
+        self.crawler.engine.pause()
+        clock.sleep(60)  # time.sleep in a comment is no call
+"""
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder = folder
+        (folder / "mine/spiders").mkdir(parents=True)
+        self.write("../scrapy.cfg", "[settings]\ndefault = mine.settings")
+        self.write("middlewares.py", MIDDLEWARES)
+        self.write("spiders/__init__.py", "")
+        self.spider("plain")
+
+    def write(self, name, text):
+        (self.folder / "mine" / name).write_text(text)
+
+    def spider(self, name, settings=None, more=""):
+        text = f"""\
+            import scrapy
+            class Spider(scrapy.Spider):
+                name = {name!r}
+                custom_settings = {settings!r}
+                {more}
+        """
+        self.write(f"spiders/{name}.py", dedent(text))
+
+    def check(self, settings, *arguments):
+        self.write("settings.py", f"SPIDER_MODULES = ['mine.spiders']\n{settings}\n")
+        command = [sys.executable, "-m", "scrapy", "polite", "check", *arguments]
+        run = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, timeout=60)
+        assert "Traceback" not in run.stderr, run.stderr
+        return run.returncode, run.stdout or run.stderr
+
+    def data(self, settings, *arguments):
+        code, text = self.check(settings, "--json", *arguments)
+        assert code == (not json.loads(text)["ok"])
+        return json.loads(text)
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)
+
+
+def lines(data, words):
+    (finding,) = [each for each in data["findings"] if words in each["problem"]]
+    return [where["line"] for where in finding["where"]]
+
+
+def test_the_addon_paces_a_spider_with_middlewares_of_its_own(project):
+    """The table says what binds each, and no file is made."""
+    project.spider("own", OWN_MIDDLEWARES, "download_delay = 2")
+    code, text = project.check(f"{WITH_ADDON}\nPOLITE_STORE = 'sqlite:///store.db'")
+    assert (code, text.splitlines()[-1]) == (0, "Nothing to change.")
+    assert "own      yes    add-on  at most 30/min (DOWNLOAD_DELAY = 2 in the spider)" in text
+    assert "plain    yes    add-on  what the site can spare, up to 8 in flight" in text
+    assert sorted(path.name for path in project.folder.iterdir()) == ["mine", "scrapy.cfg"]
+
+
+def test_spiders_that_drop_the_pair_are_one_error(project):
+    """It gives each one's line, and only the spiders that are asked about count."""
+    for number in range(12):
+        project.spider(f"own{number:02}", OWN_MIDDLEWARES)
+    code, text = project.check(WITH_PAIR)
+    assert (code, text.count("would run unpaced")) == (1, 1)
+    assert "own00, own01, own02 and 9 more  NO" in text
+    assert "mine/spiders/own00.py:4: own00" in text
+    assert len(lines(project.data(WITH_PAIR), "unpaced")) == 12
+    assert project.check(WITH_PAIR, "plain")[0] == 0
+    assert project.check(WITH_PAIR, "nobody") == (1, "There is no spider 'nobody' here\n")
+
+
+def test_a_spider_that_fails_to_load_hides_no_other(project):
+    """What a module prints stays out of the data."""
+    project.write("spiders/broken.py", "print('hello')\nimport missing")
+    project.write("spiders/typo.py", "\n\ndef (")
+    data = project.data(WITH_ADDON)
+    assert (data["ok"], [row["name"] for row in data["spiders"]]) == (False, ["plain"])
+    assert lines(data, "ModuleNotFoundError") == ["mine/spiders/broken.py:2"]
+    assert lines(data, "SyntaxError") == ["mine/spiders/typo.py:3"]
+
+
+def test_the_projects_own_waits_are_named(project):
+    """They are no error, since the spider is still paced."""
+    project.spider("naps", more="def parse(self, response): from time import sleep; sleep(1)")
+    own = {**NO_STOCK_RETRY, "mine.middlewares.Sleeper": 550}
+    data = project.data(f"{WITH_ADDON}\nDOWNLOADER_MIDDLEWARES = {own}", "naps")
+    assert data["ok"]
+    assert lines(data, "blocks the loop") == ["mine/middlewares.py:8", "mine/spiders/naps.py:5"]
+    assert lines(data, "engine.pause") == ["mine/middlewares.py:7"]
+    assert lines(data, "retry code of its own") == ["mine/middlewares.py:5"]
+
+
+CACHE_LAST = {**PAIR, "scrapy_polite.ThrottleMiddleware": 800}
+TWO_RETRIES = {name: place for name, place in PAIR.items() if place}
+THROTTLE_ONLY = {"scrapy_polite.ThrottleMiddleware": 950}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "words", "is_ok"),
+    [
+        (WITH_ADDON, "POLITE_MAXLOAD = 50", "Did you mean POLITE_MAX_LOAD", False),
+        (WITH_ADDON, "POLITE_KEYS = {'a.test': {'rate': 5}}", "a rate such as", False),
+        (WITH_ADDON, "POLITE_STORE = 'redis://:pw@a.test:x'", "not a Redis URL", False),
+        (WITH_ADDON, "POLITE_KEYS = {'a.test': {}}", "does not bind www.a.test", True),
+        (WITH_ADDON, "POLITE_ENABLED = False", "leaves the pace to Scrapy", True),
+        (WITH_ADDON, "SCHEDULER = 'scrapy_redis.scheduler.Scheduler'", "DUPEFILTER_CLASS", False),
+        (WITH_ADDON, "SCHEDULER = 'scrapy.core.scheduler.Scheduler'", "own SCHEDULER", True),
+        ("", "POLITE_PROXIES = ['p.test:1']", "cannot take effect", False),
+        ("", f"DOWNLOADER_MIDDLEWARES = {TWO_RETRIES}", "RetryMiddleware is still on", True),
+        ("", f"DOWNLOADER_MIDDLEWARES = {THROTTLE_ONLY}", "Middleware is not on", True),
+        ("HTTPCACHE_ENABLED = 1", f"DOWNLOADER_MIDDLEWARES = {CACHE_LAST}", "HTTP cache", True),
+        ("DOWNLOADER_MIDDLEWARES = {'mine.middlewares.Proxy': 1}", WITH_PAIR, "set twice", True),
+        (WITH_PAIR, "DOWNLOADER_MIDDLEWARES = {'mine.middlewares.Proxy': 1}", "set twice", False),
+    ],
+    ids=lambda value: value if isinstance(value, str) and "=" not in value else "",
+)
+def test_a_finding_gives_the_line_of_its_setting(project, first, second, words, is_ok):
+    """Only a spider that would run unpaced, or could not start, fails the check."""
+    project.spider("plain", more="start_urls = ['https://www.a.test/']")
+    data = project.data(f"{first}\n{second}")
+    assert (lines(data, words), data["ok"]) == (["mine/settings.py:3"], is_ok)
