@@ -10,7 +10,7 @@ from scrapy.settings import BaseSettings
 from scrapy.utils.misc import load_object
 
 from scrapy_polite.config.rules import is_set_by_user
-from scrapy_polite.config.set_up import STOCK_CACHE, STOCK_RETRY
+from scrapy_polite.config.set_up import STOCK_CACHE, STOCK_RETRY, has_our_scheduler
 from scrapy_polite.retry import BackoffRetryMiddleware
 from scrapy_polite.throttle import ThrottleMiddleware
 
@@ -56,9 +56,9 @@ def _install_throttle(middlewares: BaseSettings) -> None:
 
 
 def _install_scheduler(settings: BaseSettings) -> None:
-    own_queues = [name for name in _QUEUE_SETTINGS if not _is_from(settings[name], "scrapy.")]
+    own_queues = [name for name in _QUEUE_SETTINGS if not _is_scrapys(settings[name])]
     if is_set_by_user(settings, "SCHEDULER"):
-        if not _is_from(settings["SCHEDULER"], "scrapy_polite."):
+        if not has_our_scheduler(settings):
             _left_alone(f"the project's own SCHEDULER, {settings['SCHEDULER']}")
     elif own_queues:
         _left_alone(f"Scrapy's scheduler, since the project has its own {own_queues[0]}")
@@ -79,8 +79,8 @@ def _entries(middlewares: BaseSettings, kind: type) -> dict[Any, int | None]:
     return entries
 
 
-def _is_from(component: str | type, package: str) -> bool:
-    return (component if isinstance(component, str) else component.__module__).startswith(package)
+def _is_scrapys(component: str | type) -> bool:
+    return (component if isinstance(component, str) else component.__module__).startswith("scrapy.")
 
 
 def _left_alone(what: str) -> None:

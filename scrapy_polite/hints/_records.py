@@ -45,12 +45,8 @@ class Hints(NamedTuple):
     @property
     def wait(self) -> float | None:
         """How long nothing may be sent: until Retry-After and every exhausted quota allow it."""
-        if not self.quotas:
-            return self.retry_after
-        waits = [q.reset for q in self.quotas if q.remaining == 0 and q.reset is not None]
-        if self.retry_after is not None:
-            waits.append(self.retry_after)
-        return max(waits, default=None)
+        waits = [self.retry_after, *(quota.reset for quota in self.quotas if not quota.remaining)]
+        return max((wait for wait in waits if wait is not None), default=None)
 
     @property
     def remaining(self) -> int | None:

@@ -9,7 +9,6 @@ from math import inf, isfinite
 from typing import Literal, NamedTuple
 
 from scrapy_polite.hints import NO_HINTS, Hints, Quota
-from scrapy_polite.policy.read_only import read_only
 
 # The server is working, and says that it will never support the request (RFC 9110, 15.6).
 _UNSUPPORTED = (501, 505)
@@ -92,7 +91,7 @@ class Timing(NamedTuple):
     was_suspended: bool = False  # our process stood still meanwhile, so no time is the site's
 
 
-@read_only
+@dataclass(frozen=True, slots=True)
 class Answer:
     """The end of one request's trip, as an event for the policy."""
 
@@ -108,7 +107,7 @@ class Answer:
     waiting: int = 0  # how many requests wait for the key
     is_saved: bool = False  # the request's queue is kept for another run
     uptime: float = inf  # how long this run has lasted
-    timing: Timing = Timing()
+    timing: Timing = Timing()  # noqa: RUF009  (it is immutable)
     was_sent: bool = True  # even one whose reading is UNSENT may have been, if its exit is blamed
     was_outlived: bool = False  # it hung while other requests of its key succeeded
     has_other_quota: bool = False  # it states a quota, which is that of an inner key

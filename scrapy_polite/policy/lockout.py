@@ -48,8 +48,8 @@ def is_refusal(answer: Answer) -> bool:
 def observe(rule: Rule, record: Exits, answer: Answer, now: float) -> tuple[Exits, Lockout | None]:
     """Return the new record, and the lockout that the answer began, if any."""
     exit = answer.exit
-    if exit is None or rule.lock_base is None:
-        return record, None
+    assert exit is not None
+    assert rule.lock_base is not None
     own = next((lockout for lockout in record.lockouts if lockout.exit == exit), None)
     if own and answer.departed < own.since:
         return record, None  # it was in flight when the lockout began

@@ -44,8 +44,9 @@ class Rule:
         load = min(self.max_load / self.lanes, 100)
         return self.extra_rest + min(took * (100 - load) / load, self.max_delay)
 
+    @lru_cache(1024)  # noqa: B019  (a rule lives as long as its crawl, and copying one is slow)
     def at_load(self, load: float) -> Rule:
-        return _at_load(self, load)
+        return replace(self, max_load=load, finds_load=False)
 
     @property
     def most_lanes(self) -> int:
@@ -57,8 +58,3 @@ class Rule:
 
     def is_too_long(self, stated_wait: float) -> bool:
         return self.max_hold is not None and stated_wait > self.max_hold
-
-
-@lru_cache(1024)
-def _at_load(rule: Rule, load: float) -> Rule:
-    return replace(rule, max_load=load, finds_load=False)

@@ -13,7 +13,7 @@ from scrapy_polite.policy.answers import Answer, Kind, heeding, unchallenged
 from scrapy_polite.policy.breaker import Breaker, Ruling
 from scrapy_polite.policy.curve import Curve
 from scrapy_polite.policy.rule import Rule
-from scrapy_polite.policy.state import Hold, KeyState, Lane, longer, replaced
+from scrapy_polite.policy.state import Hold, KeyState, Lane, longer
 from scrapy_polite.policy.turns import given_up, quota_hold, steady_pace
 
 LATENCY_WEIGHT = 0.3
@@ -50,8 +50,7 @@ def settle(
     rule: Rule, before: KeyState, answer: Answer, now: float, exits: Sequence[str] = ()
 ) -> tuple[KeyState, Settlement]:
     """Free the answer's lane, and take in all that it says."""
-    if before.overrides:
-        rule = overrides.apply(rule, before.overrides, now)
+    rule = overrides.apply(rule, before.overrides, now)
     kind, status, hints, *_ = answer.reading
     lanes = _other_lanes(before, answer)
     if kind is Kind.UNSENT:
@@ -67,9 +66,7 @@ def settle(
         took = before.latency if answer.timing.was_suspended else answer.timing.first_byte
         body_took, answer = max(answer.took - took, 0), replace(answer, took=took)
     state = _rested(rule, before, lanes, answer, body_took, now)
-    is_routine = kind is Kind.FINE and hints is NO_HINTS and not answer.reading.place
-    if is_routine and before.is_plain and answer.exit is None and not rule.quota:
-        # It tells only how long it took.
+    if _is_routine(rule, before, answer):
         return _with_capacity(own_rule, state, before, answer, now, is_held=False), _UNEVENTFUL
 
     is_unwelcome = hints.is_challenge and not before.breaker.has_served
@@ -111,6 +108,17 @@ def settle(
     )
 
 
+def _is_routine(rule: Rule, state: KeyState, answer: Answer) -> bool:
+    """A plain success on a key with a clean record tells only how long it took.
+
+    Most answers are such, and the full path would add a few percent to the CPU time of a page.
+    """
+    kind, _, hints, _, place, _ = answer.reading
+    is_plain = kind is Kind.FINE and hints is NO_HINTS and not place and answer.exit is None
+    has_quota = rule.quota or state.quota or state.allowances
+    return is_plain and not has_quota and state.breaker == breaker.HEALTHY
+
+
 def _other_lanes(state: KeyState, answer: Answer) -> tuple[Lane, ...]:
     """A success also shows that a stalled lane hangs for a reason of its own page."""
     lanes = []
@@ -137,8 +145,7 @@ def _rested(
     departed = before.departed
     if not before.breaker.has_answered:
         departed = max(departed, min(answer.departed + CONNECT_ALLOWANCE, now))
-    return replaced(
-        before,
+    return before._replace(
         departed=departed,
         lanes=lanes,
         rests=tuple(sorted([*before.rests[bisect(before.rests, now) :], now + rest])),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from scrapy_polite.policy.allowances import Allowance
-from scrapy_polite.policy.breaker import HEALTHY, Breaker
+from scrapy_polite.policy.breaker import Breaker
 from scrapy_polite.policy.capacity import ONE_IN_FLIGHT, Capacity
 from scrapy_polite.policy.lockout import Exits
 from scrapy_polite.policy.overrides import Override
@@ -65,8 +65,6 @@ class KeyState(NamedTuple):
     pace: Pace = Pace()  # the steady pace, with load counted and holds left out
     turns: tuple[Turn, ...] = ()
     capacity: Capacity = Capacity()
-    # The fields from here to `overrides` are the key's record. `is_plain` compares them as one
-    # slice, so a new field that can make a request wait belongs among them.
     hold: Hold = Hold()
     breaker: Breaker = Breaker()
     quota: tuple[Window, ...] = ()
@@ -75,14 +73,6 @@ class KeyState(NamedTuple):
     exits: Exits = Exits()
     overrides: tuple[Override, ...] = ()
     revision: int = 0  # counts a shared store's writes, to tell when it fell back to a snapshot
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether the key has only ever answered well, and has nothing else on its record.
-
-        Most keys are plain for a whole crawl, and this one comparison saves a look at each field.
-        """
-        return self[_RECORD] == _PLAIN_RECORD
 
     @property
     def probe_position(self) -> float | None:
@@ -120,19 +110,6 @@ class KeyState(NamedTuple):
     def expires_at(self) -> float:
         is_worth_keeping = self.has_learned or self.breaker.opening.gave_up_at is not None
         return self.quiet_at + (KEEP_LEARNED_FOR if is_worth_keeping else KEEP_FOR)
-
-
-_POSITIONS = {name: position for position, name in enumerate(KeyState._fields)}
-_RECORD = slice(KeyState._fields.index("hold"), KeyState._fields.index("revision"))
-_PLAIN_RECORD = KeyState(breaker=HEALTHY)[_RECORD]
-
-
-def replaced(state: KeyState, **changes: object) -> KeyState:
-    """A faster `state._replace(**changes)`, for the two copies that every request makes."""
-    fields = list(state)
-    for name, value in changes.items():
-        fields[_POSITIONS[name]] = value
-    return tuple.__new__(KeyState, fields)
 
 
 def longer(first: Hold, second: Hold) -> Hold:

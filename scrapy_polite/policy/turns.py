@@ -9,24 +9,23 @@ come does not wait for one ahead of it that is late or dead.
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import inf
 from typing import NamedTuple
 
 from scrapy_polite.policy import allowances, overrides, quota
 from scrapy_polite.policy.capacity import rule_in_force
 from scrapy_polite.policy.overrides import Override
-from scrapy_polite.policy.read_only import read_only
 from scrapy_polite.policy.rule import Rule
-from scrapy_polite.policy.state import Hold, KeyState, Lane, Pace, Turn, longer, replaced
+from scrapy_polite.policy.state import Hold, KeyState, Lane, Pace, Turn, longer
 
 # How long the worker ahead has to take a contested lane, and how late it may be for its turn.
 MIN_STEP = 0.02
 TURN_SLACK = 1.0
-# No worker is told when another's transfer ends, so it looks, this often in a transfer's time.
+# No worker is told when another's transfer ends, so it polls this many times per transfer.
 POLLS_PER_TRANSFER = 16
 MIN_POLL, MAX_POLL = 0.003, 0.5
-# Those ahead may be quicker than forecast, so a worker sleeps through only this part of them.
+# A worker wakes after this share of the forecast, because the workers ahead may finish sooner.
 TRUST_IN_FORECAST = 0.3
 LEAD_ROUND_TRIPS, MAX_LEAD = 2.5, 0.25
 # A transfer has stalled after this many seconds, and this many times the key's usual time.
@@ -39,7 +38,7 @@ _NO_SPACING = Pace()
 _Limit = tuple[float, str]  # the earliest time that it allows, and its name
 
 
-@read_only
+@dataclass(frozen=True, slots=True)
 class Ask:
     """A worker's request to send the head of its line."""
 
@@ -56,7 +55,7 @@ class Ask:
     not_before: float = 0.0  # when another of the request's keys lets it leave
 
 
-@read_only
+@dataclass(frozen=True, slots=True)
 class Go:
     departed: float
     pace: float
@@ -103,10 +102,8 @@ def outlook(
 
     With no spare lane, the time is only a forecast.
     """
-    rule_changes_at = inf
-    if state.overrides:
-        state = without_ended_overrides(rule, state, now)
-        rule_changes_at = min((each.until for each in state.overrides), default=inf)
+    state = without_ended_overrides(rule, state, now)
+    rule_changes_at = _first_override_ends(state)
     (free_at, cause), _, spare, _ = _outlook(current_rule(rule, state, now), state, now, exits)
     if rule_changes_at < free_at:
         free_at = max(rule_changes_at, outlook(rule, state, rule_changes_at, exits)[0])
@@ -132,67 +129,54 @@ def with_overrides(
 
 
 def without_ended_overrides(rule: Rule, state: KeyState, now: float) -> KeyState:
-    ended = [each.until for each in state.overrides if each.until <= now]
-    left = overrides.running(state.overrides, now)
-    return with_overrides(rule, state, left, max(ended)) if ended else state
+    if _first_override_ends(state) > now:
+        return state
+    ended = max(each.until for each in state.overrides if each.until <= now)
+    return with_overrides(rule, state, overrides.running(state.overrides, now), ended)
+
+
+def _first_override_ends(state: KeyState) -> float:
+    return min(each.until for each in state.overrides) if state.overrides else inf
 
 
 def current_rule(rule: Rule, state: KeyState, now: float) -> Rule:
     """The rule with an operator's changes, and with the load that "auto" has found."""
-    if state.overrides:
-        rule = overrides.apply(rule, state.overrides, now)
-    return rule_in_force(rule, state.capacity) if rule.finds_load else rule
+    return rule_in_force(overrides.apply(rule, state.overrides, now), state.capacity)
 
 
 def _outlook(
     rule: Rule, state: KeyState, now: float, exits: Sequence[str]
 ) -> tuple[_Limit, list[Lane], int, Pace]:
     """The limit that binds, the lanes in flight, the number of spare lanes, and the spacing."""
-    is_plain = state.is_plain
-    in_flight, working = [], 0
-    for lane in state.lanes:
-        if lane.expires > now:
-            in_flight.append(lane)
-            working += not lane.is_stalled or state.breaker.is_open
-    most = rule.lanes if is_plain or not _goes_alone(state, now) else 1
-    spare = most - working
-    if working < len(in_flight):  # a stalled lane still counts against the concurrency
-        spare = min(spare, rule.concurrency - len(in_flight))
-    if spare < 0:
-        spare = 0
+    in_flight = [lane for lane in state.lanes if lane.expires > now]
+    # A stalled lane is no load, but it still counts against the concurrency.
+    working = len([lane for lane in in_flight if not lane.is_stalled or state.breaker.is_open])
+    most = 1 if _goes_alone(state, now) else rule.lanes
+    spare = max(min(most - working, rule.concurrency - len(in_flight)), 0)
 
     spacing = Pace(rule.interval, "interval") if rule.interval else _NO_SPACING
-    if not is_plain and (learned := min(state.breaker.curve.interval, rule.max_delay)):
-        spacing = max(spacing, Pace(learned, "learned"))
-    seconds, cause = spacing if spacing > state.spacing else state.spacing
-    limit = state.departed + seconds, cause
+    if state.breaker.curve.high:
+        spacing = max(spacing, Pace(min(state.breaker.curve.interval, rule.max_delay), "learned"))
+    seconds, cause = max(spacing, state.spacing)
+    limits = [(state.departed + seconds, cause), state.hold[:2]]
     if not spare:
         ends = max(in_flight[0].departed + state.latency, now)
-        limit = max(limit, (ends + rule.rest_after(state.latency), "load"))
+        limits.append((ends + rule.rest_after(state.latency), "load"))
     elif len(state.rests) >= spare:
-        limit = max(limit, (state.rests[-spare], "load"))
-    if not is_plain:
-        limit = max(limit, *_limits_on_record(rule, state, now, len(in_flight), exits))
-    return limit, in_flight, spare, spacing
+        limits.append((state.rests[-spare], "load"))
+    if state.quota:
+        limits.append((quota.spent_until(state.quota, len(in_flight)), "quota"))
+    if rule.quota:
+        limits.append((allowances.free_at(rule.quota, state.spent), "quota"))
+    if state.exits.lockouts:
+        limits.append((state.exits.first_free_at(exits, now), "lockout"))
+    return max(limits), in_flight, spare, spacing
 
 
 def _goes_alone(state: KeyState, now: float) -> bool:
     if state.breaker.is_open or not state.breaker.has_answered:
         return True
     return bool(state.quota) and quota.is_unknown(state.quota, now)
-
-
-def _limits_on_record(
-    rule: Rule, state: KeyState, now: float, in_flight: int, exits: Sequence[str]
-) -> list[_Limit]:
-    limits = [state.hold[:2]]
-    if state.quota:
-        limits.append((quota.spent_until(state.quota, in_flight), "quota"))
-    if rule.quota:
-        limits.append((allowances.free_at(rule.quota, state.spent), "quota"))
-    if state.exits.lockouts:
-        limits.append((state.exits.first_free_at(exits, now), "lockout"))
-    return limits
 
 
 def given_up(rule: Rule, state: KeyState, now: float, uptime: float = inf) -> GiveUp | None:
@@ -215,13 +199,10 @@ def depart(
     The first state is the key's. Any others belong to the request's host or slot, whose floors
     bind it under any key.
     """
-    state, *others = states
-    ends_in = inf  # the first of its overrides, after which a wait may be over
-    if state.overrides:
-        states = (state := without_ended_overrides(rule, state, now), *others)
-        ends_in = min((each.until for each in state.overrides), default=inf) - now
+    state, others = without_ended_overrides(rule, states[0], now), states[1:]
+    states = (state, *others)
     rule = current_rule(rule, state, now)
-    if state.hold.until > now and (give_up := given_up(rule, state, now, ask.uptime)):
+    if give_up := given_up(rule, state, now, ask.uptime):
         return states, give_up
     if UNREAD_DELAY in ask.floors:
         ask = replace(ask, floors=tuple(map(_known_floor, states, ask.floors)))
@@ -238,10 +219,9 @@ def depart(
     if ask.held is not None:
         state = _with_own_lanes(state, ask, ask.held, now)
     (free_at, cause), in_flight, spare, spacing = _outlook(rule, state, now, ask.exits)
-    if ask.floors:
-        spacing = max(spacing, ask.floors[0])
-        for floored, floor in zip(states, ask.floors, strict=True):
-            free_at, cause = max((free_at, cause), (floored.departed + floor.seconds, floor.cause))
+    spacing = max((spacing, *ask.floors[:1]))
+    for floored, floor in zip(states, ask.floors, strict=False):
+        free_at, cause = max((free_at, cause), (floored.departed + floor.seconds, floor.cause))
 
     turns, ahead = _place_in_turns(state, ask.worker, now) if state.turns else ([], 0)
     pace = steady_pace(rule, spacing, state.latency)
@@ -259,8 +239,8 @@ def depart(
         else:
             least = 0.0 if cause == "load" else free_at - now - lead
             again = max(_poll_in(rule, state, in_flight, ask.worker, now), least) + behind
-        if ends_in < turn_in:
-            again = min(again, ends_in)
+        if (rule_changes_in := _first_override_ends(state) - now) < turn_in:
+            again = min(again, rule_changes_in)
         if ask.lease != inf:
             needed = now + (ask.lease if again == inf else again) + TURN_SLACK
             # Most looks write nothing, and so cost no other worker a second attempt.
@@ -277,19 +257,16 @@ def depart(
         spacing = max(
             spacing, Pace(rule.interval * (1 + rule.jitter * ask.random_draw), "interval")
         )
-    state = replaced(
-        state,
+    state = state._replace(
         departed=now,
         spacing=spacing,
         lanes=(*in_flight, Lane(ask.lane, ask.worker, now, now + ask.lease)),
         turns=tuple(turns),
         spent=allowances.spend(rule.quota, state.spent, now) if rule.quota else state.spent,
     )
-    after, longest = [state], spacing.seconds
-    if ask.floors:
-        for other, floor in zip(others, ask.floors[1:], strict=True):
-            after.append(other._replace(departed=now, spacing=floor))
-        longest = max(spacing, *ask.floors).seconds
+    after, longest = [state], max((spacing, *ask.floors)).seconds
+    for other, floor in zip(others, ask.floors[1:], strict=True):
+        after.append(other._replace(departed=now, spacing=floor))
     exit = _pick_exit(state, ask, now) if ask.exits else None
     return after, Go(now, pace.seconds, exit, longest, bool(state.overrides), bool(rule.quota))
 

@@ -14,7 +14,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.site import Reply, come_back_in, keeps_interval, most_at_once, rests
+from tests.support.site import Reply, come_back_in, keeps_interval, most_at_once, rests, script
 from tests.support.workers import ROOT
 
 TASKS = ROOT / "docs/tasks"
@@ -37,11 +37,17 @@ class Page:
         self.settings, *self.spiders = self.blocks("python")
         self.commands = "".join(self.blocks("sh")).splitlines()
         self.log_lines = "".join(self.blocks("text")).splitlines()
+
+    @property
+    def lines_to_delete(self):
         sentence = re.search(r"delete the lines((?:\s+(?:and\s+)?`[^`]+`)+)", self.text)[1]
-        self.lines_to_delete = re.findall(r"`([^`]+)`", sentence)
+        return re.findall(r"`([^`]+)`", sentence)
 
     def blocks(self, language):
         return re.findall(rf"^```{language}\n(.*?)^```", self.text, re.DOTALL | re.MULTILINE)
+
+
+README = Page(ROOT / "README.md")
 
 
 class Project:
@@ -51,23 +57,31 @@ class Project:
         self.folder, self._site, self._stack = folder, site, stack
         self._logs = []
 
-    def follow(self, path, redis_url=""):
-        page = Page(path)
+    def follow(self, name, redis_url=""):
+        """Take both of the README's steps, and then the page's."""
+        page = Page(TASKS / name)
+        [spider] = page.spiders or Page(TASKS / "one-site.md").spiders
+        self.create(spider)
+        pasted = page.settings.replace("redis://localhost:6379/0", redis_url)
+        self.edit_settings(README.settings + pasted, README.lines_to_delete)
+        return page
+
+    def create(self, spider):
         self.run("scrapy startproject mine .")
+        self.edit_settings(TEST_SETTINGS)
+        (self.folder / "mine/spiders/pasted.py").write_text(self.on_loopback(spider), "utf-8")
+
+    def edit_settings(self, added, deleted=()):
         settings = self.folder / "mine/settings.py"
         lines = settings.read_text("utf-8").splitlines()
-        for line in page.lines_to_delete:
+        for line in deleted:
             lines.remove(line)
-        pasted = page.settings.replace("redis://localhost:6379/0", redis_url)
-        settings.write_text("\n".join([*lines, pasted, TEST_SETTINGS]), "utf-8")
-        [spider] = page.spiders or Page(TASKS / "one-site.md").spiders
-        (self.folder / "mine/spiders/pasted.py").write_text(self.on_loopback(spider), "utf-8")
-        return page
+        settings.write_text("\n".join([*lines, added]), "utf-8")
 
     def on_loopback(self, text):
         return re.sub(r"https://([\w.]+\.example)", rf"http://\1:{self._site.ports[0]}", text)
 
-    def start(self, command):
+    def start(self, command, exit_code=0):
         """Return a function that waits for the command to succeed, and returns its output."""
         path = self.folder / f"log-{len(self._logs)}.txt"
         with path.open("w") as log:
@@ -84,14 +98,14 @@ class Project:
 
         def finish():
             code, output = process.wait(TIME_LIMIT), path.read_text()
-            assert code == 0, output
+            assert code == exit_code, output
             assert "Traceback" not in output, output
             return output
 
         return finish
 
-    def run(self, command):
-        return self.start(command)()
+    def run(self, command, exit_code=0):
+        return self.start(command, exit_code)()
 
     def has_logged(self, text):
         return any(text in path.read_text(errors="replace") for path in self._logs)
@@ -155,24 +169,52 @@ def assert_waited_for_the_refusal(hits):
 PATHS = [f"/item/{n}" for n in range(8)]
 
 
+OWN_MIDDLEWARES = """
+    custom_settings = {"DOWNLOADER_MIDDLEWARES": {"mine.middlewares.MineDownloaderMiddleware": 543}}
+"""
+
+
 def test_the_readme(project, site):
-    """With the README's snippet, a refused page is fetched after the wait that was asked for."""
-    site.behave = shop(PATHS, refused="/")
-    page = project.follow(ROOT / "README.md")
-
+    """Its one line paces a spider with middlewares of its own, and keeps the project's add-ons."""
+    site.behave = shop(PATHS[:2], refused="/")
+    project.create(Page(TASKS / "one-site.md").spiders[0] + OWN_MIDDLEWARES)
+    project.edit_settings('ADDONS = {"tests.support.crawls.IdleAddon": 1}\n' + README.settings)
+    assert re.search(r"shop +yes +add-on +at most 1/s", project.run("scrapy polite check"))
     log = project.run("scrapy crawl shop -O pages.jsonl")
-
-    assert project.titles("pages.jsonl") == ["/", *PATHS]
+    assert project.titles("pages.jsonl") == ["/", *PATHS[:2]]
     assert_waited_for_the_refusal(site.hits)
-    assert_logged(page, log)
-    assert "To let the load decide, delete" not in log
-    assert "RetryMiddleware is still on" not in log
+    assert_logged(README, log)
+    assert "IdleAddon" in log
+    assert "Scrapy's template wrote both lines" in log
+
+
+def test_the_readmes_pair(project):
+    """It is paced too, and `check` names the spider whose own middlewares would drop it."""
+    project.create(Page(TASKS / "one-site.md").spiders[0])
+    project.edit_settings(f"DOWNLOADER_MIDDLEWARES = {README.spiders[0]}")
+    assert re.search(r"shop +yes +pair", project.run("scrapy polite check"))
+    with (project.folder / "mine/spiders/pasted.py").open("a") as spider:
+        spider.write(OWN_MIDDLEWARES)
+    said = project.run("scrapy polite check", exit_code=1)
+    assert "drops ThrottleMiddleware" in said
+    assert re.search(r"mine/spiders/pasted\.py:\d+: shop", said)
+
+
+def test_own_retry_code(project, site):
+    """An empty page is retried after the backoff, a delay is kept, and a 403 holds the site."""
+    site.behave = script(Reply(body=""), Reply(body=""), Reply(body="not ready"), 403)
+    page = project.follow("own-retry-code.md")
+    check, crawl = page.commands
+    assert "Nothing to change" in project.run(check)
+    assert_logged(page, project.run(f"{crawl} -s CLOSESPIDER_TIMEOUT=12"))
+    _, backoff, delay = rests(site.hits)
+    assert (backoff >= 2, delay >= 1) == (True, True)
 
 
 def test_one_site(project, site):
     """Every live page arrives once. The dead page is in the failure file, and can be replayed."""
     site.behave = shop([*PATHS[:4], "/old", *PATHS[4:]], refused="/", dead="/old")
-    page = project.follow(TASKS / "one-site.md")
+    page = project.follow("one-site.md")
     [command] = page.commands
 
     log = project.run(command)
@@ -202,7 +244,7 @@ def test_api(project, site):
         return Reply(headers=empty if number == 3 else {}, body=json.dumps(body))
 
     site.behave = behave
-    page = project.follow(TASKS / "api.md")
+    page = project.follow("api.md")
     crawl, explain = page.commands
 
     assert_logged(page, project.run(crawl))
@@ -226,7 +268,7 @@ def test_broad_crawl(project, site):
         return html(hit.host + hit.path, PATHS[:3])
 
     site.behave = behave
-    page = project.follow(TASKS / "broad-crawl.md")
+    page = project.follow("broad-crawl.md")
     urls = "".join(f"https://{host}/\n" for host in ["sick.example", *healthy])
     (project.folder / "sites.txt").write_text(project.on_loopback(urls))
     [command] = page.commands
@@ -243,7 +285,7 @@ def test_broad_crawl(project, site):
 def test_from_autothrottle(project, site):
     """The trial, the switch and the way back give the same items, and the switch keeps the load."""
     site.behave = shop(PATHS[:3])
-    page = project.follow(TASKS / "from-autothrottle.md")
+    page = project.follow("from-autothrottle.md")
     trial, switch, back = page.commands
 
     log = project.run(switch)
@@ -260,7 +302,7 @@ def test_from_autothrottle(project, site):
 def test_fleet(project, site, redis_server):
     """Two workers fetch each page once between them, and the page's commands reach their store."""
     site.behave = shop(PATHS, refused="/")
-    page = project.follow(TASKS / "fleet.md", redis_server.url)
+    page = project.follow("fleet.md", redis_server.url)
     first, second, status, *steering = page.commands
 
     workers = [project.start(first), project.start(second)]
@@ -274,10 +316,10 @@ def test_fleet(project, site, redis_server):
 
 
 def test_links_lead_somewhere():
-    """Each link of these pages names a file, and a heading in it, that exist."""
-    for path in [ROOT / "README.md", *TASKS.glob("*.md")]:
-        for name, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", path.read_text("utf-8")):
-            target = path.parent / name
+    """Each link of the manual names a file, and a heading in it, that exist."""
+    for path in [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")]:
+        for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", path.read_text("utf-8")):
+            target = path.parent / name if name else path
             assert target.exists(), f"{path.name} links to {name}"
             if anchor:
                 titles = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)

@@ -136,6 +136,11 @@ class Component:
         return component
 
 
+class IdleAddon:
+    def update_settings(self, settings):
+        settings.set("IDLE", True, "addon")
+
+
 class FileSpider(Recorder):
     """Hands its URLs to the files pipeline, which ``files_settings`` switches on."""
 
