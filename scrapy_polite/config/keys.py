@@ -70,7 +70,7 @@ class Keys:
         self.group_by: str = values.one_of("POLITE_GROUP_BY", grouping, GROUPINGS)
         self._addresses = Recent[str, Source](MAX_ADDRESSES)  # by host
         self._used: set[str | None] = set()
-        # Keys that requests have named. By its name alone, one could pass for a path or a host.
+        # Keys that requests have named. By its name alone, such a key could pass for a host's.
         self._independent = Recent[str, Route](CACHED_ROUTES)
         self._outer_route = lru_cache(CACHED_ROUTES)(self._find_outer_route)
         self._inner_route = lru_cache(CACHED_ROUTES)(self._build)
@@ -154,8 +154,8 @@ class Keys:
     def _is_chosen(self, slot: str, host: str, proxy: str) -> bool:
         """Whether the slot is the user's name for a key, and not a plugin's name for the way there.
 
-        scrapy-rotating-proxies names it after the proxy, and scrapy-zyte-api "zyte-api@HOST". That
-        one stays in meta through a redirect, and so may not even name this host.
+        scrapy-rotating-proxies names it after the proxy, and scrapy-zyte-api "zyte-api@HOST".
+        That slot stays in meta through a redirect, and so may not even name this host.
         """
         if slot in self.rules:
             return slot != host
@@ -255,7 +255,7 @@ class Keys:
         return Route(keys[0], terms, nest, all_terms, sources, host, slot, rules.slot_delay(slot))
 
     def _read_name(self, key: str) -> Route:
-        """Undo `_build`. A name that it could not have made is a key that requests have named."""
+        """Undo `_build`. A name that `_build` cannot make is a key that requests have named."""
         parts = [_VALUE_KEY.fullmatch(part) or (part, part, "") for part in key.split(_JOIN)]
         bases, digests = [part[1] for part in parts], [part[2] for part in parts]
         readings = [

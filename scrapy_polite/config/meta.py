@@ -55,7 +55,7 @@ def robots_netloc(request: Request) -> str | None:
 
 
 def require_secrets(request: Request, places: Sequence[str]) -> None:
-    """Unlike the other notes, this one stays until the request is sent with those secrets."""
+    """Unlike the other notes, this note stays until the request is sent with those secrets."""
     request.meta[_REQUIRED_SECRETS] = [page_id(request), list(places)]
 
 

@@ -147,7 +147,7 @@ def _named(exits: Iterable[Exit]) -> tuple[Exit, ...]:
     logins = Counter((exit.name, exit.user) for exit in exits)
 
     def name(exit: Exit) -> str:
-        # Some gateways choose the exit by the password, and only then is it hashed.
+        # Some gateways choose the exit by the password. Only then is the password hashed too.
         is_ambiguous = logins[exit.name, exit.user] > 1
         login = f"{exit.url} {exit.user}:{exit.password}" if is_ambiguous else exit.user
         return f"{exit.name}#{digest(login.encode(errors='replace'))}" if login else exit.name

@@ -44,7 +44,7 @@ RULE_FIELDS: dict[str, tuple[str | None, Callable[[str, Any], Any]]] = {
 }
 # Under a `per` that names a header or a meta key, each value has these limits to itself.
 _FOR_EACH_VALUE = ("interval", "quota")
-# An inner key does not inherit these, since the key around it already keeps them.
+# An inner key does not inherit these fields, since the key around it already enforces them.
 _NOT_INHERITED = (*_FOR_EACH_VALUE, "jitter", "max_load", "extra_rest", "per")
 
 
@@ -60,7 +60,7 @@ Layer = dict[str, Given]
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Terms:
-    """All that the settings say of a key. Keys that no setting names share one."""
+    """All that the settings say of a key. All the keys that no setting names share one Terms."""
 
     rule: Rule
     pool: Mapping[str, Exit]
@@ -87,7 +87,7 @@ class Rules:
         for written, fields in values.mapping("POLITE_KEYS", settings["POLITE_KEYS"]).items():
             rule, name = names.storable(written), names.parse(written)
             self._layers[rule] = rule_layer(f"POLITE_KEYS[{rule!r}]", fields)
-            # Of two spellings the plain one gets the host. The other may be meant as a polite_key.
+            # Of two rules that spell one host, the plainer gets it. The other may be a polite_key.
             if name not in self._by_name or rule == name.text:
                 self._by_name[name] = rule
         self._slots = {
@@ -154,7 +154,7 @@ class Rules:
 
     def _make_terms(self, rule: str | None, slot: str | None, group: str | None) -> Terms:
         own, from_slot = self._own_layer(rule), dict(self._slots.get(slot or "", {}))
-        # A slot's values replace the crawl's, but of two that name the key the gentler wins.
+        # A slot's values replace the crawl's. Between a slot and a rule, the gentler value wins.
         for field, gentler in (("interval", max), ("concurrency", min)):
             if field in own and field in from_slot:
                 from_slot[field] = gentler(from_slot[field], own[field], key=itemgetter(0))

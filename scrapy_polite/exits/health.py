@@ -17,7 +17,7 @@ from scrapy_polite.policy.backoff import exponential
 from scrapy_polite.policy.breaker import MINUTE, give_up_limit
 from scrapy_polite.policy.turns import GiveUp, Wait
 
-# With the whole pool set aside nothing else can be sent, so it is probed sooner.
+# With the whole pool set aside nothing can be sent, so the first probe comes this soon.
 FIRST_PROBE_AFTER = 1.0
 MAX_KEYS = 10_000
 
@@ -72,7 +72,7 @@ class ExitHealth:
     def set_aside(self, terms: Terms, exit: str, why: str, sent_at: float) -> None:
         now = self._clock.seconds()
         fault = self._faults.get(exit, Fault(now, 0.0, 0))
-        if sent_at >= fault.last_at:  # otherwise it was in flight, and this is the same fault
+        if sent_at >= fault.last_at:  # a request that left earlier only repeats the known fault
             self._faults[exit] = Fault(fault.first_at, now, fault.strikes + 1)
             self._on_set_aside(exit, why, self._back_at(terms, exit) - now)
 
@@ -83,7 +83,7 @@ class ExitHealth:
         follows_success = self._suspects.get(key) == set()
         if is_fresh or exit not in self._working:
             self._suspects.put(key, self._suspects.get(key, set()) | {exit})
-        # The key's next answer tells. Until then, one request gets the benefit of the doubt.
+        # The key's next answer shows whose fault it was. Until then, one request is excused.
         would_be_at_fault = self._is_at_fault(exit, self._suspicions[exit] + 1)
         if not (follows_success and would_be_at_fault and exit in self._suspects[key]):
             return False
@@ -99,7 +99,7 @@ class ExitHealth:
         self._faults.pop(exit, None)
         self._suspicions.pop(exit, None)
         suspects = self._suspects.get(key, set())
-        if exit in suspects:  # it failed too, so the site was down
+        if exit in suspects:  # this exit had failed too, so the site was down
             suspects = set()
         self._suspects.put(key, set())
         for suspect in suspects:

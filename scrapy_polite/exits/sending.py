@@ -152,7 +152,7 @@ def _hide_login(error: BaseException, exit: Exit, authorization: str) -> None:
     if any(pattern.search(str(cause)) for cause in causes_of(error)):
         is_fault = is_exit_fault(error)
         error.args = (pattern.sub("***@", str(error)),)
-        # The causes would be printed too. What they told us is kept as a plain one.
+        # A traceback would print the causes too, so a plain error with their meaning replaces them.
         error.__context__ = None
         error.__cause__ = ProxyError("407" if is_fault else "The proxy could not reach the site")
 

@@ -41,7 +41,8 @@ MIN_HIGH_SHARE, MAX_HIGH_SHARE = 0.02, 1 / (1 + LOW_FRACTION)  # of the time
 TARGET_HARM = 0.07
 # A step of the slow start lasts this many response times, or that many times as long if in doubt.
 STEP_ROUNDS = 3
-# It doubles if its harm is within so many standard errors of the target, and stops beyond so many.
+# The load doubles if a step's harm is within the first number of standard errors of the target.
+# The slow start ends if the harm is beyond the second.
 GO_DEVIATIONS, STOP_DEVIATIONS = 0.3, 1.8
 # After a hold the load stays well under what it was, a bound that creeps up by this factor.
 CREEP, UNBOUNDED = 1.005, 1e6
@@ -79,13 +80,13 @@ class Spell(NamedTuple):
 
 class Capacity(NamedTuple):
     load: float = FLOOR
-    limit: str = ""  # what stopped it from rising at the last comparison
-    is_starting: bool = False  # its spells are then all earlier steps as one, and this step
+    limit: str = ""  # what stopped the load from rising at the last comparison
+    is_starting: bool = False  # the spells are then all earlier steps as one, and this step
     is_high: bool = False
     spells: tuple[Spell, ...] = ()  # a low one, then a high one, then the next low one
     scale: float = 0.0  # a typical latency, by which all spells in hand are squashed
     recent: float = 0.0  # the smoothed squashed latency of this high spell
-    grows_to: float = 0.0  # it grows quickly while it is below this
+    grows_to: float = 0.0  # the load grows quickly while it is below this
     safe: float = UNBOUNDED  # well under the load at which the key was last held
     variance: float = 0.0  # of one squashed latency, smoothed
     noise: float = 0.0  # the variance of one comparison's harm
@@ -304,7 +305,7 @@ def _grown(capacity: Capacity) -> Capacity:
     load = min(
         capacity.load / GROWTH, _load_for(capacity.harm) if capacity.load <= MIN_HIGH else inf
     )
-    # A crowd that made it fall may soon be gone, so it tries again, each time aiming lower.
+    # A crowd that made the load fall may soon be gone, so the load grows again, to a lower aim.
     grows_to = capacity.grows_to / MAX_RISE
     grows_to = grows_to if grows_to > MIN_HIGH * GROWTH else 0.0
     return capacity._replace(

@@ -1,7 +1,7 @@
 """Spends a stated quota down to zero, whatever order the answers come back in.
 
-Each statement is a limit of its own until its reset. Only the answer to a request that left
-after a statement arrived can replace it, since any other might be the older of the two.
+Each statement is a limit of its own until its reset. A statement can be replaced only by the answer
+to a request that left after the statement arrived, since any other answer might be the older one.
 """
 
 from __future__ import annotations

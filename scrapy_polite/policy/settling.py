@@ -17,9 +17,10 @@ from scrapy_polite.policy.state import Hold, KeyState, Lane, longer
 from scrapy_polite.policy.turns import given_up, quota_hold, steady_pace
 
 LATENCY_WEIGHT = 0.3
-# A first request spends up to this long on connecting, which the next one saves. Uncounted, it
-# would bring the two closer together at the site than the interval allows.
+# A first request spends up to this long on connecting, which the second request saves. If that time
+# were not counted, the two would arrive closer together than the interval allows.
 CONNECT_ALLOWANCE = 0.1
+# A key's load is measured only once the key has been busy for this many response times.
 MIN_ROUNDS_TO_MEASURE = 5
 
 
@@ -286,7 +287,7 @@ def _notices(rule: Rule, before: KeyState, after: KeyState, now: float) -> list[
         return notices
     if is_down is not None and was_down is None and hold.cause in ("outage", "blocked"):
         notices.append(Notice("outage", hold.cause, seconds, hold.status))
-    # Answers that were in flight together stretch one hold a little: that is not a new one.
+    # Answers that were in flight together stretch a hold a little, which makes no new hold.
     if before.hold.until <= now or hold.until - before.hold.until > 1:
         notices.append(Notice("hold", hold.cause, seconds, hold.status))
     return notices

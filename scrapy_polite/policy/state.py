@@ -40,7 +40,7 @@ class Hold(NamedTuple):
     until: float = 0.0
     cause: str = ""
     status: int = 0
-    stated: float = 0.0  # how much of it the site asked for
+    stated: float = 0.0  # the seconds of the hold that the site asked for
 
     @property
     def is_own_quota(self) -> bool:
@@ -56,9 +56,11 @@ class Pace(NamedTuple):
 
 
 class KeyState(NamedTuple):
-    born: float = 0.0  # tells a state that a store lost and began again from the one before
+    born: float = (
+        0.0  # when the state began; it differs if a store has lost the key and begun again
+    )
     departed: float = 0.0
-    spacing: Pace = Pace()  # owed after that departure
+    spacing: Pace = Pace()  # the gap that is owed after that departure
     lanes: tuple[Lane, ...] = ()
     rests: tuple[float, ...] = ()  # when each resting lane is free, in order
     latency: float = 0.0  # smoothed

@@ -19,7 +19,7 @@ from scrapy_polite.policy.overrides import Override
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import Hold, KeyState, Lane, Pace, Turn, longer
 
-# How long the worker ahead has to take a contested lane, and how late it may be for its turn.
+# How long the worker ahead has to take a contested lane, and how late a worker may be for its turn.
 MIN_STEP = 0.02
 TURN_SLACK = 1.0
 # No worker is told when another's transfer ends, so it polls this many times per transfer.
@@ -243,7 +243,7 @@ def depart(
             again = min(again, rule_changes_in)
         if ask.lease != inf:
             needed = now + (ask.lease if again == inf else again) + TURN_SLACK
-            # Most looks write nothing, and so cost no other worker a second attempt.
+            # The turn is rewritten only when needed, since each write makes other workers retry.
             if ahead == len(turns) or not needed <= turns[ahead].expires <= needed + 2 * TURN_SLACK:
                 turns[ahead : ahead + 1] = [Turn(ask.worker, needed + TURN_SLACK)]
                 state = state._replace(turns=tuple(turns))
@@ -325,7 +325,7 @@ def renew(state: KeyState, held: Sequence[Lane], until: float) -> KeyState:
 
 
 def withdraw(state: KeyState, worker: str) -> KeyState:
-    """Leave a worker's turn for the next."""
+    """Give up the worker's turn, so that the next worker moves up."""
     return state._replace(turns=tuple(turn for turn in state.turns if turn.worker != worker))
 
 

@@ -48,7 +48,8 @@ def announce(settings: BaseSettings, config: Config, *, retries: bool, store: st
     logger.info("Polite policy: %s", ", ".join(parts))
     for finding in SetUp(settings).findings(config):
         logger.warning("%s %s", finding.problem, finding.change)
-    if store and (limits := binding_settings(settings, terms)):
+    if store and (found := binding_settings(settings, terms)):
+        limits = " and ".join(f"{effect} ({line})" for effect, line in found)
         # Only the template's values are worth deleting. Any other may be a site's term of use.
         is_template = all(line in limits for line in _TEMPLATE)
         logger.info("Each site gets %s.%s", limits, _ADVICE * is_template)
@@ -56,8 +57,8 @@ def announce(settings: BaseSettings, config: Config, *, retries: bool, store: st
         logger.info("ThrottleMiddleware sets every slot's delay, in the place of AutoThrottle")
 
 
-def binding_settings(settings: BaseSettings, terms: Terms) -> str:
-    """The settings that bind before any site's load does, each with its effect and its place."""
+def binding_settings(settings: BaseSettings, terms: Terms) -> list[tuple[str, str]]:
+    """The effect and the line of each setting that binds before any site's load does."""
     rule, found = terms.rule, []
     if rule.interval:
         found.append(("DOWNLOAD_DELAY", rule.interval, f"at most {rate(rule.interval)}"))
@@ -67,8 +68,7 @@ def binding_settings(settings: BaseSettings, terms: Terms) -> str:
         found.append((AUTOTHROTTLE_TARGET, ceiling, f"at most {ceiling:g} in flight"))
     elif rule.max_load and not rule.finds_load:
         found.append(("POLITE_MAX_LOAD", rule.max_load, f"{rule.max_load / 100:g} in flight"))
-    return " and ".join(
-        f"{effect} ({name} = {value:g} in {place})"
+    return [
+        (effect, f"{name} = {value:g} in {_PLACES.get(settings.getpriority(name), 'the settings')}")
         for name, value, effect in found
-        for place in [_PLACES.get(settings.getpriority(name), "the settings")]
-    )
+    ]

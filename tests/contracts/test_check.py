@@ -74,7 +74,7 @@ def test_the_addon_paces_a_spider_with_middlewares_of_its_own(project):
     project.spider("own", OWN_MIDDLEWARES, "download_delay = 2")
     code, text = project.check(f"{WITH_ADDON}\nPOLITE_STORE = 'sqlite:///store.db'")
     assert (code, text.splitlines()[-1]) == (0, "Nothing to change.")
-    assert "own      yes    add-on  at most 30/min (DOWNLOAD_DELAY = 2 in the spider)" in text
+    assert "own      yes    add-on  DOWNLOAD_DELAY = 2 in the spider" in text
     assert "plain    yes    add-on  what the site can spare, up to 8 in flight" in text
     assert sorted(path.name for path in project.folder.iterdir()) == ["mine", "scrapy.cfg"]
 

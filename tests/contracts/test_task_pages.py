@@ -179,7 +179,7 @@ def test_the_readme(project, site):
     site.behave = shop(PATHS[:2], refused="/")
     project.create(Page(TASKS / "one-site.md").spiders[0] + OWN_MIDDLEWARES)
     project.edit_settings('ADDONS = {"tests.support.crawls.IdleAddon": 1}\n' + README.settings)
-    assert re.search(r"shop +yes +add-on +at most 1/s", project.run("scrapy polite check"))
+    assert re.search(r"shop +yes +add-on +DOWNLOAD_DELAY = 1", project.run("scrapy polite check"))
     log = project.run("scrapy crawl shop -O pages.jsonl")
     assert project.titles("pages.jsonl") == ["/", *PATHS[:2]]
     assert_waited_for_the_refusal(site.hits)

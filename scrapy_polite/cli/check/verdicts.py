@@ -122,7 +122,7 @@ class Verdicts:
         lost = "ADDONS" if _has_addon(self._project) > _has_addon(settings) else MIDDLEWARES
         change = f"Add the project's entries for scrapy_polite to the spider's {lost}."
         if lost == MIDDLEWARES:
-            change += f" Or, for all spiders at once: {_ADD_THE_ADDON} in settings.py."
+            change += " Or use the add-on, which such a spider keeps."
         ours = [name for name in sorted(SETTINGS) if is_set_by_user(settings, name)]
         idle = [name for name in ours if not (parts.retries and _WITHOUT_THROTTLE.search(name))]
         if meant.throttles and not parts.throttles:
@@ -178,7 +178,8 @@ def _name(settings: Settings, parts: SetUp) -> str:
 def _binds(settings: Settings, config: Config) -> str:
     terms, rules = config.keys.default, len(list(config.keys.rules))
     what = "what the site can spare, " * terms.rule.finds_load
-    text = binding_settings(settings, terms) or f"{what}up to {terms.rule.most_lanes} in flight"
+    lines = ", ".join(line for _, line in binding_settings(settings, terms))
+    text = lines or f"{what}up to {terms.rule.most_lanes} in flight"
     return f"{text}; {counted(rules, 'rule')}" if rules else text
 
 
