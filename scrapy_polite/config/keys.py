@@ -135,14 +135,13 @@ class Keys:
     ) -> Route:
         host, slot = names.host_of(netloc), names.storable(slot)
         is_chosen = bool(slot) and self._is_chosen(slot, host, proxy)
+        sources = self._host_sources(host)
         if named:
             sources = [self._named_source(names.storable(named), "polite_key")]
-        elif slot in self.rules and is_chosen and self.rules.of_host(host):
-            sources = [self._named_source(slot, "download_slot"), *self._host_sources(host)]
-        elif slot and is_chosen and not self.rules.named(Name(host)):
+        elif is_chosen and slot in self.rules and any(source.rule for source in sources):
+            sources.insert(0, self._named_source(slot, "download_slot"))
+        elif is_chosen and not self._outranks_a_slot(host, sources):
             sources = [self._named_source(slot, "download_slot")]
-        else:
-            sources = self._host_sources(host)
         if not slot or not (is_chosen or self.rules.has_slot(slot)):
             slot = host
         route = self._build(tuple(sources), ("",) * len(sources), host, slot)
@@ -150,6 +149,11 @@ class Keys:
         if sources[-1].kind in ("polite_key", "download_slot"):
             self._independent.put(route.key, route)
         return route
+
+    def _outranks_a_slot(self, host: str, sources: list[Source]) -> bool:
+        """A rule that names the host does. So does one with a pool, or the request would leak."""
+        has_pool = any(self.rules.has_pool(source.rule) for source in sources if source.rule)
+        return has_pool or self.rules.named(Name(host)) is not None
 
     def _is_chosen(self, slot: str, host: str, proxy: str) -> bool:
         """Whether the slot is the user's name for a key, and not a plugin's name for the way there.

@@ -124,6 +124,9 @@ class Rules:
     def is_per_host(self, rule: str) -> bool:
         return self._per(rule) == Per("host")
 
+    def has_pool(self, rule: str) -> bool:
+        return "proxies" in self._layers[rule]
+
     def has_slot(self, slot: str) -> bool:
         return slot in self._slots
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote_plus
 
@@ -21,6 +20,10 @@ _SECRET_NAME = re.compile(
 )
 _LOGIN = re.compile(r"(?<=://)[^/?#\s]*@")
 _QUERY = re.compile(r"\?([^#\s<>\"]+)")
+# As in name=1, "name": 1, <name>1 and the part of a multipart form.
+_NAME_WITH_VALUE = re.compile(
+    r"""(?<![\w/-])([\w-]{1,60})(?:\]?=[^&\s]|\\?["']\s*:\s*(?!\s|null|true|false)|>[^<]|"\r)"""
+)
 _FORM = re.compile(r"[^\s\"<>{}=&]+=[^\s\"<>]*")
 
 
@@ -47,17 +50,22 @@ def split_body(body: bytes) -> tuple[bytes, list[str]]:
     names: list[str] = []
 
     def without_secrets(members: dict[str, Any]) -> dict[str, Any]:
-        found = [n for n, value in members.items() if is_secret(n) and holds_anything(value)]
+        found = [name for name, value in members.items() if _is_secret_field(name, value)]
         names.extend(found)
         return {name: value for name, value in members.items() if name not in found}
 
-    kept = text = body.decode("latin-1")
-    if _FORM.fullmatch(text):
-        kept = _split_form(text, names)
-    else:
-        with suppress(ValueError, RecursionError):
-            kept = json.dumps(json.loads(body, object_hook=without_secrets))
-    return (kept.encode("latin-1") if names else body), names
+    if _FORM.fullmatch(text := body.decode("latin-1")):
+        return _split_form(text, names).encode("latin-1"), names
+    try:
+        kept = json.dumps(json.loads(body, object_hook=without_secrets))
+    except (ValueError, RecursionError):
+        return body, []
+    return (kept.encode() if names else body), names
+
+
+def mentions_a_secret(text: str) -> bool:
+    """Whether a secret's name has a value in the text, in any of the usual syntaxes."""
+    return any(map(is_secret, _NAME_WITH_VALUE.findall(unquote_plus(text))))
 
 
 def holds_anything(value: object) -> bool:
@@ -72,12 +80,18 @@ def places_in(request: Request) -> Iterator[str]:
     yield from (f"body.{name}" for name in split_body(request.body)[1])
 
 
+def _is_secret_field(name: str, value: object) -> bool:
+    """A field's value may itself be a URL or JSON with a secret in it."""
+    is_nested = isinstance(value, str) and mentions_a_secret(value)
+    return is_nested or (is_secret(name) and holds_anything(value))
+
+
 def _split_form(form: str, names: list[str]) -> str:
     """Return the fields that are no secrets, as they were written, and add the others' names."""
     kept = []
     for field in form.split("&"):
         name, _, value = field.partition("=")
-        if value and is_secret(name := unquote_plus(name)):
+        if value and _is_secret_field(name := unquote_plus(name), value):
             names.append(name)
         else:
             kept.append(field)

@@ -38,7 +38,7 @@ class SetUp:
 
     def __init__(self, settings: BaseSettings) -> None:
         self._settings = settings
-        self._kinds = [*map(load_object, build_component_list(settings.getwithbase(MIDDLEWARES)))]
+        self._kinds = enabled_components(settings, MIDDLEWARES)
         retries = settings.getbool("RETRY_ENABLED")
         self.throttles = self._of_kind("scrapy_polite.throttle.")
         self.retries = self._of_kind("scrapy_polite.retry.") * retries
@@ -86,6 +86,12 @@ class SetUp:
 
     def _of_kind(self, path: str) -> list[Any]:
         return [kind for kind in self._kinds if descends_from(kind, path)]
+
+
+def enabled_components(settings: BaseSettings, name: str) -> list[Any]:
+    """The classes that Scrapy would build. Its later versions also know a class by its path."""
+    merge = getattr(settings, "get_component_priority_dict_with_base", settings.getwithbase)
+    return [*map(load_object, build_component_list(merge(name)))]
 
 
 def has_redis_scheduler(settings: BaseSettings) -> bool:

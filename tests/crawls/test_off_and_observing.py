@@ -6,6 +6,7 @@ import re
 import pytest
 from pytest_twisted import ensureDeferred
 from scrapy import Request, Spider
+from scrapy.downloadermiddlewares.retry import RetryMiddleware
 from scrapy.settings import Settings
 
 from scrapy_polite import Throttle, get_retry_request
@@ -184,3 +185,15 @@ def test_autothrottles_target_is_the_ceiling(settings, load):
     gentle = {"AUTOTHROTTLE_ENABLED": True, "AUTOTHROTTLE_TARGET_CONCURRENCY": "0.1"}
     rule = Config.from_settings(Settings({**gentle, **settings})).keys.default.rule
     assert (rule.most_load if rule.finds_load else rule.max_load) == load
+
+
+@either_mode
+@ensureDeferred
+async def test_retries_go_on_if_scrapys_middleware_is_named_by_its_class(site, crawl, mode):
+    """Only some versions of Scrapy take that entry to switch it off."""
+    site.behave = script(502)
+    ours = {name: place for name, place in PAIR.items() if place}
+    await crawl.run(
+        site.pages("a", 1), **mode, DOWNLOADER_MIDDLEWARES={RetryMiddleware: None, **ours}
+    )
+    assert len(site.hits) == 2

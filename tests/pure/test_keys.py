@@ -300,3 +300,12 @@ def test_a_slots_rule_binds_beside_the_sites(site, grouping):
 def test_a_quota_may_have_thousands_and_weeks(text, quota):
     """Only a comma after a period parts two quotas."""
     assert keys_with({"a": {"quota": text}}).terms("a").rule.quota == quota
+
+
+@pytest.mark.parametrize("slot", ["images", "ruled"])
+@pytest.mark.parametrize("site", ["shop.test", "*.shop.test"])
+def test_a_slot_does_not_escape_the_sites_pool(site, slot):
+    """That holds for a domain's rule and a pattern's, whether or not the slot has a rule."""
+    keys = keys_with({site: {"proxies": ["p.test:1"]}, "ruled": RATE}, POLITE_GROUP_BY="domain")
+    request = Request("http://www.shop.test/", meta={"download_slot": slot})
+    assert list(keys.route(request).terms.pool) == ["p.test:1"]

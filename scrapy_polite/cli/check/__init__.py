@@ -14,7 +14,6 @@ from scrapy_polite.cli.check import sources
 from scrapy_polite.cli.check.spiders import load_spiders
 from scrapy_polite.cli.check.verdicts import Verdicts
 from scrapy_polite.config.set_up import Finding
-from scrapy_polite.errors import SettingError
 from scrapy_polite.reporting.text import counted, printable, table
 
 FORMAT = 1
@@ -30,8 +29,9 @@ def check(settings: Settings, only: str | None, *, as_json: bool) -> tuple[str, 
 
 def _examine(settings: Settings, only: str | None) -> dict[str, Any]:
     spiders, of_project = load_spiders(settings)
-    if only is not None and only not in spiders and not of_project:
-        raise SettingError(f"There is no spider {only!r} here")
+    if not spiders or only not in (None, *spiders):
+        problem = f"There is no spider {only!r} here." if only else "There are no spiders here."
+        of_project.append(Finding(problem, "`scrapy list` names a project's spiders.", "", True))
     verdicts, rows = Verdicts(settings), []
     found = [(None, each) for each in (*of_project, *sources.overwritten_settings())]
     for name in sorted(spiders.keys() & {only} if only else spiders):

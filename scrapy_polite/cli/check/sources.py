@@ -101,15 +101,16 @@ def own_waits(component: Any, *, is_downloader_middleware: bool = False) -> list
 
 @cache
 def _spellings(node: ast.ClassDef, module: ast.Module) -> list[tuple[int, str]]:
-    """What the class and its module's functions call or set, with imported names in full."""
+    """What the class and the functions that it uses call or set, with imported names in full."""
     imported = {
         name.asname or name.name: f"{getattr(line, 'module', '')}.{name.name}".lstrip(".")
         for line in ast.walk(module)
         if isinstance(line, ast.Import | ast.ImportFrom)
         for name in line.names
     }
+    used = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
     found = []
-    helpers = [each for each in module.body if isinstance(each, ast.FunctionDef)]
+    helpers = [f for f in module.body if isinstance(f, ast.FunctionDef) and f.name in used]
     for part in (part for each in (node, *helpers) for part in ast.walk(each)):
         is_set = isinstance(part, ast.Attribute) and isinstance(part.ctx, ast.Store)
         if isinstance(part, ast.Call | ast.Attribute) and (is_set or isinstance(part, ast.Call)):

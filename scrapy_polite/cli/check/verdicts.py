@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from copy import deepcopy
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from scrapy import Spider
@@ -27,9 +28,9 @@ from scrapy_polite.stores import open_redis
 # Spiders that agree in the settings whose names begin so get one verdict between them.
 _RELEVANT = re.compile(
     "ADDONS|AUTOTHROTTLE|CONCURRENT|DOWNLOAD|DUPEFILTER|EXTENSIONS|HTTP|JOBDIR|POLITE|REDIS|RETRY"
-    "|SCHEDULER|SPIDER_MIDDLEWARES"
+    "|ITEM_PIPELINES|SCHEDULER|SPIDER_MIDDLEWARES"
 )
-_COMPONENTS = (MIDDLEWARES, "SPIDER_MIDDLEWARES", "EXTENSIONS")
+_COMPONENTS = (MIDDLEWARES, "SPIDER_MIDDLEWARES", "EXTENSIONS", "ITEM_PIPELINES")
 _WITHOUT_THROTTLE = re.compile("BACKOFF|_FILE|ENABLED|OBSERVE|METRICS|MAX_HOLD|MAX_PARKED|GRACE")
 _ADD_THE_ADDON = 'Add "scrapy_polite.Addon": 100 to ADDONS'
 
@@ -102,6 +103,9 @@ class Verdicts:
         config = Config.from_settings(settings)
         config.require_extras()
         ExitSender(settings, config.keys)
+        replay = config.replay_file  # a path with a placeholder is known only at the start
+        if replay and "%(" not in replay and not Path(replay).expanduser().is_file():
+            raise SettingError(f"POLITE_REPLAY_FILE: there is no file {replay}")
         if parts.throttles and (backend := open_redis(settings, config)):
             backend.close()  # it has not connected
         found = [*self._dropped(settings, parts), *parts.findings(config), *_scheduler(settings)]
@@ -110,7 +114,7 @@ class Verdicts:
                 Verdict("retry only" if parts.retries else "none", "", found), None, parts
             )
         for name in _COMPONENTS:
-            for kind in map(load_object, build_component_list(settings.getwithbase(name))):
+            for kind in set_up.enabled_components(settings, name):
                 found += sources.own_waits(kind, is_downloader_middleware=name == MIDDLEWARES)
         return _Judged(
             Verdict(_name(settings, parts), _binds(settings, config), found), config, parts
@@ -121,7 +125,9 @@ class Verdicts:
         meant = self._intended or parts
         lost = "ADDONS" if _has_addon(self._project) > _has_addon(settings) else MIDDLEWARES
         change = f"Add the project's entries for scrapy_polite to the spider's {lost}."
-        if lost == MIDDLEWARES:
+        if _has_addon(settings):
+            change = "Delete the entry that sets it to None."
+        elif lost == MIDDLEWARES:
             change += " Or use the add-on, which such a spider keeps."
         ours = [name for name in sorted(SETTINGS) if is_set_by_user(settings, name)]
         idle = [name for name in ours if not (parts.retries and _WITHOUT_THROTTLE.search(name))]
@@ -185,9 +191,9 @@ def _binds(settings: Settings, config: Config) -> str:
 
 def _scheduler(settings: Settings) -> Iterator[Finding]:
     scheduler = load_object(settings["SCHEDULER"])
-    is_scrapy_redis = descends_from(scheduler, "scrapy_redis.")
-    if is_scrapy_redis:
-        can_start = hasattr(load_object(settings["DUPEFILTER_CLASS"]), "from_spider")
+    dupefilter = load_object(settings["DUPEFILTER_CLASS"])
+    if descends_from(scheduler, "scrapy_redis."):
+        can_start = hasattr(dupefilter, "from_spider")
         trouble = (
             "loses a killed worker's requests" if can_start else "needs its own DUPEFILTER_CLASS"
         )
