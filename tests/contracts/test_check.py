@@ -21,6 +21,8 @@ class Sleeper(RetryMiddleware):
     def process_response(self, request, response):
         self.crawler.engine.pause()
         clock.sleep(60)  # time.sleep in a comment is no call
+def wait_for_the_database():
+    clock.sleep(1)
 """
 
 
@@ -89,7 +91,8 @@ def test_spiders_that_drop_the_pair_are_one_error(project):
     assert "mine/spiders/own00.py:4: own00" in text
     assert len(lines(project.data(WITH_PAIR), "unpaced")) == 12
     assert project.check(WITH_PAIR, "plain")[0] == 0
-    assert project.check(WITH_PAIR, "nobody") == (1, "There is no spider 'nobody' here\n")
+    assert not project.data(WITH_PAIR, "nobody")["ok"]
+    assert not project.data("SPIDER_MODULES = []")["ok"]
 
 
 def test_a_spider_that_fails_to_load_hides_no_other(project):
@@ -125,6 +128,7 @@ THROTTLE_ONLY = {"scrapy_polite.ThrottleMiddleware": 950}
         (WITH_ADDON, "POLITE_KEYS = {'a.test': {'rate': 5}}", "a rate such as", False),
         (WITH_ADDON, "POLITE_STORE = 'redis://:pw@a.test:x'", "not a Redis URL", False),
         (WITH_ADDON, "POLITE_KEYS = {'a.test': {}}", "does not bind www.a.test", True),
+        (WITH_ADDON, "POLITE_REPLAY_FILE = 'gone.jsonl'", "there is no file", False),
         (WITH_ADDON, "POLITE_ENABLED = False", "leaves the pace to Scrapy", True),
         (WITH_ADDON, "SCHEDULER = 'scrapy_redis.scheduler.Scheduler'", "DUPEFILTER_CLASS", False),
         (WITH_ADDON, "SCHEDULER = 'scrapy.core.scheduler.Scheduler'", "own SCHEDULER", True),
