@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from time import sleep, time
 from urllib.parse import urlsplit
+from weakref import finalize
 
 from scrapy import Request
 from scrapy.settings import Settings
@@ -29,12 +31,11 @@ from scrapy_polite.stores.swapping import Backend, Swapper
 
 WATCH_EVERY = 2.0
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
-_UNSEEN = "The store had not seen this key. `scrapy polite explain URL` gives a URL's key."
 _FORGOT = "Forgot the hold, quota, lockouts, outage and learned rate of"
 
 
 class Actions:
-    """The command calls the method that is named like the action."""
+    """Holds the settings of one command, which calls the method that is named like its action."""
 
     def __init__(self, settings: Settings, options: Namespace) -> None:
         self._named_key: str | None = None
@@ -51,34 +52,29 @@ class Actions:
         self._config = Config.from_settings(settings)
 
     def say_reach(self) -> None:
-        """Called after each change, which must not be taken to have stopped a running crawl."""
+        """After a change, say so if it cannot have reached a running crawl."""
         if not (is_shared(self._settings, self._config) or self._settings["JOBDIR"]):
             say("This binds the project's next runs. To steer a running crawl, set POLITE_STORE.")
 
     def status(self, key: str | None = None) -> None:
         key = None if key is None else self._key_of(key)
-        with closing(self._open_store()) as backend:
-            while self._options.watch:
-                try:
-                    text = self._status(backend, key)
-                except ConnectionError as error:
-                    print(f"The store is unreachable: {error}", file=sys.stderr)
-                else:
-                    clears = sys.stdout.isatty() and not self._options.json
-                    say(_CLEAR_SCREEN * clears + text)
-                sleep(WATCH_EVERY)
-            say(self._status(backend, key))
+        while self._options.watch:
+            try:
+                text = self._status(key)
+            except ConnectionError as error:
+                print(f"The store is unreachable: {error}", file=sys.stderr)
+            else:
+                clears = sys.stdout.isatty() and not self._options.json
+                say(_CLEAR_SCREEN * clears + text)
+            sleep(WATCH_EVERY)
+        say(self._status(key))
 
     def hold(self, key: str, seconds: str) -> None:
         length = values.length_of_time("SECONDS", seconds)
-        key = self._key_of(key)
-        is_known = self._is_known(key)
         with self._handle(key) as throttle:
             throttle.hold(length)
             left = max((throttle.will_pause_till() or 0) - time(), length)
-        say(f"{printable(key)} is held for {duration(left)}, until {time_in(left)}.")
-        if not is_known:
-            say(_UNSEEN)
+            say(f"{printable(throttle.key)} is held for {duration(left)}, until {time_in(left)}.")
 
     def hold_all(self, seconds: str) -> None:
         length = values.length_of_time("SECONDS", seconds)
@@ -86,8 +82,9 @@ class Actions:
         say(f"Held {counted(count, 'key')} for {duration(length)}, until {time_in(length)}.")
 
     def forget(self, key: str) -> None:
-        key = self._undo(key, Throttle.forget, "forgotten")
-        say(f"{_FORGOT} {printable(key)}.")
+        with self._handle(key, if_unknown="nothing was forgotten") as throttle:
+            throttle.forget()
+            say(f"{_FORGOT} {printable(throttle.key)}.")
 
     def forget_all(self) -> None:
         count = self._edit_all(lambda state, _: settling.forget(state))
@@ -100,25 +97,21 @@ class Actions:
         overrides.read(fields)  # a mistake is named before the store is even opened
         length = vars(self._options)["for"]
         seconds = None if length is None else values.length_of_time("--for", length)
-        key = self._key_of(key)
-        is_known = self._is_known(key)
+        until = "it is unset" if seconds is None else time_in(seconds)
         with self._handle(key) as throttle:
             throttle.set(seconds=seconds, **fields)
-        route = self._config.keys.route_of_key(key)
-        is_split = (
-            route.key == route.sources[0].key
-            and route.sources[0].rule in self._config.keys.rules.splits
-        )
-        until = "it is unset" if seconds is None else time_in(seconds)
-        say(f"{printable(key)} has {printable(' '.join(assignments))}, until {until}.")
-        if is_split:
-            say("That binds all values of its `per` together. Each value's key keeps its own rule.")
-        if not is_known:
-            say(_UNSEEN)
+            say(f"{printable(throttle.key)} has {printable(' '.join(assignments))}, until {until}.")
+            source = self._config.keys.route_of_key(throttle.key).sources[0]
+            if source.key == throttle.key and source.rule in self._config.keys.rules.splits:
+                say(
+                    "That binds all values of its `per` together. "
+                    "Each value's key keeps its own rule."
+                )
 
     def unset(self, key: str) -> None:
-        key = self._undo(key, Throttle.unset, "unset")
-        say(f"{printable(key)} has the rule from the settings again.")
+        with self._handle(key, if_unknown="nothing was unset") as throttle:
+            throttle.unset()
+            say(f"{printable(throttle.key)} has the rule from the settings again.")
 
     def explain(self, url: str) -> None:
         if url.lower().startswith(("file:", "data:")):
@@ -129,8 +122,8 @@ class Actions:
             request = Request(url if "://" in url else f"http://{url}", headers=headers)
             say(explain(self._config.keys, request, self._named_key, self._overrides))
 
-    def _status(self, backend: Backend, key: str | None) -> str:
-        found = status.read(self._settings, self._config, backend, key)
+    def _status(self, key: str | None) -> str:
+        found = status.read(self._settings, self._config, self._store, key)
         return json.dumps(found) if self._options.json else status.describe(found, key)
 
     def _key_of(self, text: str) -> str:
@@ -143,56 +136,58 @@ class Actions:
                 "keys, which `scrapy polite status` lists."
             )
         if text in keys.rules and self._is_known(text):
-            return text  # requests have named it as their key
+            return text  # requests have named the rule as their key
         is_url = "://" in text and not keys.rules.named(name)
         return keys.key_of(_host_of(text) if is_url else text)
 
     def _overrides(self, keys: Sequence[str]) -> Sequence[Sequence[Override]] | None:
-        """What operators have set on these keys. None if there is a store, but it is away."""
+        """What operators have set on these keys, or None if their store cannot be read."""
         try:
-            with closing(self._open_store()) as backend:
-                states, now = status.read_states(backend, keys)
+            states, now = status.read_states(self._store, keys)
         except SettingError:
             return [()] * len(keys)
         except (ConnectionError, FormatError):
             return None
         return [running(state.overrides, now) for state in states]
 
-    def _undo(self, text: str, action: Callable[[Throttle], object], participle: str) -> str:
-        """Returns the key that *text* names. An unknown key is refused, as a likely typo."""
+    @contextmanager
+    def _handle(self, text: str, if_unknown: str | None = None) -> Iterator[Throttle]:
+        """A handle on the key that *text* names.
+
+        A key that the store has not seen is likely a typo. It is refused with the words in
+        *if_unknown*. Without those it is accepted, with a hint.
+        """
         key = self._key_of(text)
-        if not self._is_known(key):
-            raise SettingError(
-                f"The store has no key {printable(key)}, so nothing was {participle}."
-            )
-        with self._handle(key) as throttle:
-            action(throttle)
-        return key
+        is_known = self._is_known(key)
+        if if_unknown and not is_known:
+            raise SettingError(f"The store has no key {printable(key)}, so {if_unknown}.")
+        yield Throttle(Swapper(self._store), key, self._config.keys)
+        if not is_known:
+            say("The store had not seen this key. `scrapy polite explain URL` gives a URL's key.")
 
     def _edit_all(self, edit: Callable[[KeyState, float], KeyState]) -> int:
         def change(states: Sequence[KeyState], now: float) -> tuple[Sequence[KeyState], None]:
             return [edit(state, now) for state in states], None
 
-        with closing(self._open_store()) as backend:
-            keys = backend.keys()
-            for batch in status.in_batches(backend, keys):
-                Swapper(backend).apply([(batch, change)])
+        keys = self._store.keys()
+        for batch in status.in_batches(self._store, keys):
+            Swapper(self._store).apply([(batch, change)])
         return len(keys)
 
-    def _handle(self, key: str) -> Throttle:
-        return Throttle(Swapper(self._open_store()), key, self._config.keys)
-
     def _is_known(self, key: str) -> bool:
-        with closing(self._open_store()) as backend:
-            return key in backend.keys()  # noqa: SIM118
+        return key in self._store.keys()  # noqa: SIM118
 
-    def _open_store(self) -> Backend:
+    @cached_property
+    def _store(self) -> Backend:
+        """Opened on first use, so that a mistake in the arguments is named first."""
         url = self._config.store or ""
         path = Path(url.removeprefix(SQLITE)).expanduser()
         # Opening would make the file, and a wrong path would then look like a quiet crawl.
         if url.startswith(SQLITE) and not path.exists():
             raise SettingError(f"POLITE_STORE: no crawl has made {path.absolute()} yet")
-        return open_from_outside(self._settings, self._config)
+        backend = open_from_outside(self._settings, self._config)
+        finalize(self, backend.close)
+        return backend
 
 
 def _host_of(url: str) -> str:
@@ -206,5 +201,6 @@ def _host_of(url: str) -> str:
 
 
 def say(text: str) -> None:
+    """Print, with an escape for any character that the terminal cannot show."""
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)

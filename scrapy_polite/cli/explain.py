@@ -15,7 +15,6 @@ from scrapy_polite.policy import overrides
 from scrapy_polite.policy.overrides import FOREVER, Override
 from scrapy_polite.reporting.text import printable, table, time_in
 
-_UNITS = {"max_load": "%", "load_ceiling": "%", "concurrency": "", "jitter": ""}
 _KINDS = {
     "polite_key": "the spider's polite_key",
     "host": "the URL's host",
@@ -61,6 +60,7 @@ def explain(keys: Keys, request: Request, spider_key: str | None, read_overrides
 
 
 def _origin(keys: Keys, route: Route, key: str) -> str:
+    """Why the request has this key."""
     for source in route.sources:
         if key == source.key:
             return _KINDS[source.kind]
@@ -93,8 +93,8 @@ def _fields(terms: Terms) -> list[_Row]:
         exits += f" and {len(terms.pool) - MAX_EXITS} more"
     given = terms.given.get("proxies")
     rows.append(("proxies", exits, given.source if given else "default"))
-    in_flight = f"{'up to ' * finds_load}{terms.rule.most_lanes}"
-    return [*rows, ("in flight", in_flight, "max_load and concurrency")]
+    at_once = f"{'up to ' * finds_load}{terms.rule.most_lanes}"
+    return [*rows, ("at once", at_once, "max_load and concurrency")]
 
 
 def _shown(name: str, value: Any) -> str:
@@ -102,4 +102,6 @@ def _shown(name: str, value: Any) -> str:
         return ", ".join(f"{limit} in {seconds:g} s" for limit, seconds in value) or "none"
     if value is None or isinstance(value, str):
         return value or "off"
-    return f"{value:g}{_UNITS.get(name, ' s')}"
+    if name in ("max_load", "load_ceiling"):
+        return f"{value / 100:g} in flight"
+    return f"{value:g}" if name in ("concurrency", "jitter") else f"{value:g} s"

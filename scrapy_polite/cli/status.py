@@ -40,6 +40,7 @@ MAX_EXITS = 2
 def read(
     settings: BaseSettings, config: Config, backend: Backend, key: str | None
 ) -> dict[str, Any]:
+    """What `status --json` prints, for one key or for all. The most troubled come first."""
     posts = read_posts(settings, config) if is_shared(settings, config) else []
     waiting: Counter[str] = sum((Counter(post.waiting) for post in posts), Counter())
     is_whole = bool(posts) and all(post.is_whole for post in posts)
@@ -69,7 +70,7 @@ def read(
 
 
 def in_batches(backend: Backend, keys: Sequence[str]) -> Iterator[Sequence[str]]:
-    """A store is not to be blocked for long. A file is read whole anyway."""
+    """Small batches keep a shared store free for its workers. A JOBDIR is read whole anyway."""
     size = max(len(keys), 1) if isinstance(backend, JobdirBackend) else KEYS_PER_READ
     return (keys[start : start + size] for start in range(0, len(keys), size))
 

@@ -12,7 +12,6 @@ from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_polite._scrapy.components import watch_transfers
 from scrapy_polite._util.clock import LoopClock
-from scrapy_polite._util.guard import Guard
 from scrapy_polite._util.recent import Recent
 from scrapy_polite.config import Config, meta
 from scrapy_polite.config.keys import Route
@@ -24,25 +23,29 @@ from scrapy_polite.policy.hindsight import Hindsight
 from scrapy_polite.policy.state import KeyState
 from scrapy_polite.reporting import tally
 from scrapy_polite.reporting.journal import Journal
+from scrapy_polite.reporting.log import forgiving_guard
 from scrapy_polite.reporting.reporter import Reporter
 
 logger = logging.getLogger("scrapy_polite")
 
 
 class Observer:
-    """Stands in the throttle's place. It changes no request, and opens no store."""
+    """Stands in the throttle's place as a middleware, and tallies what each site said and got.
+
+    It changes no request, and opens no store.
+    """
 
     def __init__(self, crawler: Crawler) -> None:
         self._crawler = crawler
         self._config = config = Config.from_settings(crawler.settings).for_observing()
-        self._guard = Guard(self._log_error)
+        self._guard = forgiving_guard("An error in scrapy-polite, whose figures may be wrong")
         self._clock = LoopClock(self._guard)
         self._journal = Journal(crawler, self._clock, config.keys)
         self._journal.tallies.is_observed = True
         self._reporter = Reporter(crawler, config, self._clock, self._journal)
         self._known = Recent[str, Hindsight](tally.MAX_KEYS)
         self._delays = Recent[str, RobotsDelays](tally.MAX_KEYS)  # by host
-        self._is_watching = self._has_failed = False
+        self._is_watching = False
         crawler.signals.connect(self._response_received, signals.response_received)
         logger.info("POLITE_OBSERVE_ONLY is on: Scrapy paces this crawl, and we only look on")
 
@@ -76,9 +79,7 @@ class Observer:
             if 200 <= response.status < 300:
                 host = urlparse_cached(Request(f"http://{netloc}/")).hostname or ""
                 self._delays.put(host, RobotsDelays.parse(response.body))
-        elif self._read(response).kind in (Kind.OVERLOADED, Kind.REFUSED) and not is_cached(
-            response
-        ):
+        elif not is_cached(response) and self._read(response).kind in tally.REFUSALS:
             self._journal.tallies.of(route.key, self._clock.seconds()).given_up += 1
 
     def _route(self, request: Request) -> Route | None:
@@ -95,8 +96,3 @@ class Observer:
             return Reading(Kind.FAILED)
         hints = read_hints(dict(dict.items(result.headers)), self._clock.seconds())
         return read(result.status, hints, self._config.overload_codes, self._config.retry_codes)
-
-    def _log_error(self, error: Exception) -> None:
-        if not self._has_failed:
-            logger.error("An error in scrapy-polite, whose figures may be wrong", exc_info=error)
-        self._has_failed = True

@@ -32,6 +32,8 @@ _NOT_A_WORD = re.compile(r"\d+|.*\d{3}.*|.{25,}")
 
 
 class _Statement(NamedTuple):
+    """What one response said of a quota, and what set its request apart."""
+
     limit: tuple[bytes, ...]  # the headers that give the quota's size, if there are any
     remaining: int
     resets_at: float
@@ -40,7 +42,10 @@ class _Statement(NamedTuple):
 
 
 class Advice:
-    """The crawl tells it of quotas and refusals. Each piece of advice is logged once."""
+    """Compares each quota and refusal with recent ones, as the crawl's transfers report them.
+
+    Each piece of advice is logged once.
+    """
 
     def __init__(self, keys: Keys, clock: Clock) -> None:
         self._keys = keys
@@ -67,7 +72,7 @@ class Advice:
             },
         )
         self._statements.put(route.key, latest)
-        if earlier and (rule := _rule_to_part(route, earlier, latest, now)):
+        if earlier and (rule := _separating_rule(route, earlier, latest, now)):
             self._has_advised_rule = True
             logger.warning(
                 "%s shows two different quotas, and an empty one stops all of its requests. "
@@ -110,7 +115,7 @@ def _path_parts(request: Request) -> list[str]:
     return urlparse_cached(request).path.strip("/").split("/")
 
 
-def _rule_to_part(
+def _separating_rule(
     route: Route, earlier: _Statement, latest: _Statement, now: float
 ) -> dict[str, dict[str, str]] | None:
     """The rule that would tell two statements apart, if they are of different quotas."""

@@ -1,15 +1,15 @@
-"""What is waiting in this worker, and the line that tells of it."""
+"""What is waiting in this worker, and the `Waiting:` line that tells of it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from heapq import nlargest
 from math import inf
 from typing import NamedTuple, Protocol
 
-from scrapy_polite.gate.prospects import Prospect
-from scrapy_polite.policy.rule import Rule
+from scrapy_polite.gate.gate import Gate
 from scrapy_polite.policy.state import KeyState
-from scrapy_polite.reporting.tally import describe_load, describe_pace, found_load
+from scrapy_polite.reporting.tally import describe_load, describe_pace
 from scrapy_polite.reporting.text import cause_of, counted, duration, printable, time_in
 
 MAX_KEYS = 200
@@ -17,81 +17,72 @@ NAMED_KEYS = 3
 
 
 class Census(NamedTuple):
+    """A count of the requests that wait."""
+
+    total: int  # also those in another scheduler, in a backoff, or under a key that is not listed
     by_key: dict[str, int]  # the longest queues, with the requests that are in line at the gate
-    keys: int
-    elsewhere: int  # in another scheduler, in a backoff, or under a key that is not listed
+    key_count: int
+    shared_keys: Sequence[str]  # a sample of the keys in a fleet's queue, which we cannot count
     is_whole: bool  # with any queue in the store's Redis, `by_key` accounts for all that waits
 
-    @property
-    def total(self) -> int:
-        return sum(self.by_key.values()) + self.elsewhere
 
+class Source(Protocol):
+    """What the reporting sees of a running crawl. `crawl.Snapshots` explains each method."""
 
-class KeySnapshot(NamedTuple):
-    rule: Rule
-    state: KeyState | None
-    now: float  # on the store's clock
-    prospect: Prospect
-    is_stopped: bool
-    binding: str  # the key that the prospect depends on: this one, or one around it
-
-
-class SnapshotSource(Protocol):
-    """Where reporting gets its copies of a running crawl's state: `crawl.Snapshots`."""
-
+    gate: Gate
     has_throttle: bool
-    is_store_shared: bool
 
     def census(self) -> Census: ...
     def take_touched_keys(self) -> list[str]: ...
-    def keys_in_shared_queue(self) -> Sequence[str]: ...
-    def of_key(self, key: str) -> KeySnapshot: ...
 
 
-class _Standing(NamedTuple):
-    stopped_for: float  # infinite if it is given up
-    requests: int
-    text: str
-
-
-def describe(source: SnapshotSource, census: Census, others: Iterable[str]) -> str:
-    """*others* are more keys that may have requests waiting, in a queue that we cannot count.
+def describe(crawl: Source, census: Census, held_keys: Iterable[str]) -> str:
+    """The `Waiting:` line. *held_keys* may have requests in a queue that we cannot see by key.
 
     No time to go is forecast, since a hold or a change of pace would make it wrong many times over.
     """
     line = f"Waiting: {counted(census.total, 'request')}"
-    if not source.has_throttle:
+    if not crawl.has_throttle:
         return line
-    counts = dict.fromkeys(others, 0) | census.by_key
-    standings = sorted((_standing(source, *item) for item in counts.items()), reverse=True)
-    parts = [standing.text for standing in standings[:NAMED_KEYS]]
-    if (more := max(census.keys, len(standings)) - len(parts)) > 0:
+    counts = dict.fromkeys([*census.shared_keys, *held_keys], 0) | census.by_key
+    worst = nlargest(
+        NAMED_KEYS, counts, key=lambda key: (_stopped_for(crawl.gate, key), counts[key])
+    )
+    parts = [_describe_key(crawl.gate, key, counts[key]) for key in worst]
+    if (more := max(census.key_count, len(counts)) - len(parts)) > 0:
         parts.append(f"and {counted(more, 'more key')}")
     return f"{line}. {'; '.join(parts) or 'They wait for their backoff, or for a download place'}"
 
 
-def _standing(source: SnapshotSource, key: str, count: int) -> _Standing:
-    _, state, now, (free_in, cause, is_given_up, _), is_stopped, binding = source.of_key(key)
+def _stopped_for(gate: Gate, key: str) -> float:
+    prospect = gate.prospects.of(key)
+    if prospect.is_given_up:
+        return inf
+    return prospect.free_in if gate.prospects.is_stopped(key) else 0.0
+
+
+def _describe_key(gate: Gate, key: str, count: int) -> str:
+    binding, prospect = gate.prospects.binding(key)  # this key, or one around it
+    state, free_in, cause = gate.store.peek(binding), prospect.free_in, prospect.cause
     name = f"{printable(key)} ({count})" if count else printable(key)
     if binding != key:
-        state = source.of_key(binding).state
         name += f", within {printable(binding)},"
-    if is_given_up:
-        return _Standing(inf, count, f"{name} is given up for {duration(free_in)} ({cause})")
-    if is_stopped:
+    if prospect.is_given_up:
+        return f"{name} is given up for {duration(free_in)} ({cause})"
+    if gate.prospects.is_stopped(key):
         status = state.hold.status if state and cause == state.hold.cause else 0
         when = f"{duration(free_in)} more, until {time_in(free_in)}"
-        return _Standing(free_in, count, f"{name} is held for {when} ({cause_of(cause, status)})")
-    return _Standing(0, count, f"{name} {_how_it_goes(state, now, free_in)}")
+        return f"{name} is held for {when} ({cause_of(cause, status)})"
+    return f"{name} {_describe_flow(state, gate.store.now(), free_in)}"
 
 
-def _how_it_goes(state: KeyState | None, now: float, free_in: float) -> str:
+def _describe_flow(state: KeyState | None, now: float, free_in: float) -> str:
     if state and free_in == inf and state.lanes:
         lasted = now - min(lane.departed for lane in state.lanes)
         if lasted > max(2 * state.latency, 1):
             return f"has awaited an answer for {duration(lasted)}"
-    if state and state.pace.cause == "load" and (found := found_load(state.capacity)):
-        return f"has {describe_load(*found)}"
+    if state and state.pace.cause == "load" and state.capacity.spells:
+        return f"has {describe_load(state.capacity.load, state.capacity.limit)}"
     if state and (pace := max(state.pace, state.spacing)).seconds:
         return f"goes at {describe_pace(pace)}"
     return "waits for a download place"

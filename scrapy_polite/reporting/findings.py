@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import logging
+from logging import INFO, WARNING
 
-from scrapy_polite._util.clock import Alarm, Clock
+from scrapy_polite._util.clock import Clock
 from scrapy_polite._util.recent import Recent
 from scrapy_polite.policy.settling import Notice
+from scrapy_polite.reporting.log import LimitedLog
 from scrapy_polite.reporting.text import printable, rate
-from scrapy_polite.reporting.volume import Volume
-
-logger = logging.getLogger("scrapy_polite")
 
 MAX_KEYS = 1000
 # The next few answers can overturn a conclusion about a limit, so it has to stand for this long.
@@ -35,55 +33,53 @@ _WARNINGS = {
 
 
 class Findings:
-    """The journal passes on each finding."""
+    """Remembers what has been said of each key. The journal passes on each finding.
 
-    def __init__(self, clock: Clock, volume: Volume) -> None:
+    A finding about a limit is pending at first, and the monitor has it logged once it has stood.
+    """
+
+    def __init__(self, clock: Clock, log: LimitedLog) -> None:
         self._clock = clock
-        self._volume = volume
+        self._log = log
         self._dead_pages = Recent[str, int](MAX_KEYS)
-        self._logged = Recent[str, set[str]](MAX_KEYS)
+        self._said = Recent[str, set[str]](MAX_KEYS)
         self._pending: dict[str, tuple[float, Notice]] = {}  # each with the time that it is due
-        self._alarm = Alarm(clock, self._log_the_due)
 
     def tell(self, key: str, finding: Notice) -> None:
         if finding.cause == "page":
             self._dead_pages.put(key, count := self._dead_pages.get(key, 0) + 1)
-            if count in _PAGE_COUNTS and self._volume.allows("finding"):
-                logger.info(_PAGES, count, printable(key))
+            if count in _PAGE_COUNTS:
+                self._log.write("finding", INFO, _PAGES, count, printable(key))
         elif finding.cause in _WARNINGS:
-            self._log(key, finding)
+            self._say(key, finding)
         else:
             due, earlier = self._pending.get(key, (0.0, None))
             if earlier is None or earlier.cause != finding.cause:
                 due = self._clock.seconds() + STANDS_FOR
             self._pending[key] = due, finding
-            self._alarm.ring_within(due - self._clock.seconds())
+
+    def log_settled(self) -> None:
+        for key, (due, finding) in list(self._pending.items()):
+            if due <= self._clock.seconds():
+                del self._pending[key]
+                self._say(key, finding)
 
     def sum_up(self) -> None:
-        self._alarm.cancel()
-        while self._pending:
-            key, (_, finding) = self._pending.popitem()
-            if self._logged.get(key, set()).isdisjoint(_ABOUT_A_LIMIT):
-                self._log(key, finding)
+        """At closing, a pending finding is logged unless it would contradict an earlier line."""
+        for key, (_, finding) in self._pending.items():
+            if self._said.get(key, set()).isdisjoint(_ABOUT_A_LIMIT):
+                self._say(key, finding)
+        self._pending.clear()
         for key, count in self._dead_pages.items():
-            is_news = count > _PAGE_COUNTS[0] and count not in _PAGE_COUNTS
-            if is_news and self._volume.allows("finding"):
-                logger.info(_PAGES, count, printable(key))
+            if count > _PAGE_COUNTS[0] and count not in _PAGE_COUNTS:
+                self._log.write("finding", INFO, _PAGES, count, printable(key))
 
-    def _log_the_due(self) -> None:
-        for key, (due, finding) in list(self._pending.items()):
-            if (left := due - self._clock.seconds()) > 0:
-                self._alarm.ring_within(left)
-            else:
-                del self._pending[key]
-                self._log(key, finding)
-
-    def _log(self, key: str, finding: Notice) -> None:
-        logged, cause = self._logged.get(key, set()), finding.cause
-        is_news = cause not in logged and (cause != "lifted" or "limit" in logged)
-        if is_news and self._volume.allows("finding"):
-            self._logged.put(key, logged | {cause})
-            pace = rate(finding.seconds) if finding.seconds else ""
-            fields = {"key": printable(key), "status": finding.status, "rate": pace}
-            level = logging.WARNING if cause in _WARNINGS else logging.INFO
-            logger.log(level, (_WARNINGS | _ABOUT_A_LIMIT)[cause], fields)
+    def _say(self, key: str, finding: Notice) -> None:
+        said, cause = self._said.get(key, set()), finding.cause
+        if cause in said or (cause == "lifted" and "limit" not in said):
+            return
+        pace = rate(finding.seconds) if finding.seconds else ""
+        fields = {"key": printable(key), "status": finding.status, "rate": pace}
+        level = WARNING if cause in _WARNINGS else INFO
+        if self._log.write("finding", level, (_WARNINGS | _ABOUT_A_LIMIT)[cause], fields):
+            self._said.put(key, said | {cause})

@@ -1,4 +1,4 @@
-"""The files that settings name."""
+"""Finds the files that the settings name, and makes sure that they can be written."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import os
 import re
 import secrets
 import socket
+from contextlib import ExitStack
 from datetime import datetime, timezone
 from pathlib import Path
 
+from scrapy_polite._util.claims import Claim
 from scrapy_polite.errors import SettingError
 
 
@@ -24,8 +26,11 @@ def resolve(template: str, values: dict[str, str]) -> Path:
     return Path(text).expanduser().absolute()
 
 
-def prepare_to_write(setting: str, path: Path) -> None:
-    """Fail at start, and not a week later when there is something to write."""
+def claim(setting: str, path: Path, claims: ExitStack) -> Claim:
+    """Mark the file as ours until *claims* is closed.
+
+    A bad path fails now, and not a week later when there is something to write.
+    """
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -34,3 +39,6 @@ def prepare_to_write(setting: str, path: Path) -> None:
         raise SettingError(f"{setting} must name a file, but {path} is a directory")
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise SettingError(f"{setting}: {path} is not writable")
+    ours = Claim(path.resolve())
+    claims.callback(ours.release)
+    return ours

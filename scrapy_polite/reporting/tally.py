@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from heapq import nlargest
+from typing import Any
 
+from scrapy_polite.policy.answers import Kind
 from scrapy_polite.policy.capacity import Capacity
 from scrapy_polite.policy.state import Pace
 from scrapy_polite.reporting.text import counted, duration, printable, rate, table
+from scrapy_polite.reporting.timeline import Timeline, Timelines
 
 MAX_KEYS = 10_000
 ROWS = 10
-_HEADS: tuple[str, ...] = (
-    *("key", "requests", "rate", "latency", "refusals", "errors"),
-    *("holds", "held", "given up", "last limit"),
-)
-_OBSERVED_HEADS = (
-    *("key", "requests", "rate", "in flight"),
-    *("early", "refusals", "pages lost", "we would allow"),
-)
+REFUSALS = (Kind.OVERLOADED, Kind.REFUSED)
+_SUMMED = ("requests", "refusals", "errors", "given_up", "early", "busy", "holds", "held_for")
+# What keeps the load that "auto" has found from rising, in the words of the log.
 _LOAD_LIMITS = {
     "": "still rising",
     "latency": "more would slow the site",
@@ -31,6 +30,8 @@ _LOAD_LIMITS = {
 
 @dataclass(slots=True)
 class Tally:
+    """The counts of one key, or of several together."""
+
     first_at: float
     last_at: float
     requests: int = 0
@@ -40,8 +41,7 @@ class Tally:
     early: int = 0  # counted only in such a crawl
     busy: float = 0.0  # the sum of the response times
     holds: int = 0
-    held_for: float = 0.0  # up to held_until, which may lie ahead
-    held_until: float = 0.0
+    held_for: float = 0.0  # the length of the holds that have ended
     pace: Pace = Pace()  # noqa: RUF009  (it is immutable)
     capacity: Capacity = Capacity()  # noqa: RUF009  (it is immutable)
 
@@ -63,99 +63,94 @@ class Tally:
         span = self.last_at - self.first_at
         return f"{self.busy / span:.1f}" if self.requests > 1 and span > 0 else "-"
 
-    def hold(self, now: float, seconds: float) -> None:
-        self.release(now)
-        self.holds += 1
-        self.held_for += seconds
-        self.held_until = now + seconds
-
-    def release(self, now: float) -> None:
-        if self.held_until > now:
-            self.held_for -= self.held_until - now
-            self.held_until = now
-
 
 class Tallies(dict[str, Tally]):
-    """When full, it keeps the busiest and the most troubled keys, and sums up the others."""
+    """Each key's tally. The journal adds to them, and the closing table and the report read them.
+
+    When full, it keeps the busiest and the most troubled keys, and only the sum of the others.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.dropped = Tally(0, 0)
-        self.has_dropped = False
         self.is_observed = False  # Scrapy paced the crawl, under POLITE_OBSERVE_ONLY
+        self.timelines: Timelines | None = None  # they are kept only for a report
+        self._dropped: list[Tally] = []  # empty, or one sum
 
     def of(self, key: str, now: float) -> Tally:
-        if (tally := self.get(key)) is None:
+        if key not in self:
             if len(self) >= MAX_KEYS:
-                self._drop_the_least()
-            tally = self[key] = Tally(now, now)
-        return tally
+                least = self.keys() - set(self.that_mattered(MAX_KEYS // 4))
+                self._dropped = [_sum([*self._dropped, *map(self.pop, least)])]
+            self[key] = Tally(now, now)
+        return self[key]
+
+    def timeline_of(self, key: str, now: float) -> Timeline | None:
+        return None if self.timelines is None else self.timelines.of(key, now)
 
     def busiest(self, count: int) -> list[str]:
         return nlargest(count, self, key=lambda key: self[key].requests)
 
     def that_mattered(self, count: int) -> list[str]:
-        """The most troubled keys, up to half of them, and then the busiest."""
+        """Up to half of *count* are the most troubled keys, and the rest are the busiest."""
         troubled = nlargest(count // 2, self, key=lambda key: self[key].trouble)
         keys = [key for key in troubled if self[key].trouble] + self.busiest(count)
         return list(dict.fromkeys(keys))[:count]
 
     def total(self) -> Tally:
-        total = Tally(0, 0)
-        for tally in (self.dropped, *self.values()):
-            _add(total, tally)
-        return total
+        return _sum([*self._dropped, *self.values()])
 
     def how_many(self) -> str:
-        return f"over {MAX_KEYS} keys" if self.has_dropped else counted(len(self), "key")
+        return f"over {MAX_KEYS} keys" if self._dropped else counted(len(self), "key")
 
     def closing_table(self) -> str:
-        heads, cells = (_OBSERVED_HEADS, _observed) if self.is_observed else (_HEADS, _cells)
-        rows = [heads, *((printable(key), *cells(self[key])) for key in self.that_mattered(ROWS))]
+        """There must be at least one key."""
+        cells = _observed_cells if self.is_observed else _cells
+        rows = [{"key": printable(key), **cells(self[key])} for key in self.that_mattered(ROWS)]
+        lines = [list(rows[0]), *([str(cell) for cell in row.values()] for row in rows)]
         requests = counted(self.total().requests, "request")
         title = f"{'Observed' if self.is_observed else 'Sent'} {requests} to {self.how_many()}"
         if len(self) > ROWS:
             title += f". The {ROWS} that mattered most"
-        return f"{title}:\n{table(rows, range(1, len(heads) - 1))}"
-
-    def _drop_the_least(self) -> None:
-        self.has_dropped = True
-        for key in self.keys() - set(self.that_mattered(MAX_KEYS // 4)):
-            _add(self.dropped, self.pop(key))
+        return f"{title}:\n{table(lines, to_the_right=range(1, len(lines[0]) - 1))}"
 
 
-def _cells(tally: Tally) -> tuple[str, ...]:
-    counts = map(str, (tally.refusals, tally.errors, tally.holds))
+def _cells(tally: Tally) -> dict[str, object]:
     limit = describe_pace(tally.pace)
-    if (found := found_load(tally.capacity)) and tally.pace.cause == "load":
-        limit = describe_load(*found)
-    held = duration(tally.held_for)
-    return str(tally.requests), tally.rate, tally.latency, *counts, held, str(tally.given_up), limit
+    if tally.pace.cause == "load" and tally.capacity.spells:
+        limit = describe_load(tally.capacity.load, tally.capacity.limit)
+    return {
+        "requests": tally.requests,
+        "rate": tally.rate,
+        "latency": tally.latency,
+        "refusals": tally.refusals,
+        "errors": tally.errors,
+        "holds": tally.holds,
+        "held": duration(tally.held_for),
+        "given up": tally.given_up,
+        "last limit": limit,
+    }
 
 
-def _observed(tally: Tally) -> tuple[str, ...]:
-    counts = map(str, (tally.early, tally.refusals, tally.given_up))
-    return str(tally.requests), tally.rate, tally.load, *counts, describe_pace(tally.pace)
+def _observed_cells(tally: Tally) -> dict[str, object]:
+    return {
+        "requests": tally.requests,
+        "rate": tally.rate,
+        "in flight": tally.load,
+        "early": tally.early,
+        "refusals": tally.refusals,
+        "pages lost": tally.given_up,
+        "we would allow": describe_pace(tally.pace),
+    }
 
 
 def describe_pace(pace: Pace) -> str:
     return f"{rate(pace.seconds)} ({printable(pace.cause)})" if pace.seconds else "-"
 
 
-def found_load(capacity: Capacity) -> tuple[float, str] | None:
-    return (capacity.load, capacity.limit) if capacity.spells else None
-
-
 def describe_load(load: float, limit: str) -> str:
     return f"{round(load / 100, 1):g} in flight ({_LOAD_LIMITS.get(limit, 'auto')})"
 
 
-def _add(total: Tally, tally: Tally) -> None:
-    total.requests += tally.requests
-    total.refusals += tally.refusals
-    total.early += tally.early
-    total.errors += tally.errors
-    total.given_up += tally.given_up
-    total.busy += tally.busy
-    total.holds += tally.holds
-    total.held_for += tally.held_for
+def _sum(tallies: Sequence[Tally]) -> Tally:
+    sums: dict[str, Any] = {name: sum(getattr(each, name) for each in tallies) for name in _SUMMED}
+    return Tally(0, 0, **sums)

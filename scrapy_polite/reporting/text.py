@@ -43,10 +43,9 @@ def time_in(seconds: float) -> str:
 
 def rate(pace: float) -> str:
     """A pace as a rate, in the form that a rule takes."""
-    for unit, size in (("s", 1), ("min", 60), ("h", 3600), ("day", 86400)):
-        if pace <= size or unit == "day":
-            amount = size / pace
-            break
+    units = (("s", 1), ("min", 60), ("h", 3600))
+    unit, size = next(((unit, size) for unit, size in units if pace <= size), ("day", 86400))
+    amount = size / pace
     return f"{amount:.0f}/{unit}" if amount >= 100 else f"{amount:.3g}/{unit}"
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from heapq import nlargest
+from heapq import nsmallest
 
 MAX_BUCKETS = 400
 FIRST_LENGTH = 0.1
@@ -17,6 +17,8 @@ MAX_TIMELINES = 200
 
 @dataclass(slots=True)
 class Bucket:
+    """The traffic of one key in one stretch of time."""
+
     start: float
     end: float
     is_hold: bool = False
@@ -25,8 +27,8 @@ class Bucket:
     took: float = 0.0  # the response times of its requests
     busy: float = 0.0  # the part of any response times that fell within it
     paces: float = 0.0  # the sum of the paces that were in force
-    refused_at: float = 0.0  # of its last refusal, if it has any
-    failed_at: float = 0.0
+    refused_at: float = 0.0  # the time of its last refusal, or 0
+    failed_at: float = 0.0  # the same for an error
 
     @property
     def length(self) -> float:
@@ -48,6 +50,7 @@ class Bucket:
 
 
 def join(buckets: Iterable[Bucket], belong: Callable[[Bucket, Bucket], bool]) -> list[Bucket]:
+    """Add each bucket to the one before it, if the two *belong* together."""
     joined: list[Bucket] = []
     for bucket in buckets:
         if joined and belong(joined[-1], bucket):
@@ -66,8 +69,16 @@ class Timeline:
         self._length = FIRST_LENGTH
         self._held_until = 0.0
 
-    def add(self, now: float, took: float, pace: float) -> Bucket:
-        """Count a request where it was answered."""
+    def add(
+        self,
+        now: float,
+        took: float,
+        pace: float,
+        *,
+        is_refusal: bool = False,
+        is_error: bool = False,
+    ) -> None:
+        """Count a request where it was answered, and spread its time over the buckets it spans."""
         self._reach(now)
         for bucket in reversed(self.buckets):
             bucket.busy += bucket.end - max(bucket.start, now - took)
@@ -77,18 +88,19 @@ class Timeline:
         bucket.requests += 1
         bucket.took += took
         bucket.paces += pace
+        if is_refusal:
+            bucket.refused_at = now
+        if is_error:
+            bucket.failed_at = now
         self.requests += 1
-        return bucket
 
     def hold(self, now: float, seconds: float) -> None:
+        """The key is held for this long from *now*. A length of 0 ends a hold early."""
         self._reach(now)
         self._held_until = now + seconds
 
-    def release(self, now: float) -> None:
-        self._held_until = min(self._held_until, now)
-        self._reach(self._held_until)
-
     def _reach(self, now: float) -> None:
+        """Extend the buckets up to *now*, and join neighbours if they have become too many."""
         while (last := self.buckets[-1]).end < now:
             is_hold = last.end < self._held_until
             if last.is_hold != is_hold or (last.requests and last.length >= self._length):
@@ -106,13 +118,12 @@ class Timeline:
 
 
 class Timelines(dict[str, Timeline]):
-    """When full, it keeps the busier half."""
+    """Each key's timeline. When it is full, it keeps the busier half."""
 
     def of(self, key: str, began: float) -> Timeline:
         if key not in self:
             if len(self) >= MAX_TIMELINES:
-                kept = nlargest(MAX_TIMELINES // 2, self.items(), key=lambda i: i[1].requests)
-                self.clear()
-                self.update(kept)
+                for quiet in nsmallest(MAX_TIMELINES // 2, self, key=lambda k: self[k].requests):
+                    del self[quiet]
             self[key] = Timeline(began)
         return self[key]

@@ -225,12 +225,13 @@ async def test_any_other_bad_line_is_named_by_number(site, crawl, path, bad, why
     assert (site.hits, path.read_text()) == ([], text)
 
 
-def test_a_last_line_is_torn_only_if_it_is_cut_short(path):
+def test_a_last_line_is_torn_only_if_it_is_cut_short(path, caplog):
     """A cut at any byte is passed over, but a whole last line with a mistake is named."""
     whole = line("http://a.test/é", meta={"a": {"b": [True, -1.5, "}"]}})
     for length in range(1, len(whole)):
         write(path, whole[:length])
-        assert list(file.read(path)) == [1]
+        assert list(file.read(path)) == []
+        assert caplog.text.count(f"Line 1 of {path} was cut short") == length
     write(path, whole[:-1] + ",}")
     with pytest.raises(FormatError, match="Line 1"):
         list(file.read(path))

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import threading
 
 import pytest
 from pytest_twisted import ensureDeferred
@@ -14,9 +15,10 @@ from scrapy_polite.config.keys import Keys
 from scrapy_polite.crawl.snapshots import Snapshots
 from scrapy_polite.policy.answers import Answer, Kind, Reading
 from scrapy_polite.policy.settling import Notice
-from scrapy_polite.reporting import board, tally, volume
-from scrapy_polite.reporting.journal import Journal
+from scrapy_polite.reporting import board, log, tally
+from scrapy_polite.reporting.journal import MAX_THROTTLED_LINES, Journal
 from scrapy_polite.reporting.text import duration
+from scrapy_polite.stores.memory import MemoryStore
 from tests.support.crawls import Recorder
 from tests.support.site import Reply, come_back_in, script
 
@@ -123,11 +125,43 @@ async def test_many_throttled_requests_are_loud_but_few_lines(site, crawl, lines
 
     site.behave = script(come_back_in(99999))
     spider = await crawl.run(site.pages("a", 60), NoErrback)
-    most = volume.MAX_THROTTLED_LINES
+    most = MAX_THROTTLED_LINES
     assert spider.stats["polite/throttled/count"] == 60
     assert len(lines("^Throttled: ")) == most
     assert lines(f"^Lines left out of the log: {60 - most} Throttled")
     assert [(name, event.cause) for name, event in spider.events] == [("give_up", "max_hold")]
+
+
+def test_time_on_hold_ends_with_the_hold_or_with_the_crawl(lines):
+    """A hold whose end is noticed late keeps its length, and one that runs on gets no line."""
+    crawler, clock = get_crawler(Spider, {"TWISTED_REACTOR": None}), Clock()
+    journal = Journal(crawler, clock, Keys(crawler.settings))
+    journal.notice("a", Notice("hold", "overload", 2, 429))
+    clock.advance(3)
+    journal.holds.review(MemoryStore(clock))
+    journal.notice("a", Notice("hold", "overload", 600, 429))
+    clock.advance(5)
+    journal.holds.close()
+    assert lines("is over") == ["The hold on a is over after 2.0 s"]
+    assert (journal.tallies["a"].holds, journal.tallies["a"].held_for) == (2, 7)
+
+
+@ensureDeferred
+async def test_the_board_is_opened_off_the_loop(site, crawl, monkeypatch, tmp_path):
+    """Opening a SQLite file waits for as long as another process has it locked."""
+    original, threads = board._open, []
+
+    def note_thread(*args):
+        threads.append(threading.current_thread())
+        return original(*args)
+
+    monkeypatch.setattr(board, "_open", note_thread)
+    store = f"sqlite:///{tmp_path}/store.db"
+    crawler, done = crawl.start(site.pages("a", 2), DOWNLOAD_DELAY=600, POLITE_STORE=store)
+    await crawl.until(lambda: threads)
+    crawl.close(crawler)
+    await done
+    assert threading.current_thread() not in threads
 
 
 def test_many_keys_cost_bounded_lines_stats_and_memory(lines, monkeypatch):
@@ -140,8 +174,9 @@ def test_many_keys_cost_bounded_lines_stats_and_memory(lines, monkeypatch):
         journal.answered(key, answer, None)
         journal.notice(key, Notice("hold", "overload", 5, 429))
     clock.advance(5)
-    journal.volume.flush()
-    assert len(lines("")) <= 2 * volume.MAX_LINES + 2
+    journal.holds.review(MemoryStore(clock))
+    journal.log.flush()
+    assert len(lines("")) <= 2 * log.MAX_LINES + 2
     assert sum(name.startswith("polite/") for name in crawler.stats.get_stats()) == 5
     assert len(journal.tallies) <= 100
     title, _, first, *others = journal.tallies.closing_table().splitlines()
@@ -174,7 +209,7 @@ async def test_an_error_in_reporting_is_logged_and_ends_nothing(
     site, crawl, monkeypatch, caplog, tmp_path, part
 ):
     """The timer or the thread goes on, and so does the crawl."""
-    owner, name = (Snapshots, "take_touched_keys") if part == "monitor" else (board, "_replace")
+    owner, name = (Snapshots, "take_touched_keys") if part == "monitor" else (board, "_write")
     original, calls = getattr(owner, name), []
 
     def fails_once(*args):

@@ -107,7 +107,7 @@ def test_explain_gives_each_values_source(polite):
     rows = {cells[0]: cells[1:] for cells in (re.split("  +", r) for r in printed.splitlines())}
     assert rows["key"] == ["*.example.com", "a pattern in POLITE_KEYS"]
     assert rows["interval"] == ["2 s", "POLITE_KEYS['*.example.com']['rate']"]
-    assert rows["max_load"] == ["20%", "POLITE_MAX_LOAD"]
+    assert rows["max_load"] == ["0.2 in flight", "POLITE_MAX_LOAD"]
     assert rows["max_hold"] == ["7200 s", "default"]
     assert "s3cret" not in printed
 

@@ -5,7 +5,7 @@ from twisted.internet.task import Clock
 
 from scrapy_polite.policy.settling import Notice
 from scrapy_polite.reporting.findings import Findings
-from scrapy_polite.reporting.volume import Volume
+from scrapy_polite.reporting.log import LimitedLog
 
 
 @pytest.mark.parametrize(
@@ -24,10 +24,11 @@ def test_what_is_logged(caplog, told, logged):
     """Each finding is followed by so many seconds, and the last by the end of the crawl."""
     caplog.set_level("INFO")
     clock = Clock()
-    findings = Findings(clock, Volume(clock))
+    findings = Findings(clock, LimitedLog(clock))
     for cause, seconds in told:
         findings.tell("a", Notice("finding", cause, 1.0))
         clock.advance(seconds)
+        findings.log_settled()
     findings.sum_up()
     assert len(caplog.messages) == len(logged)
     assert all(words in line for words, line in zip(logged, caplog.messages, strict=True))

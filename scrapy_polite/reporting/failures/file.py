@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -12,8 +13,10 @@ from typing import Any, NamedTuple
 from scrapy_polite._util import files
 from scrapy_polite.errors import FormatError
 
+logger = logging.getLogger("scrapy_polite")
+
 FORMAT = 1
-# Bodies and query strings are kept, since a replay needs them.
+# Only its owner may read the file, since it keeps the bodies and queries that a replay needs.
 MODE = 0o600
 _OPENING = '{"format": '
 _LINE_END = re.compile(r"\r*\n|\r")
@@ -32,7 +35,7 @@ def append(path: Path, record: dict[str, Any]) -> None:
 
 
 def mend(path: Path) -> None:
-    """A line that a crash tore would spoil the next one."""
+    """Make the file end with a whole line, since one that a crash tore would spoil the next."""
     if not path.is_file():
         return
     data = path.read_bytes()
@@ -46,8 +49,8 @@ def mend(path: Path) -> None:
             file.write(b"\n")
 
 
-def read(path: Path) -> Iterator[Line | int]:
-    """Yield each line, or just the number of a torn last one. Raises FormatError and OSError."""
+def read(path: Path) -> Iterator[Line]:
+    """Yield each line, except a torn last one. Raises FormatError and OSError."""
     content = files.text_of(path.read_bytes())
     texts = _LINE_END.split(content.rstrip("\0\x1a \t\r\n"))
     for number, raw in enumerate(texts, 1):
@@ -55,7 +58,7 @@ def read(path: Path) -> Iterator[Line | int]:
             continue
         where = f"Line {number} of {path}"
         if number == len(texts) and _is_torn(text):
-            yield number
+            logger.warning("%s was cut short, and is passed over", where)
             return
         if files.UNDECODED in text:
             raise FormatError(f"{where} is not UTF-8")
@@ -72,6 +75,7 @@ def read(path: Path) -> Iterator[Line | int]:
 
 
 def _is_torn(text: str) -> bool:
+    """Whether the text is the beginning of one of our lines, and lacks its end."""
     if not text or not (text.startswith(_OPENING) or _OPENING.startswith(text)):
         return False
     try:

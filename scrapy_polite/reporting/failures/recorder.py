@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from scrapy import Request, Spider
 
+from scrapy_polite.config import meta
 from scrapy_polite.config.values import Per
 from scrapy_polite.errors import Throttled, TransferAbandoned
 from scrapy_polite.reporting.failures import file
@@ -20,6 +21,8 @@ logger = logging.getLogger("scrapy_polite")
 
 
 class Failure(NamedTuple):
+    """Why a request was given up."""
+
     outcome: str  # "refused", "unanswered" or "unsent"
     reason: str
     status: int | None = None
@@ -47,9 +50,7 @@ class Recorder:
         self._saver = Saver(spider, credentials)
         self._count = 0
 
-    def add(
-        self, key: str, request: Request, failure: Failure, tries: int, is_direct: bool
-    ) -> None:
+    def add(self, key: str, request: Request, failure: Failure, *, is_direct: bool) -> None:
         try:
             saved = self._saver.save(request, is_direct=is_direct)
             record = {
@@ -58,7 +59,7 @@ class Recorder:
                 "key": printable(key),
                 "url": saved["url"],
                 **{name: value for name, value in failure._asdict().items() if value},
-                "tries": tries,
+                "tries": meta.tries(request) + (failure.outcome != "unsent"),
             }
             file.append(self._path, {**record, **saved})
         except Exception as error:  # the errback must still get the request's own failure

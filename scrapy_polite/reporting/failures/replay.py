@@ -1,7 +1,8 @@
 """Sends a failure file's requests through the spider, in place of its start requests.
 
-If the file is also where new failures go, its old lines stay until closing. Only those whose
-requests have been seen to are then dropped, so a crash repeats requests and never loses one.
+If the file is also where new failures go, its old lines stay until closing. A line is dropped
+only once its request is answered, saved in a queue or written down again. So a crash repeats
+requests, and never loses one.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import logging
 from collections import Counter
 from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from scrapy import Request, Spider
 from scrapy.utils.defer import ensure_awaitable
@@ -31,8 +33,17 @@ MAX_NAMED = 10
 _OF_ONE_SESSION = ("headers.Cookie", "headers.Proxy-Authorization")
 
 
+class _Entry(NamedTuple):
+    request: Request
+    left_out: list[str]  # the places of the values that were not saved
+    numbers: list[int]  # of the lines that ask for this request
+
+
 class Replay:
-    """Checks every line at once, so that a bad one stops the crawl before anything is sent."""
+    """Holds the file's requests until the engine reads them. The reporter builds and closes it.
+
+    It checks every line at once, so that a bad one stops the crawl before anything is sent.
+    """
 
     def __init__(self, path: Path, spider: Spider, claim: Claim | None) -> None:
         """*claim* is given if new failures go to this same file, which is then rewritten."""
@@ -40,45 +51,45 @@ class Replay:
         self._claim = claim
         self._restore = getattr(spider, "polite_restore", None)
         self._has_jar = spider.crawler.settings.getbool("COOKIES_ENABLED")
-        self._lines: list[file.Line] = []
-        self._requests: list[tuple[Request, list[str], list[int]]] = []
-        self._handed: set[int] = set()
-        self._seen_to: set[int] = set()
+        self._lines: dict[int, bytes] = {}  # by number
+        self._replayed: set[int] = set()
         try:
-            self._read(spider)
-            self._old = _joined(self._lines)
+            self._entries = self._read(spider)
             if claim and not claim.has_peer():
-                files.replace(path, self._old, file.MODE)
+                files.replace(path, b"".join(self._lines.values()), file.MODE)
         except OSError as error:
             raise SettingError(f"POLITE_REPLAY_FILE: cannot use {path}: {error.strerror}") from None
         replace_start(spider, self._start)
 
-    def confirm(self) -> None:
-        """Each request so far has been answered, saved in a queue or written down again."""
-        self._seen_to = set(self._handed)
-
-    def close(self) -> None:
-        if self._claim and self._seen_to:
+    def drop_replayed_lines(self) -> None:
+        """Called at closing, if each request is answered, saved or written down again."""
+        if not (self._claim and self._replayed):
+            return
+        try:
             if self._claim.has_peer():
                 raise OSError("another running worker writes to it")
-            content = self._path.read_bytes()
-            if content.startswith(self._old):  # or else someone has changed it meanwhile
-                kept = [line for line in self._lines if line.number not in self._seen_to]
-                files.replace(self._path, _joined(kept) + content[len(self._old) :], file.MODE)
+            content, old = self._path.read_bytes(), b"".join(self._lines.values())
+            if content.startswith(old):  # or else someone has changed the file meanwhile
+                kept = [line for n, line in self._lines.items() if n not in self._replayed]
+                files.replace(self._path, b"".join(kept) + content[len(old) :], file.MODE)
+        except OSError as error:
+            logger.warning("The failure file still lists what was replayed: %s", error)
 
     async def _start(self) -> AsyncIterator[Request]:
-        logger.info("Replaying %s from %s", counted(len(self._requests), "request"), self._path)
-        self._requests.reverse()
-        while self._requests:
-            saved, left_out, numbers = self._requests.pop()
-            if (request := await self._restored(saved, left_out)) is None:
-                continue  # its lines stay in the file
-            # As a copy, since a saved dupefilter has seen it.
-            yield meta.copy_to_requeue(request)
-            self._handed.update(numbers)
+        logger.info("Replaying %s from %s", counted(len(self._entries), "request"), self._path)
+        self._entries.reverse()
+        while self._entries:  # each is popped, so that its memory is freed with the request
+            saved, left_out, numbers = self._entries.pop()
+            if request := await self._restored(saved, left_out):
+                # The copy gets past a saved dupefilter, which has seen the request.
+                yield meta.copy_to_requeue(request)
+                self._replayed.update(numbers)
 
     async def _restored(self, request: Request, left_out: list[str]) -> Request | None:
-        """The request as the spider has mended it, and marked with the secrets that it needs."""
+        """The request as the spider has mended it, marked with the secrets that it needs.
+
+        None if it is not to be replayed. Its lines then stay in the file.
+        """
         if left_out and self._restore:
             try:
                 restored = await ensure_awaitable(self._restore(request, left_out))
@@ -96,55 +107,41 @@ class Replay:
         return request
 
     def _lacks_own_cookies(self, request: Request, left_out: list[str]) -> bool:
-        """They may choose the page's content, as a currency does. Those of the jar come anew."""
+        """Its own cookies may choose the content, such as a currency. The jar's come anew."""
         uses_jar = self._has_jar and not request.meta.get("dont_merge_cookies")
         if uses_jar:
             return "cookies" in left_out and not request.cookies
         return "headers.Cookie" in left_out and not request.headers.get("Cookie")
 
-    def _read(self, spider: Spider) -> None:
-        numbers: dict[str, list[int]] = {}
-        skipped: list[tuple[int, str]] = []
-        left_out: Counter[str] = Counter()
-        for line in file.read(self._path):
-            if isinstance(line, int):
-                logger.warning("Line %d of %s was cut short, and is passed over", line, self._path)
-                continue
-            self._lines.append(line._replace(record={}))
-            record = line.record
+    def _read(self, spider: Spider) -> list[_Entry]:
+        entries: dict[str, _Entry] = {}
+        skipped = 0
+        for number, text, record in file.read(self._path):
+            self._lines[number] = f"{text}\n".encode()
+            where = f"Line {number} of {self._path}"
             try:
-                if record["spider"] != spider.name:
-                    raise Unreplayable(f"it is of the spider {record['spider']}")
-                request = load(record, spider)
-                # Each try lowers the priority, so a request that failed in two runs differs in it.
-                fields = {**record["request"], "priority": 0, "dont_filter": 0}
-                lacks = [str(name) for name in record.get("left_out", ())]
-                # Two lines may have differed in just what was left out of them.
-                identity = json.dumps(
-                    [record["url"], fields, lacks and line.number], sort_keys=True
-                )
-                left_out.update(lacks)
+                entry = _Entry(load(record, spider), list(map(str, record.get("left_out", ()))), [])
+                entries.setdefault(_identity(record, number), entry).numbers.append(number)
             except Unreplayable as error:
-                skipped.append((line.number, str(error)))
-                continue
+                skipped += 1
+                if skipped <= MAX_NAMED:
+                    logger.warning("%s is not replayed: %s", where, printable(error))
             except Exception as error:
                 why = f"it lacks {error}" if isinstance(error, KeyError) else error
-                message = f"Line {line.number} of {self._path} cannot be read: {printable(why)}"
-                raise FormatError(message) from None
-            if identity not in numbers:
-                self._requests.append((request, lacks, numbers.setdefault(identity, [])))
-            numbers[identity].append(line.number)
-        self._warn(skipped, left_out)
-
-    def _warn(self, skipped: list[tuple[int, str]], left_out: Counter[str]) -> None:
-        for number, why in skipped[:MAX_NAMED]:
-            logger.warning("Line %d of %s is not replayed: %s", number, self._path, printable(why))
-        if len(skipped) > MAX_NAMED:
-            logger.warning("%d more lines are not replayed", len(skipped) - MAX_NAMED)
+                raise FormatError(f"{where} cannot be read: {printable(why)}") from None
+        if skipped > MAX_NAMED:
+            logger.warning("%d more lines are not replayed", skipped - MAX_NAMED)
+        left_out = Counter(name for entry in entries.values() for name in entry.left_out)
         if left_out and not self._restore:
             names = (f"{printable(n)} ({count})" for n, count in left_out.most_common(MAX_NAMED))
             logger.warning("Replayed requests lack what was not saved: %s", ", ".join(names))
+        return list(entries.values())
 
 
-def _joined(lines: list[file.Line]) -> bytes:
-    return "".join(f"{line.text}\n" for line in lines).encode()
+def _identity(record: dict[str, Any], number: int) -> str:
+    """Lines with the same identity are replayed as one request."""
+    if record.get("left_out"):  # two lines may have differed in just what was left out of them
+        return f"line {number}"
+    # Each try lowers the priority, so a request that failed in two runs differs in it.
+    fields = {**record["request"], "priority": 0, "dont_filter": 0}
+    return json.dumps([record["url"], fields], sort_keys=True)

@@ -37,7 +37,7 @@ _MULTIPART_NAME = re.compile(rb'form-data; name="([^"]{1,100})"')
 
 
 class Unreplayable(Exception):
-    pass
+    """The line is sound, but its request cannot be sent. The message says why."""
 
 
 class Saver:
@@ -49,7 +49,8 @@ class Saver:
         settings = spider.crawler.settings
         self._spider = spider
         self._timeout = settings.getfloat("DOWNLOAD_TIMEOUT")
-        # These are stamped anew, so that a replay can try another User-Agent.
+        # Scrapy puts these headers on again, so they are not saved, and a replay can try another
+        # User-Agent.
         stamped = {"User-Agent": settings["USER_AGENT"], **settings["DEFAULT_REQUEST_HEADERS"]}
         self._stamped = Headers(stamped)
 
@@ -85,17 +86,12 @@ class Saver:
             encoder.left_out["cookies"] = "secret"
         mappings = {
             "headers": self._headers(request, encoder),
-            "meta": self._without_credentials(self._meta(request), encoder),
+            "meta": self._meta(request, encoder),
             "cb_kwargs": request.cb_kwargs,
         }
         saved.update((name, encoder.fields(name, it)) for name, it in mappings.items() if it)
         notes = {"left_out": encoder.left_out, "cannot_replay": "; ".join(obstacles)}
         return {"url": url, "request": saved, **{name: it for name, it in notes.items() if it}}
-
-    def _without_credentials(self, saved: dict[str, Any], encoder: Encoder) -> dict[str, Any]:
-        found = [name for name in saved if ("meta", str(name).lower()) in self._credentials]
-        encoder.left_out.update((f"meta.{name}", "secret") for name in found)
-        return {name: value for name, value in saved.items() if name not in found}
 
     def _headers(self, request: Request, encoder: Encoder) -> dict[str, list[str]]:
         headers = {}
@@ -108,15 +104,18 @@ class Saver:
                     headers[name] = [line.decode("latin-1") for line in lines]
         return headers
 
-    def _meta(self, request: Request) -> dict[str, Any]:
+    def _meta(self, request: Request, encoder: Encoder) -> dict[str, Any]:
         host = urlparse_cached(request).hostname
         stamped: dict[str, Any] = {"download_timeout": self._timeout, "download_slot": host}
-        if not has_own_proxy(request):  # any that it has is from the environment
+        if not has_own_proxy(request):  # so any proxy in its meta came from the environment
             stamped["proxy"] = request.meta.get("proxy")
+        secret = [name for name in request.meta if ("meta", str(name).lower()) in self._credentials]
+        encoder.left_out.update((f"meta.{name}", "secret") for name in secret)
         return {
             name: value
             for name, value in request.meta.items()
             if name not in _SPENT_META
+            and name not in secret
             and not str(name).startswith("_polite_")
             and not (name in stamped and value == stamped[name])
         }
@@ -134,6 +133,8 @@ def _body_without_secrets(body: bytes, encoder: Encoder) -> bytes:
 
 def load(record: dict[str, Any], spider: Spider) -> Request:
     """Raises Unreplayable for a sound line that cannot go, and anything else for a bad one."""
+    if record["spider"] != spider.name:
+        raise Unreplayable(f"it is of the spider {record['spider']}")
     if obstacle := record.get("cannot_replay"):
         raise Unreplayable(obstacle)
     fields = values.decode(record["request"])

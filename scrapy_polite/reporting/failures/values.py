@@ -36,11 +36,15 @@ _COLLECTIONS: dict[type, str] = {tuple: "$tuple", set: "$set", frozenset: "$froz
 
 
 class Unsavable(Exception):
-    pass
+    """The value cannot be written so that it reads back the same. The message says why."""
 
 
 class Encoder:
-    """``left_out`` gains the place of each value that is not saved as it was, and why."""
+    """Encodes the values of one request for the saver, without their secrets.
+
+    A *place* names a value, as ``meta.user`` does. ``left_out`` gains the place of each value that
+    is not saved as it was, with the reason.
+    """
 
     def __init__(self) -> None:
         self.left_out: dict[str, str] = {}
@@ -62,18 +66,7 @@ class Encoder:
         if value is None or kind in (bool, int) or (kind is float and isfinite(value)):
             return value
         if kind is str:
-            text = without_logins(value)
-            # A proxy may have no scheme, and any password. A slot may be named after one.
-            if "proxy" in place.lower() or (place.endswith("download_slot") and ":" in text):
-                text = re.sub(r"(?s)^(\w+://)?.*@", r"\1", text)
-            if text != value:
-                self.left_out[f"the login in {place}"] = "secret"
-            text, names = split_queries(text)
-            for name in names:
-                self.left_out[f"query.{name}" if place == "url" else f"{name} in {place}"] = (
-                    "secret"
-                )
-            return text
+            return self._text(place, value)
         if kind is bytes:
             try:
                 return {"$bytes": self.encode(place, value.decode())}
@@ -93,6 +86,18 @@ class Encoder:
         if kind is dict:
             return _as_object(self._pairs(place, value.items(), depth))
         return self._instance(place, value, depth)
+
+    def _text(self, place: str, value: str) -> str:
+        text = without_logins(value)
+        # A proxy may have no scheme, and any password. A slot may be named after a proxy.
+        if "proxy" in place.lower() or (place.endswith("download_slot") and ":" in text):
+            text = re.sub(r"(?s)^(\w+://)?.*@", r"\1", text)
+        if text != value:
+            self.left_out[f"the login in {place}"] = "secret"
+        text, names = split_queries(text)
+        for name in names:
+            self.left_out[f"query.{name}" if place == "url" else f"{name} in {place}"] = "secret"
+        return text
 
     def _pairs(self, place: str, items: Iterable[tuple[Any, Any]], depth: int) -> list[Any]:
         pairs = []

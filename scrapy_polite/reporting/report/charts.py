@@ -20,7 +20,8 @@ MIN_PER_STEP = 10
 MIN_STEPS, MAX_STEPS = 8, 120
 
 
-def draw(timeline: Timeline, max_load: float | None, crawl_began: float) -> bytes:
+def draw(timeline: Timeline, most_in_flight: float | None, crawl_began: float) -> bytes:
+    """An SVG with three panels: the rate, the response time and the requests in flight."""
     steps = _steps(timeline)
     unit, size = _time_unit(steps[-1].end - crawl_began)
 
@@ -51,18 +52,18 @@ def draw(timeline: Timeline, max_load: float | None, crawl_began: float) -> byte
     latency.stairs(times, xs, baseline=None, color=BLUE, linewidth=1.6)
     _finish(latency, "Response time (ms)", max((t for t in times if not isnan(t)), default=0))
 
-    loads = [100 * step.busy / length for step, length in zip(steps, lengths, strict=True)]
+    loads = [step.busy / length for step, length in zip(steps, lengths, strict=True)]
     _area(load, xs, loads)
-    if max_load:
-        load.axhline(max_load, color=INK, linestyle="--", linewidth=1)
-    _finish(load, "Load (% of the time spent answering us)", max(*loads, max_load or 0))
+    if most_in_flight:
+        load.axhline(most_in_flight, color=INK, linestyle="--", linewidth=1)
+    _finish(load, "Requests in flight", max(*loads, most_in_flight or 0))
     load.set_xlabel(f"{unit} since the crawl began", color=GREY, fontsize=9)
     load.set_xlim(xs[0], max(xs[-1], xs[0] + 1e-3))
 
     handles = rate.get_legend_handles_labels()[0]
     if held := [step for step in steps if step.held > 0]:
         spans = [(x(step.start), step.length / size) for step in held]
-        # Paler where short holds are only part of a step.
+        # A band is paler where short holds fill only a part of its step.
         shades = [to_rgba(AMBER, min(0.3 + 0.7 * step.held / step.length, 1)) for step in held]
         for panel in panels:
             panel.broken_barh(spans, panel.get_ylim(), facecolors=shades, zorder=0)
@@ -75,6 +76,7 @@ def draw(timeline: Timeline, max_load: float | None, crawl_began: float) -> byte
 
 
 def _steps(timeline: Timeline) -> list[Bucket]:
+    """Join the buckets until each has enough requests, and enough width, to be drawn."""
     buckets = timeline.buckets
     shortest = (buckets[-1].end - buckets[0].start) / MAX_STEPS
     fewest = min(MIN_PER_STEP, timeline.requests / MIN_STEPS)

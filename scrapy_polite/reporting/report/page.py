@@ -11,16 +11,16 @@ from jinja2 import Environment, StrictUndefined
 from scrapy_polite.config import Config
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import Pace
-from scrapy_polite.reporting.journal import Journal
 from scrapy_polite.reporting.report import charts
-from scrapy_polite.reporting.tally import Tally, describe_load, found_load
+from scrapy_polite.reporting.tally import Tallies, Tally, describe_load
 from scrapy_polite.reporting.text import duration, printable, rate
+from scrapy_polite.reporting.timeline import Timelines
 
 ROWS = 30
 CHARTS = 6
-# Fewer make no rate: a lone request would be drawn as a load of 100%.
+# Fewer requests make no rate. A lone one would be drawn as always in flight.
 MIN_CHARTED = 5
-# A site's owner has not read our docs.
+# The causes of a limit in plain words, since a site's owner has not read our docs.
 _LIMITS = {
     "load": "the site's response time",
     "interval": "the crawler's own setting",
@@ -31,17 +31,15 @@ _LIMITS = {
 
 
 def render(
-    config: Config, journal: Journal, began: float, ended: float, facts: dict[str, object]
+    config: Config, tallies: Tallies, began: float, ended: float, facts: dict[str, object]
 ) -> str:
-    tallies, timelines = journal.tallies, journal.timelines
-    assert timelines is not None
+    timelines = tallies.timelines or Timelines()
     sections = []
     for key in [key for key in tallies.busiest(ROWS) if key in timelines][:CHARTS]:
         rule, tally = config.keys.terms(key).rule, tallies[key]
         if timelines[key].requests >= MIN_CHARTED:
-            chart = b64encode(
-                charts.draw(timelines[key], None if rule.finds_load else rule.max_load, began)
-            ).decode()
+            most_in_flight = None if rule.finds_load or not rule.max_load else rule.max_load / 100
+            chart = b64encode(charts.draw(timelines[key], most_in_flight, began)).decode()
             sections.append(
                 {"key": key, "tally": tally, "rule": _promise(rule, tally), "chart": chart}
             )
@@ -76,11 +74,11 @@ def _promise(rule: Rule, tally: Tally) -> str:
     lanes = rule.most_lanes
     parts = ["one request at a time" if lanes == 1 else f"up to {lanes} requests at once"]
     if rule.finds_load:
-        found = found_load(tally.capacity)
-        last = f", which was last {describe_load(*found)}" if found else ""
+        found = describe_load(tally.capacity.load, tally.capacity.limit)
+        last = f", which was last {found}" if tally.capacity.spells else ""
         parts.append(f"only what the site's response times show that it can spare{last}")
     elif rule.max_load:
-        parts.append(f"a load of at most {rule.max_load:g}%")
+        parts.append(f"a mean of at most {rule.max_load / 100:g} in flight")
     if rule.interval:
         parts.append(f"a rate of at most {rate(rule.interval)}")
     parts += [f"at most {limit} requests in {duration(seconds)}" for limit, seconds in rule.quota]
