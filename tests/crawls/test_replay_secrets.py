@@ -107,3 +107,26 @@ async def test_a_line_that_was_written_with_its_secret_still_replays(site, crawl
     url = site.url("a", f"/?api_key={SECRET}")
     path.write_text(json.dumps({"format": 1, "spider": "recorder", "url": url, "request": {}}))
     assert (await crawl.run(POLITE_REPLAY_FILE=path)).pages == [url]
+
+
+@pytest.mark.parametrize(
+    ("query", "body"),
+    [
+        ("", '{"api_key": "SECRET"}\n{"q": 1}\n'),
+        ("", "q=red shoes&api_key=SECRET"),
+        ("", "<call><api_key>SECRET</api_key></call>"),
+        ("", 'Content-Disposition: form-data; name="api_key"\r\n\r\nSECRET'),
+        ("", "variables=%7B%22api_key%22%3A%22SECRET%22%7D"),
+        ("", '{"url": "http://b.test/?api_key=SECRET&a=1"}'),
+        ("?url=http%3A%2F%2Fb.test%2F%3Fapi_key%3DSECRET", ""),
+    ],
+    ids=["ndjson", "loose form", "xml", "multipart", "json in form", "url in json", "url in url"],
+)
+@ensureDeferred
+async def test_a_secret_in_any_syntax_is_left_out(site, crawl, path, query, body):
+    """The request is then not sent without it, and its line stays."""
+    url, body = site.url("a", f"/{query}").replace("SECRET", SECRET), body.replace("SECRET", SECRET)
+    replay = await fail(site, crawl, path, [Request(url, method="POST", body=body)])
+    assert SECRET not in path.read_text()
+    await crawl.run(**replay)
+    assert (site.hits, len(records(path))) == ([], 1)

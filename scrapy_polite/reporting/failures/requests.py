@@ -33,7 +33,6 @@ _PASSWORD_FIELD = re.compile(
     rb"""(?:=|["']\s*[:\r])""",
     re.IGNORECASE,
 )
-_MULTIPART_NAME = re.compile(rb'form-data; name="([^"]{1,100})"')
 
 
 class Unreplayable(Exception):
@@ -124,9 +123,9 @@ class Saver:
 def _body_without_secrets(body: bytes, encoder: Encoder) -> bytes:
     if _PASSWORD_FIELD.search(body):
         raise Unsavable("it holds a password")
-    if any(map(secrets.is_secret, _MULTIPART_NAME.findall(body))):
-        raise Unsavable("it holds a secret")
     body, names = secrets.split_body(body)
+    if secrets.mentions_a_secret(body.decode("latin-1")):
+        raise Unsavable("it holds a secret that cannot be taken out")
     encoder.left_out.update((f"body.{name}", "secret") for name in names)
     return body
 
