@@ -31,7 +31,7 @@ class Marks:
 
     @classmethod
     def of_dupefilter(cls, dupefilter: Any) -> Marks | None:
-        """None if it decides in a way of its own, and so has to be asked for each request."""
+        """None if the dupefilter has a test of its own, and must be asked about each request."""
         is_stock = getattr(type(dupefilter), "request_seen", None) is RFPDupeFilter.request_seen
         return cls(dupefilter) if is_stock and getattr(dupefilter, "file", None) else None
 
@@ -42,7 +42,7 @@ class Marks:
         return len(self._known) > size
 
     def write(self, marks: Iterable[str]) -> None:
-        """Append all to requests.seen, or none, as half a mark would garble every later one."""
+        """Append all the marks to requests.seen, or none: half a mark would garble the rest."""
         descriptor = self._file.fileno()
         size = os.fstat(descriptor).st_size
         try:
@@ -73,13 +73,13 @@ def feed_flusher(crawler: Crawler) -> Callable[[], None]:
 
 
 def keep_spider_state(crawler: Crawler) -> None:
-    """If a start is refused, Scrapy empties spider.state, which it has not read yet."""
+    """Keep Scrapy from emptying spider.state, as it would after a refused start."""
     for extension in _extensions(crawler, SpiderState):
         crawler.signals.disconnect(extension.spider_closed, signals.spider_closed)
 
 
 def copy_spider_state(folder: Path) -> None:
-    """Plain Scrapy empties it when it fails to start on a JOBDIR that holds our queue."""
+    """Plain Scrapy empties spider.state when it fails to start on a JOBDIR with our queue."""
     with suppress(OSError):  # the disk may be full, and the original is still there
         if (folder / STATE_FILE).stat().st_size:
             shutil.copyfile(folder / STATE_FILE, folder / _KEPT_STATE_FILE)
@@ -90,7 +90,7 @@ def drop_copy_of_spider_state(folder: Path) -> None:
 
 
 def mend_spider_state(folder: Path) -> None:
-    """Scrapy cannot read an empty one, which a failed start or a full disk leaves of it."""
+    """Scrapy cannot read an empty spider.state, which a failed start or a full disk leaves."""
     path, kept = folder / STATE_FILE, folder / _KEPT_STATE_FILE
     if path.exists() and not path.stat().st_size:
         if kept.exists():

@@ -21,14 +21,14 @@ _BAR = (
 
 
 def stock_disk_requests(crawler: Crawler, jobdir: Path) -> Iterator[Request]:
-    """Yield the requests that Scrapy's scheduler left in *jobdir*, in order, and leave it be."""
+    """Yield the requests that Scrapy's scheduler left in *jobdir*, in order. They stay there."""
     from scrapy.pqueues import ScrapyPriorityQueue, _path_safe
 
     settings, folder = crawler.settings, (jobdir / _INDEX).parent
     state = json.loads((folder / "active.json").read_text(encoding="utf-8"))
     parts = {_path_safe(k): v for k, v in state.items()} if isinstance(state, dict) else {"": state}
     start_queue = settings["SCHEDULER_START_DISK_QUEUE"]
-    # Reading a queue empties it, so each is read from a copy, one host at a time.
+    # Reading a queue empties it, so each queue is read from a copy, one host at a time.
     for part, priorities in parts.items():
         if not priorities:
             continue
@@ -69,11 +69,14 @@ def is_barred(jobdir: Path) -> bool:
 
 
 def bar(jobdir: Path) -> None:
-    """Make Scrapy's scheduler fail on this JOBDIR, where it would otherwise find nothing to do.
+    """Replace Scrapy's queue by an index on which its scheduler fails.
 
-    It makes a file name of each entry in its index. Ours is too long for any file system, so the
-    error quotes it.
+    That scheduler would otherwise find nothing to do, and finish. It makes a file name of each
+    entry in its index. Our entry is too long for any file system, so the error quotes it.
     """
+    if is_barred(jobdir):
+        return
+    clear(jobdir)
     index = {"polite": [_BAR], _BAR: []}  # Scrapy's two priority queues read it differently
     (jobdir / _INDEX).parent.mkdir(exist_ok=True)
     (jobdir / _INDEX).write_text(json.dumps(index), encoding="utf-8")

@@ -36,7 +36,7 @@ class StartUrls:
         return bool(self._fetched)
 
     def fetch(self, *, is_urgent: bool) -> None:
-        """Blocks."""
+        """Read a batch of start URLs, unless the last batch still waits. Blocks."""
         if not self._fetched and (is_urgent or time.monotonic() - self._fetched_at > FETCH_EVERY):
             self._fetched_at = time.monotonic()
             spider = self._spider
@@ -53,7 +53,7 @@ class StartUrls:
                 self._is_failing = False
 
     def put_back(self) -> None:
-        """For those that were read as the crawl closed. Blocks."""
+        """Return to Redis the start URLs that were read as the crawl closed. Blocks."""
         spider, left = self._spider, list(self._fetched)
         if not left:
             return

@@ -45,15 +45,11 @@ class KeyHeap(Generic[K]):
         self.lowest_score()
         return self._heap[0][2]
 
-    def pop(self) -> K:
-        self.lowest_score()
-        key = heappop(self._heap)[2]
-        del self._entries[key]
-        return key
-
     def pop_up_to(self, score: float) -> Iterator[K]:
         while self.lowest_score() <= score:
-            yield self.pop()
+            key = heappop(self._heap)[2]
+            del self._entries[key]
+            yield key
 
     def in_order(self) -> list[K]:
         return [key for *_, key in sorted(self._entries.values())]

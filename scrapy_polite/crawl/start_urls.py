@@ -22,7 +22,10 @@ LOOK_EVERY = 0.5
 
 
 class StartUrlFeed:
-    """Such a spider reads more only when it is idle. A fleet's scheduler feeds it by itself."""
+    """Reads more start URLs for a RedisSpider, which by itself reads them only when it is idle.
+
+    The runtime starts it. It does nothing under our Redis scheduler, which feeds the spider itself.
+    """
 
     def __init__(
         self, context: Context, engine: Engine, trips: Trips, gate: Gate, lobby: Lobby

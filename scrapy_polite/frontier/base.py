@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
-from functools import cache
 from math import inf
 
 from scrapy import Request, Spider, signals
@@ -13,6 +12,7 @@ from scrapy.core.scheduler import BaseScheduler
 from scrapy.crawler import Crawler
 from scrapy.exceptions import CloseSpider
 
+from scrapy_polite._util.recent import Recent
 from scrapy_polite.config import meta
 from scrapy_polite.crawl.context import GAVE_UP
 from scrapy_polite.crawl.crawl import Crawl
@@ -24,12 +24,8 @@ from scrapy_polite.reporting.text import printable
 
 logger = logging.getLogger("scrapy_polite")
 
+# In a fleet, a peer may take a key's last request, and this worker never sees that wait end.
 MAX_WAITS = 50_000
-
-
-@cache
-def _stat_names(event: str, place: str) -> tuple[str, str]:
-    return f"scheduler/{event}/{place}", f"scheduler/{event}"
 
 
 class Frontier(BaseScheduler):
@@ -37,7 +33,7 @@ class Frontier(BaseScheduler):
 
     spider: Spider
     _crawl: Crawl
-    sampled_keys: Sequence[str] = ()  # some of those that have requests, if the queue is shared
+    sampled_keys: Sequence[str] = ()  # in a fleet, some of the keys that have requests
 
     def __init__(self, crawler: Crawler) -> None:
         self.crawler = crawler
@@ -45,12 +41,12 @@ class Frontier(BaseScheduler):
         self._runtime.frontier = self
         self._runtime.on_attach.append(self._follow)
         self._clock = self._runtime.clock
-        self._waits: dict[str, tuple[str, float]] = {}  # each key's cause, and since when
+        self._waits = Recent[str, tuple[str, float]](MAX_WAITS)  # why and since when a key waits
         self._backlog = max(self._runtime.config.max_parked, 1)
         self._obeys_robots = crawler.settings.getbool("ROBOTSTXT_OBEY")
         self._logs_unserializable = crawler.settings.getbool("SCHEDULER_DEBUG")
         assert crawler.stats
-        self._inc_stat = crawler.stats.inc_value  # Scrapy makes each look-up of it slow
+        self._inc_stat = crawler.stats.inc_value  # Scrapy is slow to look up `crawler.stats`
         self._hand_out_safely = self._runtime.guard.wrap(self._hand_out)
         crawler.signals.connect(self._spider_idle, signals.spider_idle)
 
@@ -60,10 +56,6 @@ class Frontier(BaseScheduler):
     @abstractmethod
     def unsaved_count(self) -> int:
         """How many requests would be lost if the crawl closed now."""
-
-    @abstractmethod
-    def queue_lengths(self) -> Iterable[tuple[str, int]]:
-        """Each key with requests in its queue, and their number, as far as this worker knows."""
 
     @abstractmethod
     def key_changed(self, key: str) -> None:
@@ -90,6 +82,10 @@ class Frontier(BaseScheduler):
             return False
         return not self._has_ready() and self.has_pending_requests()
 
+    def queue_lengths(self) -> Iterable[tuple[str, int]]:
+        """Each key with requests in its queue, and their number, if this worker can tell."""
+        return ()
+
     def queue_length(self, key: str) -> int:
         """How many requests wait for the key, or for any key if this worker cannot tell."""
         return len(self)
@@ -109,13 +105,13 @@ class Frontier(BaseScheduler):
         crawl.lobby.fresh.outgoing.on_change.append(self.key_changed)
 
     def _key_of(self, request: Request) -> str:
-        """The queue that the request joins. That of UNTHROTTLED is handed out at once."""
+        """The key whose queue the request joins. The queue of UNTHROTTLED never waits."""
         route = self._runtime.route(request) if self._runtime.throttle else None
         if route is None or self._crawl.cache.will_answer(request):
             return UNTHROTTLED
         prospects = self._crawl.gate.prospects
         if route.key != route.host and self._obeys_robots:
-            # Its robots.txt draws on the host's key, and it cannot go before that has.
+            # The request needs its host's robots.txt first, and that draws on the host's key.
             host_key = self._runtime.config.keys.key_of(route.host)
             if prospects.of(host_key).is_given_up:
                 return host_key
@@ -127,7 +123,10 @@ class Frontier(BaseScheduler):
         return route.key
 
     def _waits_in_lobby(self, key: str) -> bool:
-        """Time in the frontier does not count toward max_wait, so such requests are handed out."""
+        """Whether the key's requests are handed out at once, to do any waiting in the lobby.
+
+        Time in the frontier does not count toward max_wait, so a key with a max_wait waits there.
+        """
         if key == UNTHROTTLED:
             return True
         crawl = self._crawl
@@ -146,7 +145,7 @@ class Frontier(BaseScheduler):
         try:
             delay = meta.take_delay(request, self._clock.seconds())
         except ValueError:
-            return 0.0  # it stays in meta, so that the middleware tells the errback
+            return 0.0  # the bad value stays in meta, so the middleware tells the errback
         if delay <= 0 or (key == UNTHROTTLED and self._crawl.cache.will_answer(request)):
             return 0.0  # a cache hit never waits
         self._runtime.journal.waited(key, "backoff", delay)
@@ -157,18 +156,16 @@ class Frontier(BaseScheduler):
         if prospect.is_given_up:
             self._crawl.leftovers.given_up.put(key, None)
             return
-        if len(self._waits) > MAX_WAITS:
-            self._waits.clear()  # in a fleet, a peer may have taken them all
         since = self._waits[key][1] if key in self._waits else self._clock.seconds()
-        self._waits[key] = prospect.cause or "load", since
+        self._waits.put(key, (prospect.cause or "load", since))
 
     def _end_wait(self, key: str) -> None:
         if wait := self._waits.pop(key, None):
             self._runtime.journal.waited(key, wait[0], self._clock.seconds() - wait[1])
 
     def _count(self, event: str, place: str) -> None:
-        for name in _stat_names(event, place):
-            self._inc_stat(name)
+        self._inc_stat(f"scheduler/{event}/{place}")
+        self._inc_stat(f"scheduler/{event}")
 
     def _note_unserializable(self, request: Request, error: Exception) -> None:
         self._inc_stat("scheduler/unserializable")

@@ -1,8 +1,8 @@
 """A queue of requests for each key, in one SQLite file under JOBDIR.
 
 A row is deleted only once its callback's output is queued, so a killed crawl resumes with it.
-A request is marked as seen in the transaction that queues it, since one that is marked on disk but
-is not in the saved queue is lost for good. Requests are pickled, as in Scrapy's own disk queues.
+A request is marked as seen in the transaction that queues it, since a request that is marked on
+disk but is not in the saved queue is lost for good. Requests are pickled, as in Scrapy's queues.
 """
 
 from __future__ import annotations
@@ -14,7 +14,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from functools import partial
+from itertools import count
 from math import inf
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ from scrapy.utils.request import request_from_dict
 from scrapy_polite.config import meta
 from scrapy_polite.errors import FormatError
 from scrapy_polite.frontier.disk_writes import Writes
+from scrapy_polite.frontier.order import Order
 from scrapy_polite.gate.line import PROBE_DEPTH, pick_probe
 from scrapy_polite.reporting.text import printable
 
@@ -49,20 +52,20 @@ SELECT id, rank, tries FROM requests WHERE key = ? AND due IS NULL ORDER BY rank
 
 
 class Unserializable(ValueError):
-    pass
+    """The request cannot be pickled, so the scheduler has to keep it in memory."""
 
 
 class DiskQueues:
     """Holds the local scheduler's requests, with each key's length and best rank in memory."""
 
-    place = "disk"
+    place = "disk"  # as Scrapy's stats name it
 
     def __init__(self, path: Path, spider: Spider, may_be_new: bool = True) -> None:
         self._path = path
         self._spider = spider
         self.writes = Writes()
-        self.unreadable = self.last_number = self._size = 0
-        self._next_due = inf
+        self.unreadable = self.size = 0
+        self.next_due = inf
         self._handed_out: dict[Request, int] = {}
         self._best_ranks: dict[str, int] = {}
         self._lengths: Counter[str] = Counter()
@@ -74,31 +77,30 @@ class DiskQueues:
             self._db.close()
             raise _refusal(path, error) from None
 
-    def __len__(self) -> int:
-        return self._size
-
     def push(
         self,
         key: str,
         request: Request,
-        order: int,
-        due: float | None,
-        number: int,
+        order: Order,
+        due: float | None = None,
         mark: str | None = None,
     ) -> None:
+        """Raises Unserializable. *mark* is a fingerprint, and is saved as seen in either case."""
         try:
             data = pickle.dumps(request.to_dict(spider=self._spider), protocol=4)
         except (ValueError, TypeError, AttributeError, pickle.PicklingError) as error:
+            if mark:
+                self._write(_ADD_MARK, mark)
             raise Unserializable(str(error)) from error
         rank = max(-_MAX_RANK, min(-request.priority, _MAX_RANK))
-        row = (number, key, rank, order, due, meta.tries(request), data)
+        number = next(self._numbers)
+        row = (number, key, rank, order.position(request, number), due, meta.tries(request), data)
         self.writes.make(partial(self._insert, row, mark))
-        self.last_number = max(self.last_number, number)
-        self._size += 1
+        self.size += 1
         if due is None:
             self._note_queued(key, rank)
         else:
-            self._next_due = min(self._next_due, due)
+            self.next_due = min(self.next_due, due)
 
     def best_rank(self, key: str) -> float:
         return self._best_ranks.get(key, inf)
@@ -110,14 +112,18 @@ class DiskQueues:
             rows = self._db.execute(_FIRST_IN_QUEUE, (key, depth)).fetchall()
             if not rows:
                 raise sqlite3.DatabaseError(f"the requests for {printable(key)} are gone")
-            row = rows[0] if probe_position is None else pick_probe(rows, _tries, probe_position)
+            row = (
+                rows[0]
+                if probe_position is None
+                else pick_probe(rows, itemgetter(2), probe_position)
+            )
             data = self._one("SELECT request FROM requests WHERE id = ?", row[0])
         except sqlite3.Error as error:
             self.writes.fail(error)
             return None
         rows.remove(row)
         self._write("UPDATE requests SET due = 0 WHERE id = ?", row[0])
-        self._size -= 1
+        self.size -= 1
         self._lengths[key] -= 1
         if rows:
             self._best_ranks[key] = rows[0][1]
@@ -137,10 +143,6 @@ class DiskQueues:
         if (row_id := self._handed_out.pop(request, None)) is not None:
             self._write("DELETE FROM requests WHERE id = ?", row_id)
 
-    def add_mark(self, mark: str) -> None:
-        """For a request that cannot be saved."""
-        self._write(_ADD_MARK, mark)
-
     def marks(self) -> Iterator[str]:
         return (mark for (mark,) in self._db.execute("SELECT mark FROM seen"))
 
@@ -148,7 +150,7 @@ class DiskQueues:
         self._write("PRAGMA wal_checkpoint")
 
     def all_requests(self) -> Iterator[Request]:
-        """In the order of their coming. Raises FormatError for one that cannot be read."""
+        """In the order in which they were queued. Raises FormatError if any cannot be read."""
         try:
             for (data,) in self._db.execute("SELECT request FROM requests ORDER BY id"):
                 yield request_from_dict(pickle.loads(data), spider=self._spider)
@@ -156,16 +158,14 @@ class DiskQueues:
             message = f"A saved request in {self._path} cannot be read: {printable(error)}"
             raise FormatError(message) from None
 
-    def next_due(self) -> float:
-        return self._next_due
-
     def release(self, now: float) -> Iterator[str]:
-        if self._next_due > now:
+        """Move the delayed requests that are due into their queues, and yield their keys."""
+        if self.next_due > now:
             return
         where = "WHERE due > 0 AND due <= ?"
         try:
             rows = self._db.execute(f"SELECT key, rank FROM requests {where}", (now,)).fetchall()
-            self._next_due = self._find_next_due(after=now)
+            self.next_due = self._find_next_due(after=now)
         except sqlite3.Error as error:
             self.writes.fail(error)
             return
@@ -182,7 +182,7 @@ class DiskQueues:
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
-        """Raises FormatError if the disk refuses any of it."""
+        """Make the block one transaction. Raises FormatError if the disk refuses a write."""
         try:
             with self._transaction():
                 yield
@@ -193,7 +193,7 @@ class DiskQueues:
 
     @property
     def is_empty(self) -> bool:
-        return not (self.writes.error or self._size or self._handed_out or self.unreadable)
+        return not (self.writes.error or self.size or self._handed_out or self.unreadable)
 
     def close(self) -> None:
         self._db.close()
@@ -211,13 +211,14 @@ class DiskQueues:
             yield
 
     def _load(self) -> None:
+        # The requests that the last run had handed out, but not finished, are queued again.
         self._db.execute("UPDATE requests SET due = NULL WHERE due = 0")
         query = "SELECT key, min(rank), count(*) FROM requests WHERE due IS NULL GROUP BY key"
         for key, rank, length in self._db.execute(query):
             self._best_ranks[key], self._lengths[key] = rank, length
-        self._size = self._one("SELECT count(*) FROM requests")
-        self.last_number = self._one("SELECT coalesce(max(id), 0) FROM requests")
-        self._next_due = self._find_next_due(after=0)
+        self.size = self._one("SELECT count(*) FROM requests")
+        self._numbers = count(self._one("SELECT coalesce(max(id), 0) FROM requests") + 1)
+        self.next_due = self._find_next_due(after=0)
 
     def _write(self, query: str, *values: object) -> None:
         self.writes.make(partial(self._db.execute, query, values))
@@ -231,10 +232,6 @@ class DiskQueues:
 
     def _one(self, query: str, *values: object) -> Any:
         return self._db.execute(query, values).fetchone()[0]
-
-
-def _tries(row: tuple[int, int, int]) -> int:
-    return row[2]
 
 
 def read_lengths(path: Path) -> dict[str, int]:

@@ -8,8 +8,9 @@ from collections.abc import Callable
 
 
 class Writes:
-    """No write overtakes one that has failed, so the files always show some moment of the crawl.
+    """The disk queues and the feeds write through this, and `JobDir` retries what has failed.
 
+    No write overtakes a write that has failed, so the files always show some moment of the crawl.
     A page is therefore done on disk only if all that it yielded is there too.
     """
 
@@ -20,23 +21,22 @@ class Writes:
 
     def make(self, write: Callable[[], object]) -> None:
         self._waiting.append(write)
-        if self.error is None and not self.catch_up():
-            assert self.error
-            self.on_error(self.error)
+        if self.error is None:
+            self.catch_up()
 
     def fail(self, error: Exception) -> None:
-        """For a read that has failed."""
+        """Put off all further writes. A read that has failed is reported here too."""
         if self.error is None:
-            self.error = error
             self.on_error(error)
+        self.error = error
 
     def catch_up(self) -> bool:
+        """Make the writes that wait, and return whether the disk has taken them all."""
         try:
             while self._waiting:
                 self._waiting[0]()
                 self._waiting.popleft()
+            self.error = None
         except (sqlite3.Error, OSError) as error:
-            self.error = error
-            return False
-        self.error = None
-        return True
+            self.fail(error)
+        return self.error is None

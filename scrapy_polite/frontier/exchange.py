@@ -11,7 +11,8 @@ import logging
 import random
 import secrets
 import time
-from collections import deque
+from collections import Counter, deque
+from contextlib import suppress
 from importlib.resources import files
 from typing import Any
 
@@ -23,6 +24,7 @@ from scrapy_polite.frontier.messages import Done, Item, Leased, Push, Reply, Rep
 from scrapy_polite.frontier.redis_names import Names
 from scrapy_polite.frontier.spares import History, Overflow
 from scrapy_polite.stores.redis import Connection
+from scrapy_polite.stores.swapping import Unreachable
 
 logger = logging.getLogger("scrapy_polite")
 
@@ -30,6 +32,7 @@ FORMAT = 3
 MAX_PUSHES = 500
 MAX_INHERITED = 200
 SURVEY_EVERY = 1.0
+SAMPLED_KEYS = 16
 
 
 class Exchange:
@@ -40,7 +43,7 @@ class Exchange:
     ) -> None:
         self.outbox: deque[Item] = deque()
         self.overflow = Overflow()
-        self.want = 0
+        self.want = 0  # how many requests the engine could start now
         self.wants_inherited = True
         self.is_leaving = False
         self.has_left = False
@@ -52,10 +55,10 @@ class Exchange:
         source = files(__package__).joinpath("sync.lua").read_text(encoding="utf-8")
         self._script = connection.script(source)
         self._number = 0
-        self._fingerprints = ""  # the first message has no pushes, and its reply tells this
-        self._born: str | None = None
-        self._held: dict[str, bool] = {}  # whether each is a suspect
-        self._taken: list[Item] = []
+        self._fingerprints = ""  # whose fingerprints Redis holds, as the first reply tells
+        self._born: str | None = None  # tells this queue from an earlier queue of the same name
+        self._held: dict[str, bool] = {}  # our leases, and whether each request is a suspect
+        self._taken: list[Item] = []  # the items of the message that is on its way
         self._is_overflow_taken = False
         self._history = History()
         self._is_lost = False
@@ -65,18 +68,25 @@ class Exchange:
     def sync(self) -> Reply:
         """Blocks, and raises Unreachable with nothing lost."""
         prefix, *other_names = self.names
-        repeated = 0
         with self._connection.reaching(f"{prefix}*", *other_names) as client:
             while "rolled_back_to" in (told := (answer := self._send())[0]):
-                repeated += self._repeat_after(told["rolled_back_to"])
+                self._repeat_after(told["rolled_back_to"])
             if "format" in told:
                 raise FormatError.newer(f"The queue {prefix}", told["format"], FORMAT)
             if told.get("cleared") and hasattr(self._dupefilter, "clear"):
                 self._dupefilter.clear()
             inherited = self._read_inherited(client, told.get("inherited"))
-        reply = self._take_in(*answer)
-        reply.inherited, reply.repeated = inherited, repeated
-        return reply
+        return self._take_in(*answer, inherited)
+
+    def sample_keys(self) -> list[str] | None:
+        """The keys that are free last, and the first keys that are free now. Blocks."""
+        with suppress(Unreachable), self._connection.reaching() as client:
+            found = client.zrevrange(f"{self.names.prefix}waiting", 0, SAMPLED_KEYS - 1)
+            found += client.zrange(f"{self.names.prefix}free", 0, SAMPLED_KEYS - 1)
+            keys = [key.decode(errors="replace") for key in found if key]
+            lengths = self.names.queue_lengths(client, keys)
+            return [key for key in keys if lengths[key]] or keys
+        return None
 
     def _send(self) -> tuple[dict[str, Any], list[bytes]]:
         if self._message is None:
@@ -89,8 +99,8 @@ class Exchange:
     def _sent_pushes(self) -> list[Push]:
         return [item for item in self._taken if isinstance(item, Push) and not item.is_duplicate]
 
-    def _repeat_after(self, number: int) -> int:
-        """Redis has lost our messages after that one, and has not acted on the latest."""
+    def _repeat_after(self, number: int) -> None:
+        """Redis has lost our messages after message *number*, and has not acted on the latest."""
         pushes, is_whole = self._history.take_after(number)
         self._is_lost |= not is_whole
         if self._is_overflow_taken:
@@ -98,9 +108,15 @@ class Exchange:
             self._taken = []
         self.outbox.extendleft(reversed([*pushes, *self._taken]))
         self._message, self._taken = None, []
-        return len(pushes)
+        if pushes:
+            logger.warning(
+                "Redis was flushed or has older data, so %d requests are queued again", len(pushes)
+            )
 
-    def _take_in(self, told: dict[str, Any], requests: list[bytes]) -> Reply:
+    def _take_in(
+        self, told: dict[str, Any], requests: list[bytes], inherited: list[tuple[str, bytes]]
+    ) -> Reply:
+        """*told* is the script's JSON, and *requests* are the requests that it names."""
         assert self._message
         sent = self._sent_pushes()
         for index in told["dropped"]:
@@ -124,6 +140,7 @@ class Exchange:
             fingerprints=self._fingerprints,
             pushes=[push for push in pushes if not push.is_repeat],
             leased=leased,
+            inherited=inherited,
             set_aside=requests[len(leased) :],
             held_keys=told.get("held_keys", []),
             total=told.get("total", 0),
@@ -148,12 +165,15 @@ class Exchange:
         return reply
 
     def _has_repeats(self) -> bool:
-        """The scheduler does not know of these, and must not take the queue for empty."""
+        """Whether pushes wait here to be sent again. The queue must not seem empty meanwhile."""
         first = self.outbox[0] if self.outbox else None
         return bool(self.overflow) or (isinstance(first, Push) and first.is_repeat)
 
     def _keep_for_later(self, refused: list[Push]) -> list[Item]:
-        """Redis had no room for these, and so has ended no lease as done. Returns the rest."""
+        """Redis had no room for these pushes, and so has ended no lease as done.
+
+        Returns the items that Redis has acted on.
+        """
         ids = set(map(id, refused))
         undecided = [
             item
@@ -170,7 +190,7 @@ class Exchange:
         return [item for item in self._taken if id(item) not in ids]
 
     def _take(self) -> None:
-        """In order, so that a request's lease never ends before what it yielded is queued."""
+        """Take the next items in order, so that no lease ends before its links are queued."""
         if not self._taken:
             self._taken = self.overflow.take_if_due(MAX_PUSHES)
             self._is_overflow_taken = bool(self._taken)
@@ -184,7 +204,7 @@ class Exchange:
         self.is_behind = bool(self.outbox)
         for push in self._sent_pushes():
             if push.needs_check:
-                # If this times out the mark may still be made, so it is never asked twice.
+                # If this times out the mark may still be made, so we never ask twice.
                 push.needs_check = False
                 push.is_duplicate = self._is_seen(push.request)
         ended = [item for item in self._taken if isinstance(item, Done)]
@@ -224,7 +244,7 @@ class Exchange:
             return False
 
     def _read_inherited(self, client: Any, kind: str | None) -> list[tuple[str, bytes]]:
-        """Only a look: each is removed by the call that queues it here."""
+        """Look into scrapy-redis's queue. The script removes each request as it takes it over."""
         if kind is None or not self.wants_inherited or self.is_leaving:
             return []
         if kind == "zset":
@@ -239,12 +259,8 @@ def read_queue_lengths(
     connection: Connection, store_prefix: str, keys: list[str]
 ) -> dict[str, int]:
     """How many requests each key has queued, over all the spiders that use this Redis. Blocks."""
+    lengths = Counter[str]()
     with connection.reaching() as client:
-        lengths = dict.fromkeys(keys, 0)
         for names in Names.find_all(client, store_prefix):
-            pipeline = client.pipeline(transaction=False)
-            for key in keys:
-                pipeline.zcard(names.queue(key))
-            for key, length in zip(keys, pipeline.execute(), strict=True):
-                lengths[key] += length
+            lengths.update(names.queue_lengths(client, keys))
     return lengths

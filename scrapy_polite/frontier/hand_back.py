@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
-from contextlib import closing
 from pathlib import Path
 
 from scrapy import Request, Spider
@@ -15,11 +14,11 @@ from scrapy.utils.misc import build_from_crawler
 from twisted.internet.defer import Deferred
 
 from scrapy_polite._scrapy import queues as stock
-from scrapy_polite._scrapy.jobdir import Marks, keep_spider_state
+from scrapy_polite._scrapy.jobdir import Marks
 from scrapy_polite.config import meta
 from scrapy_polite.config.set_up import QUEUE_FILE
 from scrapy_polite.frontier.disk_queues import DiskQueues
-from scrapy_polite.frontier.jobdir import delete, open_queues
+from scrapy_polite.frontier.jobdir import delete, opening
 
 logger = logging.getLogger("scrapy_polite")
 
@@ -34,21 +33,17 @@ class _TakingOver(Scheduler):
     """Scrapy's scheduler, which first moves our saved requests into its own queue."""
 
     def open(self, spider: Spider) -> Deferred[None] | None:
-        crawler, self.dqs = spider.crawler, None  # Scrapy closes it even if this raises
+        crawler, self.dqs = spider.crawler, None  # Scrapy's close() reads dqs if this raises
         folder, marks = Path(crawler.settings["JOBDIR"]), Marks.of_dupefilter(self.df)
-        try:
-            with closing(open_queues(folder, spider, marks)) as queues:
-                # They are read twice, so that one which cannot be read leaves all of them here.
-                count = sum(1 for _ in queues.all_requests())
-                if marks:
-                    marks.write(queues.marks())
-                if stock.is_barred(folder):
-                    stock.clear(folder)
-                stock.save_as_stock(crawler, _without_notes(queues))
-                delete(folder, queues)
-        except Exception:
-            keep_spider_state(crawler)
-            raise
+        with opening(folder, spider, marks) as queues:
+            # The first pass only reads, so that an unreadable request leaves them all in our file.
+            count = sum(1 for _ in queues.all_requests())
+            if marks:
+                marks.write(queues.marks())
+            if stock.is_barred(folder):
+                stock.clear(folder)
+            stock.save_as_stock(crawler, _without_notes(queues))
+            delete(folder, queues)
         logger.info("Handed %d saved requests back to Scrapy's scheduler", count)
         return super().open(spider)
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import logging
 import sqlite3
-from collections.abc import Callable
-from contextlib import closing, suppress
-from itertools import count
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from scrapy import Request, Spider, signals
@@ -20,7 +19,7 @@ from scrapy_polite.crawl.context import QUEUE_FULL, QUEUE_LOST
 from scrapy_polite.crawl.runtime import Runtime
 from scrapy_polite.errors import FormatError
 from scrapy_polite.frontier.disk_queues import DiskQueues, damaged
-from scrapy_polite.frontier.order import AFTER_THE_REST
+from scrapy_polite.frontier.order import FIFO, Order
 from scrapy_polite.gate.line import UNTHROTTLED
 
 logger = logging.getLogger("scrapy_polite")
@@ -29,7 +28,10 @@ RETRY_EVERY = 0.25
 
 
 class JobDir:
-    """The local scheduler hands out nothing while `is_stuck`. *wake* is called when that ends."""
+    """Opens and closes the disk queues for the local scheduler, and retries refused writes.
+
+    The scheduler hands out nothing while `is_stuck`. *wake* is called when that ends.
+    """
 
     def __init__(
         self,
@@ -44,11 +46,11 @@ class JobDir:
         self._path = folder / QUEUE_FILE
         self.marks = jobdir.Marks.of_dupefilter(dupefilter)
         self._wake = wake
-        try:
-            self.queues = self._open(spider)
-        except Exception:
-            jobdir.keep_spider_state(runtime.crawler)
-            raise
+        with opening(folder, spider, self.marks) as self.queues:
+            if stock.has_stock_requests(folder):
+                self._take_over()
+            self.queues.checkpoint()  # or a lost -wal file would lose the requests taken over
+            stock.bar(folder)
         self._writes = self.queues.writes
         self._writes.on_error = self._got_stuck
         self._flush_feeds = jobdir.feed_flusher(runtime.crawler)
@@ -89,31 +91,15 @@ class JobDir:
                 stock.clear(self._folder)
                 delete(self._folder, self.queues)
 
-    def _open(self, spider: Spider) -> DiskQueues:
-        queues = open_queues(self._folder, spider, self.marks)
-        try:
-            if stock.has_stock_requests(self._folder):
-                self._take_over(queues)
-            queues.checkpoint()  # or what was taken over would be lost together with the -wal file
-            if not stock.is_barred(self._folder):
-                stock.clear(self._folder)
-                stock.bar(self._folder)
-        except Exception:
-            queues.close()
-            raise
-        return queues
-
-    def _take_over(self, queues: DiskQueues) -> None:
+    def _take_over(self) -> None:
         """Move in the requests that Scrapy's own scheduler left."""
-        numbers = count(queues.last_number + 1)
-        with queues.all_or_nothing():
+        with self.queues.all_or_nothing():
             for request in stock.stock_disk_requests(self._runtime.crawler, self._folder):
                 if request.meta.get("download_slot") == urlparse_cached(request).hostname:
                     del request.meta["download_slot"]  # Scrapy wrote that, not the user
-                route, number = self._runtime.route(request), next(numbers)
-                key = route.key if route else UNTHROTTLED
-                order = number + AFTER_THE_REST * bool(request.meta.get("is_start_request"))
-                queues.push(key, request, order, None, number)  # the lobby waits out any delay
+                route = self._runtime.route(request)
+                # They come in the order in which they are to leave. The lobby waits out any delay.
+                self.queues.push(route.key if route else UNTHROTTLED, request, Order(FIFO, FIFO))
 
     def _copy_spider_state(self) -> None:
         if self._path.exists():
@@ -141,8 +127,24 @@ class JobDir:
             self._retry.ring_within(RETRY_EVERY)
 
 
-def open_queues(folder: Path, spider: Spider, marks: jobdir.Marks | None) -> DiskQueues:
-    """Open our queue, and tell the dupefilter what it has seen. Raises FormatError."""
+@contextmanager
+def opening(folder: Path, spider: Spider, marks: jobdir.Marks | None) -> Iterator[DiskQueues]:
+    """Open the disk queues, and tell the dupefilter what it has seen. Raises FormatError.
+
+    An error here or in the block refuses the start, and leaves spider.state as it was.
+    """
+    with ExitStack() as on_refusal:
+        on_refusal.callback(jobdir.keep_spider_state, spider.crawler)
+        queues = on_refusal.enter_context(closing(_open_file(folder, spider)))
+        if marks:
+            for mark in queues.marks():
+                marks.add(mark)
+        jobdir.mend_spider_state(folder)
+        yield queues
+        on_refusal.pop_all()
+
+
+def _open_file(folder: Path, spider: Spider) -> DiskQueues:
     path = folder / QUEUE_FILE
     size, is_barred = _size(path), stock.is_barred(folder)
     # A queue with nothing left in it is deleted, so an empty file has lost its contents.
@@ -152,17 +154,12 @@ def open_queues(folder: Path, spider: Spider, marks: jobdir.Marks | None) -> Dis
     if (size == 0 and has_had_requests) or (size is None and is_barred):
         raise damaged(path, "it is gone" if size is None else "it is empty")
     try:
-        queues = DiskQueues(path, spider, may_be_new=size is None or not has_had_requests)
+        return DiskQueues(path, spider, may_be_new=size is None or not has_had_requests)
     except FormatError:
         if size is None:  # a full disk has left a stub, which the next start would take for damage
             for stub in path, _journal_of(path):
                 stub.unlink(missing_ok=True)
         raise
-    if marks:
-        for mark in queues.marks():
-            marks.add(mark)
-    jobdir.mend_spider_state(folder)
-    return queues
 
 
 def delete(folder: Path, queues: DiskQueues) -> None:

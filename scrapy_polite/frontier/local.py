@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from collections.abc import Iterable
 from math import inf
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +22,11 @@ from scrapy_polite._util.clock import Alarm
 from scrapy_polite.config import meta, mode
 from scrapy_polite.crawl.context import QUEUE_LOST
 from scrapy_polite.frontier.base import Frontier
+from scrapy_polite.frontier.disk_queues import DiskQueues, Unserializable
 from scrapy_polite.frontier.hand_back import stock_scheduler
 from scrapy_polite.frontier.jobdir import JobDir
 from scrapy_polite.frontier.memory_queues import MemoryQueues
 from scrapy_polite.frontier.order import Order
-from scrapy_polite.frontier.saved_queues import SavedQueues
 from scrapy_polite.gate.prospects import Forecast, Prospect
 from scrapy_polite.gate.room import Room
 
@@ -32,7 +34,10 @@ logger = logging.getLogger("scrapy_polite")
 
 
 class Scheduler(Frontier):
-    """Replaces Scrapy's scheduler. It is a waiting room over stored requests."""
+    """Replaces Scrapy's scheduler. It is a waiting room over stored requests.
+
+    Under JOBDIR a key has two queues: one on disk, and one in memory for what cannot be saved.
+    """
 
     def __init__(self, crawler: Crawler) -> None:
         super().__init__(crawler)
@@ -40,16 +45,12 @@ class Scheduler(Frontier):
         self.df: BaseDupeFilter = build_from_crawler(
             load_object(settings["DUPEFILTER_CLASS"]), crawler
         )
-        self._folder = job_dir(settings)
         self._jobdir: JobDir | None = None
-        self._memory = MemoryQueues(Order(settings, "memory"))
-        self._queues: MemoryQueues | SavedQueues = self._memory
+        self._memory = MemoryQueues(Order.of(settings, "MEMORY"))
+        self._queues: list[MemoryQueues | DiskQueues] = [self._memory]
+        self._disk_order = Order.of(settings, "DISK")
         self._room = Room(
-            self._clock,
-            lambda key: self._queues.best_rank(key),
-            self._forecast,
-            self._wake_engine,
-            self._note_wait,
+            self._clock, self._best_rank, self._forecast, self._wake_engine, self._note_wait
         )
         self._alarm = Alarm(self._clock, self._wake_engine)
 
@@ -59,12 +60,10 @@ class Scheduler(Frontier):
 
     def open(self, spider: Spider) -> Deferred[None] | None:
         self.spider = spider
-        if self._folder:
-            folder = Path(self._folder)
-            self._jobdir = JobDir(self._runtime, folder, spider, self.df, self._wake_engine)
-            order = Order(self.crawler.settings, "disk")
-            self._queues = SavedQueues(self._jobdir, order, self._memory, self._note_unserializable)
-            for key, _ in self._queues.lengths():
+        if folder := job_dir(self.crawler.settings):
+            self._jobdir = JobDir(self._runtime, Path(folder), spider, self.df, self._wake_engine)
+            self._queues.append(self._jobdir.queues)
+            for key, _ in self.queue_lengths():
                 self._room.queue_changed(key)
             if len(self):
                 logger.info("Resuming crawl (%d requests scheduled)", len(self))
@@ -78,27 +77,33 @@ class Scheduler(Frontier):
         return self.df.close(reason)
 
     def __len__(self) -> int:
-        return self._queues.size
+        return sum(queues.size for queues in self._queues)
 
     def has_pending_requests(self) -> bool:
         """Not counting the requests of given-up keys, which stay for another run."""
         self._runtime.attach()
-        return self._queues.is_stuck or self._room.has_work() or self._queues.next_due() != inf
+        return (
+            self._is_stuck()
+            or self._room.has_work()
+            or any(queues.next_due != inf for queues in self._queues)
+        )
 
     def enqueue_request(self, request: Request) -> bool:
-        marks, mark = self._jobdir and self._jobdir.marks, None
-        if not request.dont_filter:
-            is_new = (
-                marks.add(mark := marks.of(request)) if marks else not self.df.request_seen(request)
-            )
-            if not is_new:
-                self.df.log(request, self.spider)
-                return False
+        marks = self._jobdir.marks if self._jobdir else None
+        # We save a mark together with its request, where the dupefilter would write it at once.
+        mark = marks.of(request) if marks and not request.dont_filter else None
+        if marks and mark:
+            is_new = marks.add(mark)
+        else:
+            is_new = request.dont_filter or not self.df.request_seen(request)
+        if not is_new:
+            self.df.log(request, self.spider)
+            return False
         self._runtime.attach()
         key, due = self._key_of(request), None
         if meta.has_delay(request) and (delay := self._take_delay(request, key)):
             due = self._clock.seconds() + delay
-        self._count("enqueued", self._queues.push(key, request, due, mark))
+        self._count("enqueued", self._push(key, request, due, mark))
         if due is None:
             self._room.queue_changed(key)
         return True
@@ -110,10 +115,13 @@ class Scheduler(Frontier):
         return self._memory.requests()
 
     def queue_lengths(self) -> Iterable[tuple[str, int]]:
-        return self._queues.lengths()
+        lengths = Counter[str]()
+        for queues in self._queues:
+            lengths.update(dict(queues.lengths()))
+        return lengths.items()
 
     def queue_length(self, key: str) -> int:
-        return self._queues.length(key)
+        return sum(queues.length(key) for queues in self._queues)
 
     def key_changed(self, key: str) -> None:
         self._room.key_changed(key)
@@ -121,6 +129,24 @@ class Scheduler(Frontier):
     def done(self, request: Request) -> None:
         if self._jobdir:
             self._jobdir.done(request)
+
+    def _push(self, key: str, request: Request, due: float | None, mark: str | None) -> str:
+        """Return the place where the request is kept."""
+        if self._jobdir:
+            disk = self._jobdir.queues
+            try:
+                disk.push(key, request, self._disk_order, due, mark)
+                return disk.place
+            except Unserializable as error:
+                self._note_unserializable(request, error)
+        self._memory.push(key, request, due)
+        return self._memory.place
+
+    def _best_rank(self, key: str) -> float:
+        return min(queues.best_rank(key) for queues in self._queues)
+
+    def _is_stuck(self) -> bool:
+        return self._jobdir is not None and self._jobdir.is_stuck
 
     def _wake_engine(self) -> None:
         if not self._runtime.is_closing:
@@ -139,27 +165,29 @@ class Scheduler(Frontier):
         return outgoing.forecast(key, keeps_given_up=self._runtime.is_queue_saved)
 
     def _next_key(self) -> str | None:
-        queues, now = self._queues, self._clock.seconds()
-        if queues.is_stuck or not queues.size:
+        if self._is_stuck() or not len(self):
             return None
-        if queues.next_due() <= now:
+        now = self._clock.seconds()
+        for queues in self._queues:
             for released in queues.release(now):
                 self._room.queue_changed(released)
-        if (next_due := queues.next_due()) != inf:
-            self._alarm.ring_within(next_due - now)
+            if queues.next_due != inf:
+                self._alarm.ring_within(queues.next_due - now)
         key = self._room.next_key()
-        return None if queues.is_stuck or self._crawl.gate.spare_places() <= 0 else key
+        # A disk can get stuck just now, as the delayed requests are released.
+        return None if self._is_stuck() or self._crawl.gate.spare_places() <= 0 else key
 
     def _has_ready(self) -> bool:
         return self._next_key() is not None
 
     def _hand_out(self) -> Request | None:
         while (key := self._next_key()) is not None:
-            request, place = self._queues.pop(key, self._probe_position)
+            queues = min(self._queues, key=methodcaller("best_rank", key))
+            request = queues.pop(key, self._probe_position(key))
             self._room.served(key)
             if request is not None:
                 request = self._crawl.engine.distinct(request)
-                self._count("dequeued", place)
+                self._count("dequeued", queues.place)
                 self._end_wait(key)
                 if not self._waits_in_lobby(key):
                     route = self._runtime.config.keys.route_of_key(key)

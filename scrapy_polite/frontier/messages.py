@@ -13,14 +13,16 @@ MAX_RANK = 2**53  # Redis's scores are doubles
 
 @dataclass(slots=True)
 class Push:
-    request: Request | None  # None for one of scrapy-redis's that cannot be read, or a repeat
-    data: bytes  # empty for one that cannot be serialized, which is only checked for a duplicate
+    """A request for Redis to queue."""
+
+    request: Request | None  # None for a repeat, or an inherited request that cannot be read
+    data: bytes  # empty if it cannot be serialized: Redis then only says whether it is a duplicate
     key: str = ""
     priority: int = 0
     delay: float = 0.0
-    # By whose they are. Only Redis knows which kind its set of seen requests holds.
+    # The request's fingerprint of each kind. Only Redis knows which kind it has been keeping.
     fingerprints: dict[str, str | bytes] = field(default_factory=dict)
-    inherited: str | None = None
+    inherited: str | None = None  # the Redis type of scrapy-redis's queue, if it comes from there
     serial: int = 0  # counts this worker's pushes
     needs_check: bool = False  # by a dupefilter that the script cannot stand in for
     is_duplicate: bool = False
@@ -41,12 +43,16 @@ class Push:
 
 
 class Done(NamedTuple):
+    """The end of a request's lease."""
+
     id: str
     how: Literal["done", "unreadable", "returned"] = "done"
     first_push: int = 0  # no push with a lower serial can have come from this request
 
 
 class Report(NamedTuple):
+    """When Redis may hand out the key's next request."""
+
     key: str
     free_at: float  # on time.monotonic()
     is_given_up: bool
@@ -68,12 +74,14 @@ class Leased(NamedTuple):
 
 @dataclass
 class Reply:
-    pushes: list[Push] = field(default_factory=list)  # those that Redis has decided on
+    """What the scheduler and the poller learn from one call of the script."""
+
+    pushes: list[Push] = field(default_factory=list)  # queued now, or found to be duplicates
     leased: list[Leased] = field(default_factory=list)
     set_aside: list[bytes] = field(default_factory=list)
     inherited: list[tuple[str, bytes]] = field(default_factory=list)
     held_keys: list[str] = field(default_factory=list)
-    fingerprints: str = ""  # whose the set of seen requests holds
+    fingerprints: str = ""  # the kind that the set of seen requests holds
     total: int = 0
     pending: int = 0  # the total, less the requests of given-up keys
     free_keys: int = 0
@@ -84,6 +92,5 @@ class Reply:
     found_due: bool = False  # whether this call was the first since a wait ended
     is_lost: bool = False  # Redis has lost requests that no worker can queue again
     has_set_aside: bool = False  # some worker has set a request aside, and nothing else is lost
-    is_mending: bool = False  # Redis has lost track of some, which are being queued again
-    repeated: int = 0  # how many pushes it had lost, and is being sent again
-    full_for: float | None = None  # while it has no room: how long the queue has not shrunk
+    is_mending: bool = False  # Redis has lost track of requests, which are being queued again
+    full_for: float | None = None  # while Redis has no room: how long the queue has stood still

@@ -1,8 +1,8 @@
 """When a worker next calls Redis unasked. All of this runs in the link's thread.
 
 A worker that had news, or was first to find that something had come due, keeps watch: it calls
-again at the next free time. One that came too late leaves the next one to that worker, and polls.
-So a key that frees up costs about one call, however large the fleet.
+again at the next free time. A worker that came too late leaves the next free time to the winner,
+and only polls. So a key that frees up costs about one call, however large the fleet.
 """
 
 from __future__ import annotations

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import time
 from collections import deque
-from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
@@ -32,6 +31,7 @@ from scrapy_polite.config import meta, values
 from scrapy_polite.crawl.context import QUEUE_LOST, STORE_LOST
 from scrapy_polite.crawl.crawl import Crawl
 from scrapy_polite.crawl.trips import Phase, Trip
+from scrapy_polite.frontier import redis_trouble
 from scrapy_polite.frontier.base import Frontier
 from scrapy_polite.frontier.exchange import Exchange
 from scrapy_polite.frontier.local import Scheduler
@@ -39,8 +39,6 @@ from scrapy_polite.frontier.messages import Done, Leased, Push, Reply, Report
 from scrapy_polite.frontier.poller import POLL_EVERY, Poller
 from scrapy_polite.frontier.redis_duplicates import Duplicates
 from scrapy_polite.frontier.redis_names import Names
-from scrapy_polite.frontier.redis_trouble import Trouble
-from scrapy_polite.frontier.sampler import Sampler
 from scrapy_polite.gate.line import RECALLED, UNTHROTTLED
 from scrapy_polite.gate.prospects import Prospect
 from scrapy_polite.stores.link import Link
@@ -51,17 +49,25 @@ logger = logging.getLogger("scrapy_polite")
 MAX_WANTED = 32
 # News that can wait this long shares a call with whatever comes next.
 GATHER_FOR = 0.02
-# A request that the engine has not taken by then goes back: it is paused, or busy with items.
+# A leased request goes back after this long, if the engine is paused or too busy to take it.
 MAX_AT_HAND = 0.5
 # A request that would wait longer than this in the lobby goes back, for any worker to take.
 MAX_LOBBY_WAIT = 2.0
 MAX_STOPPED_KEYS = 10_000
-# How long a key stays with this worker while it awaits an answer, unless it says more.
+# While a key awaits an answer, Redis keeps it for this worker this long, or until the next report.
 AWAITING_ANSWER = 1.0
+# The keys that the `Waiting:` line names are sampled twice for each line, but no faster than this.
+MIN_SAMPLE_EVERY = 0.5
+# What a worker takes the queue to be until Redis has answered: not empty.
+_NO_REPLY_YET = Reply(pending=1)
 
 
 class RedisScheduler(Frontier):
-    """Replaces scrapy-redis's scheduler, and keeps its settings. Delivery is at least once."""
+    """Replaces scrapy-redis's scheduler, and keeps its settings. Delivery is at least once.
+
+    It puts what Redis must hear into the exchange's outbox, and the link's thread brings back each
+    reply. A request that Redis has leased to this worker is *at hand* until the engine takes it.
+    """
 
     def __init__(self, crawler: Crawler) -> None:
         super().__init__(crawler)
@@ -69,7 +75,7 @@ class RedisScheduler(Frontier):
         self._serializer = import_module(serializer) if isinstance(serializer, str) else serializer
         self._runtime.serialize = self._serializer.dumps
         self._connection = Connection.from_settings(crawler.settings)
-        self._logs_unserializable = True  # other workers cannot take it, and nothing saves it
+        self._logs_unserializable = True  # no peer can take such a request, and nothing saves it
         self._at_hand: deque[Request] = deque()
         self._leases: dict[Request, str] = {}
         # The leased requests that have yet to leave the lobby, by key, and the key of each.
@@ -80,7 +86,7 @@ class RedisScheduler(Frontier):
         # For each leased request, the serial of the first push that it could have yielded.
         self._first_pushes: dict[Request, int] = {}
         self._pushes = self._unconfirmed = 0
-        self._latest: Reply | None = None
+        self._latest = _NO_REPLY_YET
         name = "SCHEDULER_IDLE_BEFORE_CLOSE"
         self._idle_before_close = values.seconds(name, crawler.settings[name] or 0)
         self._busy_at = self._clock.seconds()
@@ -119,8 +125,10 @@ class RedisScheduler(Frontier):
                 "lifo": issubclass(queue_class, LifoQueue),
             },
         )
-        self._trouble = Trouble(self._runtime, names)
-        self._sampler = Sampler(self._connection, names, settings.getfloat("LOGSTATS_INTERVAL"))
+        self._sample_every = max(
+            (settings.getfloat("LOGSTATS_INTERVAL") or inf) / 2, MIN_SAMPLE_EVERY
+        )
+        self._sampled_at = time.monotonic()
         self._flush_feeds = feed_flusher(self.crawler)
         if isinstance(spider, RedisMixin) and spider.server is not None:
             self._start_urls = StartUrls(spider, is_only_reader=True)
@@ -139,20 +147,24 @@ class RedisScheduler(Frontier):
         return deferred_from_coro(self._close(reason))
 
     def __len__(self) -> int:
-        in_redis = self._latest.total - len(self._leases) if self._latest else 0
-        return max(in_redis, 0) + self._unconfirmed + len(self._at_hand)
+        in_redis = max(self._latest.total - len(self._leases), 0)
+        return in_redis + self._unconfirmed + len(self._at_hand)
 
     def has_pending_requests(self) -> bool:
         """True also while a peer holds a lease, and while Redis cannot be asked."""
-        if self._latest is None or self._link.is_away:
-            return True
-        if self._latest.pending or self._unconfirmed or self._at_hand or self._start_urls:
+        if (
+            self._link.is_away
+            or self._latest.pending
+            or self._unconfirmed
+            or self._at_hand
+            or self._start_urls
+        ):
             return True
         # Each poll of Redis wakes the engine, which then asks again.
         return self._clock.seconds() < self._busy_at + self._idle_before_close
 
     def enqueue_request(self, request: Request) -> bool:
-        """Whether it is a duplicate is known only later, and request_dropped is sent then."""
+        """Only Redis's reply shows a duplicate, and request_dropped is sent then."""
         self._runtime.attach()
         if self._duplicates.is_known(request):
             return False
@@ -184,7 +196,7 @@ class RedisScheduler(Frontier):
         room = min(self._crawl.trips.spare_places(), self._crawl.gate.spare_places(), MAX_WANTED)
         was_full, self._exchange.want = not self._exchange.want, max(int(room), 0)
         latest = self._latest
-        if was_full and room > 0 and latest:
+        if was_full and room > 0:
             self._tell_within(0 if latest.free_keys else min(latest.next_in or inf, POLL_EVERY))
         return False
 
@@ -198,12 +210,9 @@ class RedisScheduler(Frontier):
         return request
 
     def unsaved_count(self) -> int:
-        if self._runtime.is_queue_saved or (self._latest and self._latest.peers):
+        if self._runtime.is_queue_saved or self._latest.peers:
             return sum(request not in self._leases for request in self._at_hand)
         return len(self)
-
-    def queue_lengths(self) -> Iterable[tuple[str, int]]:
-        return ()  # only Redis knows, and `scrapy polite status` asks it
 
     def _start(self) -> None:
         self._runtime.attach()
@@ -216,7 +225,8 @@ class RedisScheduler(Frontier):
         self._untaken.cancel()
         self._exchange.is_leaving = True
         await self._link.close()
-        self._trouble.explain_set_aside()
+        if self._latest.has_set_aside:
+            redis_trouble.explain_set_aside(self._runtime, self._exchange.names)
         if self._unconfirmed:
             logger.warning(
                 "Redis is away or full, and %d requests did not reach it. Those that came from a "
@@ -283,6 +293,7 @@ class RedisScheduler(Frontier):
         )
 
     def _passed(self, request: Request) -> None:
+        """The request has left the lobby or gone back, so its key may take another."""
         if (key := self._keys_on_the_way.pop(request, None)) is not None:
             self._on_its_way[key].discard(request)
             if not self._on_its_way[key]:
@@ -309,8 +320,10 @@ class RedisScheduler(Frontier):
     def _pass_to_loop(self, reply: Reply) -> None:
         """Runs in the link's thread."""
         self._link.tell_loop(self._receive, reply)
-        if reply.total and (keys := self._sampler.take_if_due()) is not None:
-            self._link.tell_loop(self._note_sample, keys)
+        if reply.total and time.monotonic() > self._sampled_at + self._sample_every:
+            self._sampled_at = time.monotonic()
+            if (keys := self._exchange.sample_keys()) is not None:
+                self._link.tell_loop(self._note_sample, keys)
 
     def _note_sample(self, keys: list[str]) -> None:
         self.sampled_keys = keys
@@ -326,12 +339,11 @@ class RedisScheduler(Frontier):
             self._busy_at = self._clock.seconds()
         if not self._is_open:
             return
-        if self._latest is None:
-            self._trouble.warn_of_eviction(self._connection.eviction_policy or "")
-            if reply.total:
-                logger.info("Resuming crawl (%d requests scheduled)", reply.total)
+        if self._latest is _NO_REPLY_YET:
+            redis_trouble.log_first(reply, self._connection.eviction_policy or "")
+        redis_trouble.log_changes(self._latest, reply)
+        redis_trouble.close_if_full(self._runtime, reply)
         self._latest = reply
-        self._trouble.note(reply)
         for data in reply.set_aside:
             if request := self._decode(data):
                 self._note_set_aside(request, "three workers died while they held it")
@@ -382,13 +394,14 @@ class RedisScheduler(Frontier):
             return None
 
     def _note_set_aside(self, request: Request | None, why: str) -> None:
-        self._runtime.journal.set_aside(request, why, self._exchange.names.set_aside)
+        self._runtime.journal.set_aside(request, why, f"{self._exchange.names.prefix}set_aside")
 
     def _spider_idle(self) -> None:
-        if self._trouble.close_if_lost():
+        if self._latest.is_lost:
+            redis_trouble.close_as_lost(self._runtime, self._exchange.names)
             raise DontCloseSpider
         super()._spider_idle()
-        if self._latest and self._latest.has_set_aside:
-            # This only takes the place of "finished". A spider that asks to stay open does, or one
-            # bad page would shut down a whole fleet that waits for start URLs.
+        if self._latest.has_set_aside:
+            # This only takes the place of "finished". A spider may still ask to stay open, or else
+            # one bad page would shut down a whole fleet that waits for start URLs.
             raise CloseSpider(QUEUE_LOST)

@@ -24,19 +24,23 @@ REMEMBER_FOR = 5.0
 
 
 class Duplicates:
-    """The Redis scheduler calls this on the loop, so nothing here asks Redis about a request."""
+    """Prepares each request's check for a duplicate, and acts on the result.
+
+    The Redis scheduler calls this on the loop, so nothing here asks Redis about a request.
+    """
 
     def __init__(self, crawler: Crawler, spider: Spider, clock: Clock) -> None:
         self._crawler = crawler
         self._spider = spider
         self._clock = clock
         self.dupefilter = _build(crawler, spider)
-        # Only with this one can marking a request as seen and queueing it be one step.
+        # The script can stand in only for scrapy-redis's request_seen. Marking a request as seen
+        # and queueing it are then one step.
         self.is_in_script = type(self.dupefilter).request_seen is RFPDupeFilter.request_seen
         self._fingerprinter: Any = crawler.request_fingerprinter
         is_default = load_object(crawler.settings["DUPEFILTER_CLASS"]) is LocalDupeFilter
         has_own = is_default and type(self._fingerprinter) is not RequestFingerprinter
-        # The kind that a new queue gets. One that exists keeps the kind that it began with.
+        # The kind of fingerprint that a new queue gets. An old queue keeps its kind.
         self.preferred = self._in_use = OF_THE_PROJECT if has_own else OF_SCRAPY_REDIS
         self._found_while_idle: set[bytes] = set()
         self._forget_at = 0.0
@@ -49,7 +53,10 @@ class Duplicates:
             await ensure_awaitable(self.dupefilter.close(reason))
 
     def is_known(self, request: Request) -> bool:
-        """A spider that schedules a duplicate whenever it is idle must be able to become idle."""
+        """Whether Redis called the request a duplicate just now, while the queue was empty.
+
+        Without this, a spider that schedules a duplicate whenever it is idle would never close.
+        """
         if not self._found_while_idle or request.dont_filter:
             return False
         if self._clock.seconds() > self._forget_at:
@@ -106,5 +113,5 @@ def _build(crawler: Crawler, spider: Spider) -> Any:
 
 
 def _is_for_scrapy_redis(dupefilter: object) -> bool:
-    """Such a one is neither opened nor closed: its close() would clear what the fleet has seen."""
+    """Such a dupefilter is not opened or closed: close() would clear what the fleet has seen."""
     return hasattr(dupefilter, "from_spider")

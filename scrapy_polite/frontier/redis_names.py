@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from scrapy.settings import BaseSettings
 from scrapy_redis import defaults
 
 _FRONTIER = "frontier:"
-_META = "meta"
 
 
 class Names(NamedTuple):
@@ -28,26 +28,14 @@ class Names(NamedTuple):
 
     @classmethod
     def find_all(cls, client: Any, store_prefix: str) -> set[Names]:
-        """Those of every spider that uses this Redis, with only the prefix known. Blocks."""
-        metas = client.scan_iter(match=f"*{_FRONTIER}*:{_META}", count=1000)
-        prefixes = (name.decode(errors="replace").removesuffix(_META) for name in metas)
+        """The names of every spider that uses this Redis, with only the prefix known. Blocks."""
+        metas = client.scan_iter(match=f"*{_FRONTIER}*:meta", count=1000)
+        prefixes = (name.decode(errors="replace").removesuffix("meta") for name in metas)
         return {cls(prefix) for prefix in prefixes if prefix.startswith(store_prefix + _FRONTIER)}
 
-    @property
-    def meta(self) -> str:
-        return f"{self.prefix}{_META}"
-
-    @property
-    def free(self) -> str:
-        return f"{self.prefix}free"
-
-    @property
-    def waiting(self) -> str:
-        return f"{self.prefix}waiting"
-
-    @property
-    def set_aside(self) -> str:
-        return f"{self.prefix}set_aside"
-
-    def queue(self, key: str) -> str:
-        return f"{self.prefix}queue:{key}"
+    def queue_lengths(self, client: Any, keys: Sequence[str]) -> dict[str, int]:
+        """How many requests each of these keys has queued. Blocks."""
+        pipeline = client.pipeline(transaction=False)
+        for key in keys:
+            pipeline.zcard(f"{self.prefix}queue:{key}")
+        return dict(zip(keys, pipeline.execute(), strict=True))

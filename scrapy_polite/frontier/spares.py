@@ -13,11 +13,14 @@ OFFER_EVERY = 0.5
 # With this many pushes waiting for room, the worker takes no requests, which would yield more.
 MAX_OVERFLOW = 50_000
 MAX_HISTORY_BYTES = 3_000_000
-BYTES_PER_PUSH = 300  # beside its data
+BYTES_PER_PUSH = 300  # what a push takes up beside its data
 
 
 class Overflow:
-    """The pushes that a full Redis has refused, and the leases that must not end before them."""
+    """The pushes that a full Redis has refused, and the leases that must not end before them.
+
+    The exchange keeps them here, and offers them to Redis again from time to time.
+    """
 
     def __init__(self) -> None:
         self._items: deque[Push | Done] = deque()
@@ -70,7 +73,7 @@ class Overflow:
 
 
 class History:
-    """The latest pushes that Redis took, to send again if it restarts from an older snapshot."""
+    """The latest pushes that Redis took. The exchange sends them again if Redis loses them."""
 
     def __init__(self) -> None:
         self.last = 0  # the number of the latest message that queued anything

@@ -20,10 +20,12 @@ def ignore(_: Any) -> None:
 
 
 class Store(ABC):
+    """Holds the state of each key. The gate and the handle update it, on the loop."""
+
     name: str  # for the log, with no password
     is_shared: bool
-    is_closed = False  # if so, it drops every update
-    on_change: Callable[[str], None] = staticmethod(ignore)  # told what other crawls change
+    is_closed = False  # a closed store drops every update
+    on_change: Callable[[str], None] = staticmethod(ignore)  # gets keys that other crawls change
 
     @abstractmethod
     def update(self, keys: Sequence[str], change: Change[T], then: Callable[[T], None]) -> None:

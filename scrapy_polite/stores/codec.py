@@ -18,18 +18,14 @@ def encode(state: KeyState, **labels: str) -> str:
 
 
 def decode(text: str | bytes, what: str) -> KeyState:
-    return decode_labelled(text, what)[0]
-
-
-def decode_labelled(text: str | bytes, what: str) -> tuple[KeyState, dict[str, Any]]:
-    """Return the state and the whole record. *what* names the record in a FormatError."""
+    """*what* names the record in a FormatError."""
     try:
         record = json.loads(text)
         if record["format"] in (1, 2):
             from_format_1_or_2(record)
         elif record["format"] != FORMAT:
             raise FormatError.newer(what, record["format"], FORMAT)
-        return _read_state(record), record
+        return _read_state(record)
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise FormatError(f"{what} was not written by scrapy-polite, or is damaged") from error
 
@@ -48,6 +44,7 @@ def _plain(value: Any) -> Any:
 
 
 def _reader(kind: Any) -> Callable[[Any], Any]:
+    """A function that turns plain JSON back into a value of this type."""
     if get_origin(kind) is tuple:
         read_item = _reader(get_args(kind)[0])
         return lambda items: tuple(map(read_item, items))

@@ -7,12 +7,10 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from scrapy.utils.defer import maybe_deferred_to_future
-from twisted.internet.defer import Deferred
-
-from scrapy_polite._util.clock import Clock, guarded, loop_caller
+from scrapy_polite._util.clock import Clock, guarded, in_thread, loop_caller
 from scrapy_polite.errors import FormatError, SettingError
 from scrapy_polite.stores.swapping import Unreachable
 
@@ -20,15 +18,17 @@ logger = logging.getLogger("scrapy_polite")
 
 RETRY_EVERY = 0.25
 WARN_EVERY = 60.0
-# How long closing waits for the last calls. Whatever they would have freed is a lease.
+# How long closing waits for the last calls. They only end leases, which also lapse by themselves.
 CLOSING_TIME = 3.0
 
 
 class Link:
     """Calls *work* in a thread whenever it is nudged, until it returns without Unreachable.
 
-    *work* returns the seconds until it wants to run unasked, or None. *on_lost* is called on the
-    loop with an explanation, if the server stays away for *give_up_after* or *work* fails for good.
+    The shared store, the project's memory, the Redis scheduler and the start URLs each have a link.
+    *work* returns the seconds until it wants to run unasked, or None. *finish* runs last of all.
+    *on_lost* is called on the loop with an explanation, if *work* fails for good, and at each try
+    once the server has been away for *give_up_after*.
     """
 
     def __init__(
@@ -49,13 +49,12 @@ class Link:
         self._on_lost = on_lost
         self._nudged = threading.Event()
         self._abandoned = threading.Event()
-        self._closed: Deferred[None] | None = None
-        self._thread: threading.Thread | None = None
+        self._is_closing = False
+        self._thread = threading.Thread(target=self._run, name="scrapy-polite", daemon=True)
 
     def nudge(self) -> None:
-        if self._thread is None:
+        if self._thread.ident is None:
             self._call_on_loop = loop_caller()
-            self._thread = threading.Thread(target=self._run, name="scrapy-polite", daemon=True)
             self._thread.start()
         self._nudged.set()
 
@@ -66,24 +65,13 @@ class Link:
 
     async def close(self) -> None:
         """Let the work run once more, if the server allows it soon."""
-        if self._thread is None or not self._thread.is_alive():
+        if not self._thread.is_alive():
             self._finish()
             return
-        closed = self._closed = Deferred[None]()
+        self._is_closing = True
         self._nudged.set()
-        timer = self._clock.callLater(0 if self.is_away else CLOSING_TIME, self._give_way)
-        await maybe_deferred_to_future(closed)
-        if not self._abandoned.is_set():
-            timer.cancel()
-
-    def _give_way(self) -> None:
-        if self._closed is not None and not self._closed.called:
-            self._abandoned.set()
-            self._closed.callback(None)
-
-    def _report_closed(self) -> None:
-        if self._closed is not None and not self._closed.called:
-            self._closed.callback(None)
+        await in_thread(partial(self._thread.join, 0 if self.is_away else CLOSING_TIME))
+        self._abandoned.set()
 
     def _run(self) -> None:
         pause, is_last = None, False
@@ -91,7 +79,7 @@ class Link:
             while not is_last:
                 self._nudged.wait(pause)
                 self._nudged.clear()
-                is_last = self._closed is not None
+                is_last = self._is_closing
                 pause = self._work_until_reached()
         except Exception as error:
             self.is_away = True
@@ -100,34 +88,28 @@ class Link:
             self.tell_loop(self._on_lost, f"{self._name} cannot be used: {error}".rstrip("."))
         finally:
             self._finish()
-            self.tell_loop(self._report_closed)
 
     def _work_until_reached(self) -> float | None:
-        since, warned_at, is_lost = time.monotonic(), None, False
+        away_since = warn_at = 0.0
         while not self._abandoned.is_set():
             try:
                 pause = self._work()
             except Unreachable as error:
-                self.is_away, now = True, time.monotonic()
-                if warned_at is None:
-                    since = now  # the work may have run well for a long time before this
-                if warned_at is None or now - warned_at > WARN_EVERY:
-                    warned_at = now
+                now = time.monotonic()
+                if not self.is_away:
+                    self.is_away, away_since = True, now
+                if now >= warn_at:
+                    warn_at = now + WARN_EVERY
                     message = "%s is unreachable, so requests wait for it: %s"
                     self.tell_loop(logger.warning, message, self._name, str(error))
-                if (
-                    not is_lost
-                    and self._give_up_after is not None
-                    and now - since > self._give_up_after
-                ):
-                    is_lost = True
-                    message = f"{self._name} has been unreachable for {now - since:.0f} s"
+                if self._give_up_after is not None and now - away_since > self._give_up_after:
+                    message = f"{self._name} has been unreachable for {now - away_since:.0f} s"
                     self.tell_loop(self._on_lost, message)
                 self._abandoned.wait(RETRY_EVERY)
             else:
                 if self.is_away:
                     self.is_away = False
-                    away = time.monotonic() - since
+                    away = time.monotonic() - away_since
                     self.tell_loop(logger.info, "%s is back after %.0f s", self._name, away)
                 return pause
         return None

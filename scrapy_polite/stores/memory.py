@@ -42,7 +42,8 @@ class MemoryStore(Store):
         self._budgets = budgets = budgets or Budgets()
         self._states = budgets.states
         self._project = project
-        if project and not budgets.stores:  # an operator may have changed it since the last crawl
+        # An operator may have changed the project's memory since this process last crawled.
+        if project and not budgets.stores:
             for key in [key for key in self._states if key in project]:
                 del self._states[key]
         self._file = jobdir and StateFile(jobdir / NAME, self._states, clock.seconds())
@@ -82,6 +83,7 @@ class MemoryStore(Store):
             await self._project.close()
 
     def _note(self, key: str, old: KeyState, new: KeyState, now: float) -> None:
+        """Tell the files and the other crawls that the key has changed."""
         if self._file:
             self._file.note(key, old, new, now)
         if self._project and new.hold is not old.hold:

@@ -24,7 +24,7 @@ from scrapy_polite.stores.swapping import Swapper
 logger = logging.getLogger("scrapy_polite")
 
 NAME = "polite.sqlite"
-# Other processes wait while a batch is written.
+# Other processes wait while a batch of keys is written, so a batch is kept short.
 BATCH = 500
 _TROUBLE = (OSError, SettingError, FormatError)
 
@@ -35,9 +35,9 @@ def project_file() -> Path | None:
 
 
 class ProjectMemory:
-    """The memory store reads it once at start, and has a thread write to it.
+    """Reads the project's file once at start, and writes to it from a thread, for the memory store.
 
-    It only saves time and refusals, so trouble with its file costs one log line, and no more.
+    This memory only saves time and refusals, so trouble with its file costs just one log line.
     """
 
     def __init__(
@@ -47,8 +47,8 @@ class ProjectMemory:
         self._on_recall = on_recall
         self._path: Path | None = None
         self._has_failed = False
-        self._texts: dict[str, str] = {}  # each is decoded only when its key is met
-        self._on_disk: dict[str, KeyState] = {}  # as we last read or wrote it
+        self._texts: dict[str, str] = {}  # a state is decoded only when its key is met
+        self._on_disk: dict[str, KeyState] = {}  # each state as we last read or wrote it
         self._pending: dict[str, KeyState] = {}
         self._link = Link(NAME, self._write, lambda: None, clock, None, logger.warning)
         try:
@@ -74,7 +74,7 @@ class ProjectMemory:
         return state
 
     def save(self, key: str, state: KeyState, now: float) -> None:
-        """A broad crawl has many keys, and most of them have nothing worth keeping."""
+        """Keys with nothing worth keeping are passed over, since a broad crawl has many of them."""
         is_binding = state.hold.until > now or state.quota or state.spent or state.exits.lockouts
         if self._path and (is_binding or state.has_learned or key in self._on_disk):
             self._pending[key] = for_a_later_run(state)
@@ -85,13 +85,15 @@ class ProjectMemory:
 
     def _write(self) -> None:
         """Runs in the link's thread."""
+        if not (self._pending and self._path):
+            return
         try:
-            while self._pending and self._path:
-                ours = dict(self._pending.popitem() for _ in range(len(self._pending)))
-                with closing(SqliteBackend(self._path, self._prefix)) as backend:
-                    for batch in _in_batches(ours):
-                        Swapper(backend).apply([(list(batch), partial(self._merged, batch))])
-                self._on_disk.update(ours)
+            with closing(SqliteBackend(self._path, self._prefix)) as backend:
+                while self._pending:
+                    size = min(len(self._pending), BATCH)
+                    batch = dict(self._pending.popitem() for _ in range(size))
+                    Swapper(backend).apply([(list(batch), partial(self._merged, batch))])
+                    self._on_disk.update(batch)
         except _TROUBLE as error:
             self._do_without(error)
 
@@ -112,8 +114,3 @@ class ProjectMemory:
             message = "The crawl goes on without the project's memory of its sites, %s: %s"
             logger.warning(message, NAME, str(error).removeprefix("POLITE_STORE: "))
         self._path, self._has_failed = None, True
-
-
-def _in_batches(states: dict[str, KeyState]) -> list[dict[str, KeyState]]:
-    items = list(states.items())
-    return [dict(items[start : start + BATCH]) for start in range(0, len(items), BATCH)]

@@ -30,7 +30,7 @@ _URL_FORM = "a Redis URL such as redis://user:password@host:6379/0. Percent-enco
 _CLUSTER_ERRORS = (AskError, ClusterCrossSlotError, ClusterDownError)
 _BAD_OPTIONS = (ValueError, TypeError, AttributeError, redis.RedisError)
 
-# Redis answers with these while it, or the way to it, is changing.
+# Redis gives these errors for a while, when it is busy, full or failing over.
 _PASSING = re.compile(r"^BUSY |read only replica|maxmemory|MASTERDOWN|NOREPLICAS|MISCONF|UNBLOCKED")
 _ON_A_REPLICA = re.compile("read only replica|MASTERDOWN")
 _CLUSTER = (
@@ -86,7 +86,10 @@ return {clock[1], clock[2]}
 
 
 class Connection:
-    """A client that fails fast and never repeats a command by itself. It connects on first use."""
+    """The Redis client of a store or a fleet's queue. It connects on first use.
+
+    It fails fast, and never repeats a command by itself. Every call goes inside `reaching`.
+    """
 
     def __init__(self, client: Any) -> None:
         pool = client.connection_pool
@@ -104,8 +107,8 @@ class Connection:
         self.eviction_policy: str | None = None  # known after the first call
         self._has_answered = False
 
-    # No message quotes the URL, or the library's words on it: in a malformed one, any part may
-    # be the password.
+    # No message quotes the URL, or the library's words on it, since any part of a malformed URL
+    # may be the password.
 
     @classmethod
     def from_url(cls, url: str) -> Connection:

@@ -20,12 +20,16 @@ logger = logging.getLogger("scrapy_polite")
 NAME = "polite-state.jsonl"
 # A killed crawl cannot be started again sooner than this, so a shorter wait need not be saved.
 MIN_WAIT_TO_SAVE = 0.5
-MIN_LINES_TO_REWRITE = 1000
+MIN_APPENDS = 1000  # between two rewrites
 RETRY_EVERY = 1.0
 
 
 class StateFile:
-    """Loads the states into *states*. What a next run must obey is then appended at once."""
+    """Keeps the memory store's states for the next run, and first loads those of the last run.
+
+    The store tells it of each change. A change that the next run must obey is appended at once,
+    so that it outlives a killed process. Closing writes all the states.
+    """
 
     def __init__(self, path: Path, states: StateTable, now: float) -> None:
         self._path = path
@@ -35,47 +39,43 @@ class StateFile:
             newer = known if known.departed > saved.departed or known.lanes else saved
             states[key] = newer._replace(hold=longer(known.hold, saved.hold))
         self._claim = Claim(path)
+        # Encoding every state for each rewrite would block the loop in a broad crawl.
         self._lines = {key: line(key, state) for key, state in states.items()}
-        # The file may end in a torn line, to which nothing must be appended.
-        self._is_sound = False
-        self._failed_at: float | None = None
-        self._appended = 0
+        # At 0, the file is written afresh: it has grown long, or it may end in a torn line.
+        self._appends_left = 0
+        self._retry_at = 0.0  # after a write has failed
 
     def note(self, key: str, old: KeyState, new: KeyState, now: float) -> None:
-        if not _must_outlive_a_kill(old, new, now):
-            return
-        latest = self._lines[key] = line(key, new)
-        self._appended += 1
-        if self._failed_at is not None and now - self._failed_at < RETRY_EVERY:
-            return
-        try:
-            if self._is_sound and self._appended < MIN_LINES_TO_REWRITE + len(self._lines):
-                with self._path.open("a", encoding="ascii") as file:
-                    file.write(latest)
-            else:
-                self._rewrite()
-        except OSError as error:
-            self._failed(error, now)
+        if _must_outlive_a_kill(old, new, now):
+            self._lines[key] = line(key, new)
+            if now >= self._retry_at:
+                self._save(self._lines[key], now)
 
     def close(self, now: float) -> None:
         states = self._states.items()
         self._lines = {key: line(key, state) for key, state in states if state.expires_at > now}
-        try:
-            self._rewrite()
-        except OSError as error:
-            self._failed_at = None
-            self._failed(error, now)
+        self._appends_left = 0
+        self._save("", now)
         self._claim.release()
 
-    def _rewrite(self) -> None:
-        self._lines = {key: text for key, text in self._lines.items() if key in self._states}
-        write(self._path, self._lines.values())
-        self._is_sound, self._failed_at, self._appended = True, None, 0
-
-    def _failed(self, error: OSError, now: float) -> None:
-        if self._failed_at is None:
-            logger.warning("A limit could not be saved, so only this run knows of it: %s", error)
-        self._is_sound, self._failed_at = False, now
+    def _save(self, latest: str, now: float) -> None:
+        try:
+            if self._appends_left:
+                with self._path.open("a", encoding="ascii") as file:
+                    file.write(latest)
+                self._appends_left -= 1
+            else:
+                self._lines = {k: text for k, text in self._lines.items() if k in self._states}
+                write(self._path, self._lines.values())
+                self._appends_left = MIN_APPENDS + len(self._lines)
+            self._retry_at = 0.0
+        except OSError as error:
+            if not self._retry_at:
+                logger.warning(
+                    "A limit could not be saved, so only this run knows of it: %s", error
+                )
+            self._appends_left = 0
+            self._retry_at = now + RETRY_EVERY
 
 
 def load(path: Path, now: float) -> dict[str, KeyState]:
@@ -100,12 +100,10 @@ def line(key: str, state: KeyState) -> str:
 
 
 def _is_torn(text: bytes) -> bool:
-    if text.endswith(b"\n"):
-        return False
     try:
         json.loads(text)
     except ValueError:
-        return True
+        return not text.endswith(b"\n")
     return False
 
 
@@ -114,5 +112,5 @@ def _read(path: Path) -> Iterator[tuple[str, KeyState]]:
     with path.open("rb") as file:
         for number, text in enumerate(file, 1):
             if text.removeprefix(BOM_UTF8).strip() and not _is_torn(text):
-                state, record = codec.decode_labelled(text, f"Line {number} of {path}")
-                yield str(record.get("key")), state
+                state = codec.decode(text, f"Line {number} of {path}")
+                yield str(json.loads(text).get("key")), state

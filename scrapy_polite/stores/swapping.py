@@ -17,7 +17,8 @@ from scrapy_polite.stores import codec
 from scrapy_polite.stores.base import Change
 from scrapy_polite.stores.table import StateTable
 
-# How far the time that the policy was given may lie behind, beyond a round trip, and ahead.
+# The time that the policy was given may lag the store's time by this much, on top of the round
+# trip, and may lead it by this much.
 MAX_LAG, MAX_LEAD = 0.25, 0.005
 MAX_ATTEMPTS = 50
 CACHED_TEXTS = 10_000
@@ -31,13 +32,13 @@ class Unreachable(ConnectionError):
 class Swap(NamedTuple):
     key: str
     expected: str  # empty where there is no state
-    new: str  # empty to leave it as it is
+    new: str  # empty to leave the state as it is
     keep_for: float
 
 
 class Swapped(NamedTuple):
     now: float
-    found: Sequence[str] | None  # None if it was done; otherwise what each key holds
+    found: Sequence[str] | None  # None if the swap was made; otherwise what each key holds
 
 
 class Backend(Protocol):
@@ -57,20 +58,24 @@ Update = tuple[Sequence[str], Change[Any]]
 
 
 class Swapper:
-    """Blocks, so in a crawl it runs in a thread. The loop may call now() and read ``seen``."""
+    """Applies updates to a backend, for the shared store, the handle and the command.
+
+    `apply` blocks, so in a crawl it runs in a thread. The loop may call `now` and read `seen`.
+    """
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.seen = StateTable()
+        # What we believe the backend holds for each key, as text and decoded.
         self._texts: dict[str, tuple[str, KeyState | None]] = {}
-        self._offset: float | None = None
+        self._offset: float | None = None  # the store's time, less time.monotonic()
         self.round_trip = 0.0  # smoothed
         self.quickest_trip = 0.0
 
     def now(self) -> float:
         if self._offset is None:
             return time.time()
-        # The offset lags by a reply's way back. Left so, near and far workers would disagree.
+        # The offset lags by a reply's way back. Uncorrected, near and far workers would disagree.
         return time.monotonic() + self._offset + self.quickest_trip / 2
 
     def apply(self, updates: Sequence[Update]) -> list[Any]:
@@ -80,7 +85,7 @@ class Swapper:
             self._texts.clear()
         if self._offset is None:
             self._swap([Swap(key, self._text(key), "", 0) for key in keys], 0.0)
-        is_current = False
+        is_current = False  # whether the texts have just been read from the backend
         for _ in range(MAX_ATTEMPTS):
             now = self.now()
             states = {key: self._state(key, now) for key in keys}
@@ -119,6 +124,7 @@ class Swapper:
         return self._texts.get(key, ("", None))[1]
 
     def _was_lost(self, key: str, now: float) -> bool:
+        """Whether the backend has lost a state that this worker remembers."""
         remembered, stored = self.seen.get(key), self._stored(key)
         if remembered is None or remembered.expires_at <= now:
             return False
@@ -131,7 +137,8 @@ class Swapper:
         if not self._was_lost(key, now):
             return state
         remembered = self.seen[key]
-        # An older snapshot is begun again, so that every other worker adds what it remembers.
+        # A state from an older snapshot is born again, so that the other workers see the loss too,
+        # and add what they remember.
         return recover(remembered, KeyState(now) if state.born == remembered.born else state, now)
 
     def _swap(self, swaps: Sequence[Swap], now: float) -> bool:

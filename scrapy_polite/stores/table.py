@@ -8,7 +8,11 @@ MAX_KEYS = 50_000
 
 
 class StateTable(dict[str, KeyState]):
-    """Past its size it forgets the keys that have been quiet longest, and never one that binds."""
+    """The states that a store keeps in memory.
+
+    Past its size it forgets the keys that have been quiet longest, but never a key whose state
+    can still make a request wait.
+    """
 
     __slots__ = ("_most_keys", "_sweep_at")
 

@@ -10,6 +10,7 @@ from scrapy import Request, Spider
 
 from scrapy_polite.errors import FormatError, SettingError
 from scrapy_polite.frontier.disk_queues import DiskQueues
+from scrapy_polite.frontier.order import FIFO, Order
 from tests.support.crawls import Recorder
 from tests.support.site import Reply
 from tests.support.workers import wait_until
@@ -126,7 +127,7 @@ def test_many_hosts_share_one_file(tmp_path):
     with closing(DiskQueues(path, spider)) as queues:
         files_before = len(os.listdir("/dev/fd"))  # noqa: PTH208
         for number in range(1, 2001):
-            queues.push(f"h{number}", Request(f"http://h{number}/"), number, None, number)
+            queues.push(f"h{number}", Request(f"http://h{number}/"), Order(FIFO, FIFO))
         assert len(os.listdir("/dev/fd")) < files_before + 100  # noqa: PTH208
     with closing(DiskQueues(path, spider)) as queues:
         assert dict(queues.lengths()) == {f"h{number}": 1 for number in range(1, 2001)}
@@ -137,7 +138,7 @@ def test_a_request_whose_callback_is_gone_is_kept(tmp_path, caplog):
     """It is reported, and is there again once the spider has the callback back."""
     path, spider = tmp_path / "queue", Recorder()
     with closing(DiskQueues(path, spider)) as queues:
-        queues.push("a", Request("http://a/", errback=spider.failed), 1, None, 1)
+        queues.push("a", Request("http://a/", errback=spider.failed), Order(FIFO, FIFO))
     with closing(DiskQueues(path, Spider("other"))) as queues:
         assert queues.pop("a", None) is None
     assert "'failed' not found" in caplog.text

@@ -14,6 +14,7 @@ from twisted.internet.task import Clock
 
 from scrapy_polite.errors import FormatError
 from scrapy_polite.frontier.disk_queues import DiskQueues, read_lengths
+from scrapy_polite.frontier.order import FIFO, Order
 from scrapy_polite.policy.settling import impose_hold
 from scrapy_polite.stores.memory import MemoryStore
 from tests.support.crawls import ADDON, AllAtOnce, Recorder
@@ -148,7 +149,7 @@ async def test_an_unreadable_request_is_not_finished(site, crawl, job, folder, c
 
     folder.mkdir()
     with closing(DiskQueues(folder / QUEUE, old := Old())) as queues:
-        queues.push("a.test", Request(site.url("a", "/old"), old.renamed), 1, None, 1)
+        queues.push("a.test", Request(site.url("a", "/old"), old.renamed), Order(FIFO, FIFO))
     spider = await crawl.run(site.pages("a", 2), **job)
     assert (len(spider.pages), spider.stats["finish_reason"]) == (2, "polite_queue_lost")
     assert "1 saved requests could not be read" in caplog.text
