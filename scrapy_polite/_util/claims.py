@@ -15,7 +15,10 @@ MIN_AGE_OF_LEFTOVER = 60.0
 
 
 class Claim:
-    """A locked marker beside *path*. The operating system unlocks it if its process is killed."""
+    """A locked marker beside *path*, which a crawl holds for as long as it writes that file.
+
+    The operating system unlocks the marker if its process is killed.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -67,6 +67,7 @@ class JobDir:
         self.queues.done(request)
 
     def why_incomplete(self) -> str | None:
+        """An explanation, if some saved requests could not be read."""
         if not (count := self.queues.unreadable):
             return None
         return (

@@ -12,7 +12,7 @@ from scrapy_polite.stores.base import Change, Store, T
 from scrapy_polite.stores.link import Link
 from scrapy_polite.stores.swapping import Backend, Swapper, Update
 
-# Larger batches save round trips, but one conflict repeats the whole batch.
+# Larger batches save round trips, but a single conflict repeats the whole batch.
 MAX_IN_BATCH = 64
 
 
@@ -62,6 +62,7 @@ class SharedStore(Store):
         await self._link.close()
 
     def _work(self) -> None:
+        """Runs in the link's thread. An update stays pending until the store has taken it."""
         while self._pending:
             batch = [self._pending[n] for n in range(min(len(self._pending), MAX_IN_BATCH))]
             results = self._swapper.apply([update for update, _ in batch])

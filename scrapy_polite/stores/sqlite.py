@@ -11,7 +11,7 @@ from pathlib import Path
 from scrapy_polite.errors import FormatError, SettingError
 from scrapy_polite.stores.swapping import Swap, Swapped, Unreachable
 
-FORMAT = 2  # format 1 lacks polite_clock, and gains it when it is opened
+FORMAT = 2  # a file in format 1 lacks polite_clock, and gains that table when it is opened
 BUSY_TIMEOUT = 2.0
 PURGE_EVERY = 60.0
 _SCHEMA = """

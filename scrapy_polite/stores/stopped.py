@@ -13,7 +13,10 @@ from scrapy_polite.stores.swapping import Swap, Swapped
 
 
 class JobdirBackend:
-    """Reads the whole file for each swap, and writes it afresh if the swap changes anything."""
+    """A backend over the memory store's file. It refuses the file while a crawl is using it.
+
+    It reads the whole file for each swap, and writes it afresh if the swap changes anything.
+    """
 
     def __init__(self, folder: Path) -> None:
         if not folder.is_dir():

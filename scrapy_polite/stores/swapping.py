@@ -73,7 +73,7 @@ class Swapper:
         self.quickest_trip = 0.0
 
     def now(self) -> float:
-        if self._offset is None:
+        if self._offset is None:  # a guess: if it is wrong, the first swap fails and corrects it
             return time.time()
         # The offset lags by a reply's way back. Uncorrected, near and far workers would disagree.
         return time.monotonic() + self._offset + self.quickest_trip / 2
@@ -83,8 +83,6 @@ class Swapper:
         keys = list(dict.fromkeys(key for update_keys, _ in updates for key in update_keys))
         if len(self._texts) > CACHED_TEXTS:
             self._texts.clear()
-        if self._offset is None:
-            self._swap([Swap(key, self._text(key), "", 0) for key in keys], 0.0)
         is_current = False  # whether the texts have just been read from the backend
         for _ in range(MAX_ATTEMPTS):
             now = self.now()
