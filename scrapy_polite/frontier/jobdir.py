@@ -56,6 +56,8 @@ class JobDir:
         self._flush_feeds = jobdir.feed_flusher(runtime.crawler)
         self._stuck_at = 0.0
         self._retry = Alarm(runtime.clock, self._try_again)
+        if self._writes.error:  # the disk has refused the checkpoint
+            self._got_stuck(self._writes.error)
         runtime.crawler.signals.connect(self._copy_spider_state, signals.engine_stopped)
 
     @property

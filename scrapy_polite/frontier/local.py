@@ -149,7 +149,8 @@ class Scheduler(Frontier):
         return self._jobdir is not None and self._jobdir.is_stuck
 
     def _wake_engine(self) -> None:
-        if not self._runtime.is_closing:
+        # A full disk can have room again while the pipelines open, before we are attached.
+        if self._runtime.crawl and not self._runtime.is_closing:
             self._crawl.engine.wake()
 
     def _spider_idle(self) -> None:

@@ -131,6 +131,21 @@ async def test_a_start_on_a_full_disk_leaves_no_stub(site, crawl, job, monkeypat
     assert len((await crawl.run(site.pages("b", 1), **job)).pages) == 1
 
 
+def test_a_resume_on_a_full_disk_waits_for_room(site, worker, job, folder):
+    """The killed crawl's journal cannot be merged into the queue file, until there is room."""
+    urls = site.pages("a", 300)
+    site.behave = lambda hit: Reply(body="\n".join(urls) if hit.path == "/" else "ok")
+    first = worker([site.url("a", "/")], **job, DOWNLOAD_DELAY=600, LOGSTATS_INTERVAL=0.2)
+    wait_until(lambda: "Waiting: 300 requests" in first.log)
+    first.kill()
+    (folder / "polite-state.jsonl").unlink()
+    second = worker(**job, LOG_LEVEL="WARNING")
+    limit_files(second, 60_000)  # in good time, since the worker has yet to import Scrapy
+    wait_until(lambda: "waits for room" in second.log)
+    limit_files(second, resource.RLIM_INFINITY)
+    assert set(second.finish().pages) >= set(urls)
+
+
 @ensureDeferred
 async def test_an_empty_spider_state_does_not_break_every_run(site, crawl, job, folder):
     """That is what a full disk leaves of it."""
