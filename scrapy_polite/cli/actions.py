@@ -54,7 +54,10 @@ class Actions:
     def say_reach(self) -> None:
         """After a change, say so if it cannot have reached a running crawl."""
         if not (is_shared(self._settings, self._config) or self._settings["JOBDIR"]):
-            say("This binds the project's next runs. To steer a running crawl, set POLITE_STORE.")
+            say(
+                "This binds the project's next runs. A JOBDIR also keeps holds of its own, which "
+                "-s JOBDIR=PATH reaches. To steer a running crawl, set POLITE_STORE."
+            )
 
     def status(self, key: str | None = None) -> None:
         key = None if key is None else self._key_of(key)

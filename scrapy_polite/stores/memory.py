@@ -47,6 +47,9 @@ class MemoryStore(Store):
             for key in [key for key in self._states if key in project]:
                 del self._states[key]
         self._file = jobdir and StateFile(jobdir / NAME, self._states, clock.seconds())
+        for key, saved in list(self._states.items()):
+            if project and (state := project.recall(key, saved)):
+                self._states[key] = as_of(state, clock.seconds())
         budgets.stores.append(self)
 
     def update(self, keys: Sequence[str], change: Change[T], then: Callable[[T], None]) -> None:

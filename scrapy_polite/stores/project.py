@@ -62,7 +62,8 @@ class ProjectMemory:
     def __contains__(self, key: str) -> bool:
         return key in self._texts
 
-    def recall(self, key: str) -> KeyState | None:
+    def recall(self, key: str, saved: KeyState | None = None) -> KeyState | None:
+        """*saved* is what a JOBDIR knows of the key, which may be older or newer than ours."""
         if (text := self._texts.pop(key, None)) is None:
             return None
         try:
@@ -70,6 +71,14 @@ class ProjectMemory:
         except FormatError as error:
             self._do_without(error)
             return None
+        if saved:
+            # The JOBDIR's last run knew of any other hold, and an operator may have ended it there.
+            is_later = state.departed > saved.departed
+            hold = state.hold if is_later or state.hold.cause == "operator" else saved.hold
+            overrides = state.overrides or saved.overrides
+            state = (state if is_later else saved)._replace(
+                hold=longer(hold, saved.hold), overrides=overrides
+            )
         self._on_recall(key, state)
         return state
 

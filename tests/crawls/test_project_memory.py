@@ -112,3 +112,27 @@ async def test_nothing_is_written_outside_a_project_or_with_memory(
     site.behave = script(come_back_in(9999))
     await crawl.run(site.pages("a", 1), POLITE_STORE="memory" if is_in_project else None)
     assert not project.parent.exists()
+
+
+@pytest.mark.parametrize("by", ["another run", "an operator"])
+@ensureDeferred
+async def test_a_jobdir_hides_no_later_hold(site, crawl, project, by):
+    """The resumed crawl knows the host, and must still hear what has happened since."""
+    await crawl.run(site.pages("a", 1), JOBDIR="job")
+    if by == "an operator":
+        polite("hold", "a.test", "1h")
+    else:
+        site.behave = script(come_back_in(3000))
+        await crawl.run(site.pages("a", 1), RETRY_TIMES=0)
+    impatient = {"POLITE_KEYS": {"a.test": {"max_wait": 10}}}
+    spider = await crawl.run([site.url("a", "/new")], JOBDIR="job", **impatient)
+    assert [error.reason for error in spider.errors] == ["max_wait"]
+
+
+@ensureDeferred
+async def test_a_hold_that_is_forgotten_in_a_jobdir_stays_forgotten(site, crawl, project):
+    """The project's memory has the same hold, from the same run."""
+    site.behave = script(come_back_in(3000))
+    await crawl.run(site.pages("a", 1), JOBDIR="job", RETRY_TIMES=0)
+    polite("forget", "a.test", "-sJOBDIR=job")
+    assert len((await crawl.run([site.url("a", "/new")], JOBDIR="job")).pages) == 1
