@@ -94,8 +94,8 @@ class BackoffRetryMiddleware:
         if (kind is Kind.FINE and not reading.place) or request.meta.get("dont_retry"):
             return None
         reason = response_status_message(status) if status >= 300 else kind.name.lower()
-        settlement = await crawl.transfers.settlement(trip)
-        # The site may have acted on any other request, so only the project can ask for its retry.
+        settlement = await crawl.gate.lanes.settlement(trip.permit) if trip.permit else None
+        # The site may have acted on a POST, so unless it got a 429 only the project may ask again.
         may_repeat = meta.is_idempotent(request) or status == 429
         if settlement and settlement.try_another_exit is not None:
             goes_again = settlement.try_another_exit and (
@@ -126,7 +126,7 @@ class BackoffRetryMiddleware:
         if request.meta.get("dont_retry") or not crawl.reader.is_retryable(exception):
             return None
         reading = crawl.reader.of_result(trip, exception)
-        settlement = await crawl.transfers.settlement(trip)
+        settlement = await crawl.gate.lanes.settlement(trip.permit) if trip.permit else None
         may_repeat = meta.is_idempotent(request) or reading.kind is Kind.UNREACHABLE
         return self._delayed_try(
             crawl, trip, exception, settlement, reading.hints.wait, may_repeat=may_repeat

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Sized
 from functools import partial
-from itertools import count
+from itertools import count, takewhile
 from math import inf
 from operator import attrgetter
 from typing import Any, Protocol
@@ -90,15 +90,14 @@ class Engine:
     def __init__(self, crawler: Crawler) -> None:
         engine: Any = crawler.engine
         _require(engine, "ExecutionEngine", *_REQUIRED)
-        self.middlewares: tuple[Any, ...] = tuple(engine.downloader.middleware.middlewares)
+        self._middlewares: tuple[Any, ...] = tuple(engine.downloader.middleware.middlewares)
         if robots := self.middleware(RobotsTxtMiddleware):
             _require(robots, "RobotsTxtMiddleware", "_parsers", "robot_parser")
         self._engine = engine
         self._slot = engine._slot
         self._downloader = engine.downloader
         self._handed_out: set[Request] = set()  # by the scheduler, and not yet in the downloader
-        # None until a download is cancelled, since every page would pay to look in a WeakSet.
-        self._interrupted: WeakSet[Request] | None = None
+        self._interrupted: WeakSet[Request] = WeakSet()  # their downloads were cancelled
         self._older_than_hooks = WeakSet(self._downloader.active)
         self.scheduler: Any = self._slot.scheduler
         self.download: Send = engine.download_async
@@ -125,16 +124,14 @@ class Engine:
         return set(self._engine.scraper.slot.active)
 
     def middleware(self, kind: type) -> Any:
-        return next((found for found in self.middlewares if isinstance(found, kind)), None)
+        return next((found for found in self._middlewares if isinstance(found, kind)), None)
 
-    def after(self, middleware: object, *methods: str) -> list[Any]:
-        """The middlewares with one of these methods that lie between this one and the download."""
-        later = (
-            self.middlewares[self.middlewares.index(middleware) + 1 :]
-            if middleware in self.middlewares
-            else ()
+    def has_middleware_after(self, middleware: object, *methods: str) -> bool:
+        """Whether a middleware with one of these methods lies between this one and the download."""
+        later = takewhile(lambda each: each is not middleware, reversed(self._middlewares))
+        return middleware is not None and any(
+            hasattr(each, name) for each in later for name in methods
         )
-        return [each for each in later if any(hasattr(each, name) for name in methods)]
 
     def should_have_met_hooks(self, request: Request) -> bool:
         return request in self._downloader.active and request not in self._older_than_hooks
@@ -231,7 +228,6 @@ class Engine:
                 result = await listener.download(middlewares, to_slot, request)
                 downloaded(request, result)
             except asyncio.CancelledError:
-                self._interrupted = self._interrupted or WeakSet()
                 self._interrupted.add(request)
                 raise
             except Exception as error:
@@ -250,7 +246,7 @@ class Engine:
 
         def tell_and_remove(request: Request) -> None:
             # With no reactor, a second Ctrl-C cancels every task. Those requests are not done.
-            if not (self._interrupted and request in self._interrupted):
+            if request not in self._interrupted:
                 done(request)
             remove_request(request)
 

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from typing import Any, Protocol, cast
+from weakref import WeakSet
 
 from scrapy.utils.asyncio import call_later, is_asyncio_available
 from scrapy.utils.defer import maybe_deferred_to_future
@@ -44,9 +45,7 @@ class LoopClock:
 
 
 class Alarm:
-    """At most one pending call of a function."""
-
-    __slots__ = ("_at", "_clock", "_function", "_timer")
+    """At most one pending call of a function. Of several times asked for, the earliest wins."""
 
     def __init__(self, clock: Clock, function: Callable[[], object]) -> None:
         self._clock = clock
@@ -71,29 +70,21 @@ class Alarm:
         self._function()
 
 
-class Patrol:
-    """Calls *look* a fixed time after it is asked to, however often it is asked meanwhile."""
+class Timers:
+    """Makes the alarms of one crawl, so that the crawl can cancel all of them when it ends."""
 
-    __slots__ = ("_alarm", "_is_due", "_look", "_seconds")
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
+        self._alarms: WeakSet[Alarm] = WeakSet()
 
-    def __init__(self, clock: Clock, seconds: float, look: Callable[[], object]) -> None:
-        self._alarm = Alarm(clock, self._ring)
-        self._seconds = seconds
-        self._look = look
-        self._is_due = False
+    def alarm(self, function: Callable[[], object]) -> Alarm:
+        alarm = Alarm(self.clock, function)
+        self._alarms.add(alarm)
+        return alarm
 
-    def ask(self, _reason: object = None) -> None:
-        if not self._is_due:
-            self._is_due = True
-            self._alarm.ring_within(self._seconds)
-
-    def close(self) -> None:
-        self._is_due = True  # so that no later `ask` sets a timer
-        self._alarm.cancel()
-
-    def _ring(self) -> None:
-        self._is_due = False
-        self._look()
+    def cancel_all(self) -> None:
+        for alarm in self._alarms:
+            alarm.cancel()
 
 
 def guarded(clock: Clock, function: Callable[..., Any]) -> Callable[..., Any]:

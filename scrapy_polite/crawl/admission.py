@@ -9,34 +9,30 @@ from scrapy import Request
 from scrapy.http import Response
 
 from scrapy_polite._scrapy.components import has_own_proxy
-from scrapy_polite._scrapy.engine import Engine, Send
+from scrapy_polite._scrapy.engine import Send
 from scrapy_polite.config import meta
 from scrapy_polite.config.keys import Route
 from scrapy_polite.crawl.cache import Cache
 from scrapy_polite.crawl.closing import Closing
-from scrapy_polite.crawl.context import Context
+from scrapy_polite.crawl.core import Core, Part
 from scrapy_polite.crawl.lobby import BRAKE_CHECK_EVERY, Lobby
 from scrapy_polite.crawl.reader import Reader
 from scrapy_polite.crawl.robots import Robots
 from scrapy_polite.crawl.transfers import Transfers
-from scrapy_polite.crawl.trips import Phase, Trip, Trips
+from scrapy_polite.crawl.trips import Phase, Trip
 from scrapy_polite.crawl.unsent import Unsent
 from scrapy_polite.errors import Throttled
-from scrapy_polite.gate.gate import Gate
 from scrapy_polite.gate.line import UNTHROTTLED, Permit, Ticket
 from scrapy_polite.policy.answers import Source
 from scrapy_polite.policy.state import Pace
 
 
-class Admission:
+class Admission(Part):
     """Our hook around the middlewares calls `admit`, and then `send` in the place of the slot."""
 
     def __init__(
         self,
-        context: Context,
-        engine: Engine,
-        trips: Trips,
-        gate: Gate,
+        core: Core,
         lobby: Lobby,
         robots: Robots,
         closing: Closing,
@@ -45,11 +41,7 @@ class Admission:
         transfers: Transfers,
         unsent: Unsent,
     ) -> None:
-        self._context = context
-        self._clock = context.clock
-        self._engine = engine
-        self._trips = trips
-        self._gate = gate
+        super().__init__(core)
         self._lobby = lobby
         self._robots = robots
         self._closing = closing
@@ -57,10 +49,10 @@ class Admission:
         self._reader = reader
         self._transfers = transfers
         self._unsent = unsent
-        self._enter = context.guard.wrap(gate.enter)
+        self._enter = core.context.guard.wrap(core.gate.enter)
 
     async def admit(self, trip: Trip) -> Request | None:
-        """Return None when the request may enter the middlewares, or else one for the scheduler."""
+        """Return None once the request may enter the middlewares, or else a copy to requeue."""
         request = trip.request
         trip.read_notes()
         trip.source = self._reader.source_of(trip)
@@ -90,13 +82,17 @@ class Admission:
             raise error
         while True:
             try:
-                if trip.robots_error:
-                    raise trip.robots_error
+                if trip.error:  # its robots.txt was turned away
+                    raise trip.error
                 await self._sleep(trip)  # a middleware may have given it a delay
-                await self._take_lane_unbraked(trip)
+                await self._wait_while_braked(trip)
+                await self.take_lane(trip)
             except Throttled as error:
                 return await self._unsent.turned_away(trip, error)
-            if response := await self._transfers.send_through_slot(trip, to_slot):
+            if trip.permit and trip.is_scheduled and self._engine.is_braking():
+                self._gate.release(trip.permit)  # Scrapy began to brake while it was in line
+                self._trips.move(trip, Phase.RETURNING)
+            elif response := await self._transfers.send_through_slot(trip, to_slot):
                 return response
 
     async def take_lane(self, trip: Trip) -> None:
@@ -105,12 +101,11 @@ class Admission:
         trip.permit = None
         if route:
             ticket = trip.ticket = self._ticket(trip, route)
-            ticket.on_decided = partial(self._decided, trip)
-            self._enter(ticket)
-            if ticket.is_in_line:
+            self._enter(ticket, partial(self._decided, trip))
+            if ticket in self._gate.undecided:
                 await self._trips.park(trip, Phase.IN_LINE)
             if trip.permit is None:
-                raise ticket.error or Throttled(ticket.key, "closing", 0)
+                raise trip.error or Throttled(ticket.key, "closing", 0)
         else:
             self._trips.move(trip, Phase.SENDING)
 
@@ -124,8 +119,7 @@ class Admission:
     def _forecast_by(self, trip: Trip, route: Route) -> None:
         trip.key, trip.host = route.key, route.host
         trip.keys = self._gate.prospects.keys_of(route)
-        if route.terms.rule.max_wait and trip.source is not Source.ROBOTS:
-            trip.deadline = self._clock.seconds() + route.terms.rule.max_wait
+        self._start_max_wait(trip, route)
 
     def _keep_if_given_up(self, trip: Trip) -> None:
         """A request that is saved for later must not have been through the middlewares."""
@@ -135,6 +129,7 @@ class Admission:
                 raise Throttled(trip.key, reason, free_in)
 
     def _has_delay(self, trip: Trip) -> bool:
+        """Also gives the request any wait that the site has stated for its URL."""
         waits = self._reader.url_waits
         if waits and (until := waits.get(meta.page_id(trip.request))):
             meta.delay_until(trip.request, until)
@@ -153,34 +148,36 @@ class Admission:
             meta.delay_until(request, due)
             raise Throttled(key, "closing", left)
 
-    async def _take_lane_unbraked(self, trip: Trip) -> None:
+    async def _wait_while_braked(self, trip: Trip) -> None:
         """No scheduled request leaves while the engine is paused, or the scraper is full."""
-        while True:
-            while trip.is_scheduled and self._engine.is_braking():
-                if self._context.is_closing:
-                    raise Throttled(trip.key, "closing", 0)
-                await self._trips.sleep(trip, BRAKE_CHECK_EVERY)
-            await self.take_lane(trip)
-            if not (trip.permit and trip.is_scheduled and self._engine.is_braking()):
-                return
-            self._gate.release(trip.permit)
-            self._trips.move(trip, Phase.RETURNING)
+        while trip.is_scheduled and self._engine.is_braking():
+            if self._context.is_closing:
+                raise Throttled(trip.key, "closing", 0)
+            await self._trips.sleep(trip, BRAKE_CHECK_EVERY)
 
-    def _decided(self, trip: Trip, permit: Permit | None) -> None:
-        trip.permit = permit
-        self._trips.wake(trip, Phase.SENDING if permit else Phase.RETURNING)
+    def _decided(self, trip: Trip, outcome: Permit | Throttled) -> None:
+        if isinstance(outcome, Permit):
+            trip.permit = outcome
+            self._trips.wake(trip, Phase.SENDING)
+        else:
+            trip.error = outcome
+            self._trips.wake(trip, Phase.RETURNING)
+
+    def _start_max_wait(self, trip: Trip, route: Route) -> None:
+        """The time runs from the request's first wait, in the room or else at the gate."""
+        if route.terms.rule.max_wait and trip.source is not Source.ROBOTS:
+            trip.deadline = min(trip.deadline, self._clock.seconds() + route.terms.rule.max_wait)
 
     def _ticket(self, trip: Trip, route: Route) -> Ticket:
         request, terms = trip.request, route.terms
+        self._start_max_wait(trip, route)
         ticket = Ticket(
             route,
             route.key,
-            meta.tries(request),
-            not trip.is_scheduled,
+            is_direct=not trip.is_scheduled,
             # It waits for a probe, unless a saved queue keeps it anyway or a caller waits for it.
-            trip.is_scheduled and not self._context.is_queue_saved,
-            trip.source,
-            trip.redirected_from["place"] if trip.redirected_from else 0,
+            waits_for_probe=trip.is_scheduled and not self._context.is_queue_saved,
+            deadline=trip.deadline,
         )
         floors, spider_delay = ticket.floors, self._context.throttle.spider_delay
         if route.slot_delay and route.slot != route.key:
@@ -193,7 +190,4 @@ class Admission:
             ticket.exits = terms.exits
             if terms.pool:
                 self._context.exit_sender.check_request(request)
-        if terms.rule.max_wait and trip.source is not Source.ROBOTS:
-            trip.deadline = min(trip.deadline, self._clock.seconds() + terms.rule.max_wait)
-        ticket.deadline = trip.deadline
         return ticket

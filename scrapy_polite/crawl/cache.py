@@ -60,8 +60,8 @@ class Cache:
         config = self._context.config
         if entry.status in config.retry_codes or entry.status in config.overload_codes:
             return True
-        # A callback or a verdict found fault with it. A redirect only inherited its tries, and a
-        # stale entry is not served without asking the site.
+        # A callback or a verdict found fault with the entry, unless the request is a redirect that
+        # only inherited its tries. A stale entry can stay, since the site is asked about it anyway.
         is_redirected = "redirect_urls" in request.meta
         return not is_redirected and self._cache.policy.is_cached_response_fresh(
             entry, request.copy()

@@ -8,26 +8,26 @@ from urllib.parse import urljoin
 from scrapy import Request
 
 from scrapy_polite._scrapy.components import share_own_proxy
-from scrapy_polite._scrapy.engine import Engine
 from scrapy_polite.config import meta
-from scrapy_polite.config.keys import Route
-from scrapy_polite.crawl.context import Context
+from scrapy_polite.crawl.core import Core, Part
+from scrapy_polite.gate.line import Permit
 
-# Scrapy's own for a robots.txt, which puts the canary at the head of its line.
+# The priority that Scrapy gives a robots.txt. It puts the canary at the head of its queue.
 PRIORITY = 1000
 
 
-class Canaries:
-    """`Transfers` calls `fetch` when a key's breaker wants its canary."""
+class Canaries(Part):
+    """`Transfers` calls it after each failure of a key whose rule names a canary."""
 
-    def __init__(self, context: Context, engine: Engine) -> None:
-        self._context = context
-        self._engine = engine
-        self._under_way: set[str] = set()
+    def __init__(self, core: Core) -> None:
+        super().__init__(core)
+        self._under_way: set[str] = set()  # by key
 
-    async def fetch(self, page: Request, route: Route) -> None:
+    async def fetch_if_wanted(self, page: Request, permit: Permit) -> None:
         """The canary goes through every middleware, and only the key's breaker gets its answer."""
-        if route.key in self._under_way or self._context.is_closing:
+        route = permit.ticket.route
+        settlement = await self._gate.lanes.settlement(permit)
+        if not settlement.wants_canary or route.key in self._under_way or self._context.is_closing:
             return
         canary = Request(
             urljoin(page.url, route.terms.rule.canary),

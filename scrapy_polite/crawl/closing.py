@@ -11,14 +11,12 @@ from scrapy.http import Response
 from scrapy.utils.asyncio import is_asyncio_available
 from twisted.internet.defer import Deferred
 
-from scrapy_polite._scrapy.engine import Engine, Send
-from scrapy_polite._util.clock import Alarm
+from scrapy_polite._scrapy.engine import Send
 from scrapy_polite.config import meta
-from scrapy_polite.crawl.context import Context
+from scrapy_polite.crawl.core import Core, Part
 from scrapy_polite.crawl.robots import Robots
-from scrapy_polite.crawl.trips import Phase, Trip, Trips
+from scrapy_polite.crawl.trips import Phase, Trip
 from scrapy_polite.errors import TransferAbandoned
-from scrapy_polite.gate.gate import Gate
 
 # After the last download, callbacks and pipelines get at least this long to finish their pages.
 SETTLING_TIME = 0.2
@@ -27,47 +25,36 @@ LONGEST_WAIT = 60.0
 _MAY_STILL_ARRIVE = (Phase.ASLEEP, Phase.IN_ROOM, Phase.IN_LINE, Phase.SENDING)
 
 
-class Closing:
+class Closing(Part):
     """Knows until when each request may still leave, and which pages closing has left undone."""
 
-    def __init__(
-        self, context: Context, engine: Engine, trips: Trips, gate: Gate, robots: Robots
-    ) -> None:
-        self._context = context
-        self._engine = engine
-        self._trips = trips
-        self._gate = gate
+    def __init__(self, core: Core, robots: Robots) -> None:
+        super().__init__(core)
         self._robots = robots
         self._grace_ends = inf
-        self._is_over = False
-        # Kept, since before Python 3.12 each look-up of the loop makes a system call.
-        self._loop = asyncio.get_event_loop() if is_asyncio_available() else None
-        self._transfers: dict[Request, Any] = {}
+        self._is_over = False  # the grace has ended
+        self._transfers: dict[Request, Any] = {}  # the task or Deferred of each, under a grace
         self._requeued: set[Request] = set()
         self._last_download_at = 0.0
-        self._end_of_grace = Alarm(context.clock, self._abandon_transfers)
-        self._settling = Alarm(context.clock, self._tell_the_cut_off)
+        self._end_of_grace = core.timers.alarm(self._abandon_transfers)
+        self._settling = core.timers.alarm(self._tell_the_cut_off)
 
     def begin(self) -> None:
-        grace, trips = self._context.config.shutdown_grace, self._trips
+        """Start the grace, and wake the sleeping requests that would be too late to leave."""
+        grace, now = self._context.config.shutdown_grace, self._clock.seconds()
         self._context.is_closing = True
-        now = self._context.clock.seconds()
         if grace is not None:
             self._grace_ends = now + grace
             self._end_of_grace.ring_within(grace)
         self._gate.lanes.stop_waiting()
-        for trip in trips.in_phase(Phase.ASLEEP, Phase.SHELVED):
+        for trip in self._trips.in_phase(Phase.ASLEEP, Phase.SHELVED):
             if trip.wakeup and trip.wakes_at >= self.last_moment(trip, trip.wakes_at - now):
-                trips.wake(trip, trip.phase)
-
-    def end(self) -> None:
-        self._end_of_grace.cancel()
-        self._settling.cancel()
+                self._trips.wake(trip, trip.phase)
 
     def last_moment(self, trip: Trip, wait: float) -> float:
-        """When the request can no longer leave, if it has that long a wait ahead of it.
+        """The time from which the request may no longer leave, if it has *wait* seconds to wait.
 
-        One that can wait in the scheduler stays there.
+        Once closing has begun, a request that can go back to the scheduler does not leave at all.
         """
         if not self._context.is_closing:
             return inf
@@ -86,10 +73,10 @@ class Closing:
 
         Nothing says which page that is, and a media pipeline shares one download among pages. So
         the caller is told only once every page that can finish has done so. The pages that are
-        still in the scraper by then are the ones that wait.
+        still in the scraper by then are those that wait for a download.
         """
         if self._context.is_queue_saved and trip.phase is not Phase.CUT_OFF:
-            self._last_download_at = self._context.clock.seconds()
+            self._last_download_at = self._clock.seconds()
             self._settling.ring_within(SETTLING_TIME / 4)
             await self._trips.park(trip, Phase.CUT_OFF)
 
@@ -100,8 +87,8 @@ class Closing:
         if self._is_over:
             raise self._abandoned(request)
         transfer: Any = send(request)
-        if self._loop:  # Scrapy gives each transfer a task of its own
-            self._transfers[request] = asyncio.current_task(self._loop)
+        if is_asyncio_available():  # Scrapy gives each transfer a task of its own
+            self._transfers[request] = asyncio.current_task()
         else:
             self._transfers[request] = transfer = Deferred.fromCoroutine(transfer)
         try:
@@ -115,8 +102,8 @@ class Closing:
         return response
 
     def _tell_the_cut_off(self) -> None:
-        now = self._context.clock.seconds()
-        if self._trips.count(*_MAY_STILL_ARRIVE) and not self._is_over:
+        now = self._clock.seconds()
+        if self._trips.in_phase(*_MAY_STILL_ARRIVE) and not self._is_over:
             self._last_download_at = now
         if now - self._last_download_at < SETTLING_TIME:
             self._settling.ring_within(SETTLING_TIME / 4)

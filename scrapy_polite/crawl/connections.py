@@ -24,8 +24,8 @@ _CLOSED = re.compile(
 class Connections:
     """`Transfers` calls it around each transfer.
 
-    No handler says whether it has reused a connection. So we count how many each could have kept:
-    an answer leaves one, and a request takes one.
+    No handler says whether it has reused a connection. So we count the idle connections that each
+    pool could have kept: an answer leaves a connection there, and a request takes one.
     """
 
     def __init__(self, engine: Engine) -> None:

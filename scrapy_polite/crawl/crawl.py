@@ -20,6 +20,7 @@ from scrapy_polite.crawl.backoffs import ProjectRetries
 from scrapy_polite.crawl.cache import Cache
 from scrapy_polite.crawl.closing import Closing
 from scrapy_polite.crawl.context import GAVE_UP, Context
+from scrapy_polite.crawl.core import Core
 from scrapy_polite.crawl.deadlines import Deadlines
 from scrapy_polite.crawl.inheritance import Inheritance
 from scrapy_polite.crawl.leftovers import Leftovers
@@ -27,77 +28,44 @@ from scrapy_polite.crawl.lobby import Lobby
 from scrapy_polite.crawl.reader import Reader
 from scrapy_polite.crawl.robots import Robots
 from scrapy_polite.crawl.snapshots import Snapshots
-from scrapy_polite.crawl.stalls import Stalls
 from scrapy_polite.crawl.start_urls import StartUrlFeed
 from scrapy_polite.crawl.transfers import Transfers
-from scrapy_polite.crawl.trips import Phase, Trip, Trips
+from scrapy_polite.crawl.trips import Phase, Trip
 from scrapy_polite.crawl.unsent import Unsent
-from scrapy_polite.gate.gate import Gate
 from scrapy_polite.policy.answers import Kind, Source
 from scrapy_polite.reporting.failures.recorder import Failure
-from scrapy_polite.stores.memory import MemoryStore
 
 # No retry helps these statuses, but a replay with the right login does.
 _NEEDS_LOGIN = (401, 407)
 NAP = 0.001  # the shortest sleep that a loop can take
 
 
-class Crawl:
+class Crawl(Core):
     """Built by `Runtime.attach`. The middlewares and the schedulers use its parts."""
 
     def __init__(self, context: Context, engine: Engine) -> None:
-        config, clock, journal = context.config, context.clock, context.journal
-        self._context = context
-        self._frontier = context.frontier
+        super().__init__(context, engine)
         self.is_backlogged = None if context.frontier is None else context.frontier.is_backlogged
-        self.engine = engine
-        max_parked: float = config.max_parked
-        if context.pops_blindly:
-            max_parked = min(max_parked, engine.concurrency())  # or one worker would hoard them
-        self.trips = trips = Trips(engine, clock, max_parked, caps_shelf=context.pops_blindly)
-        self.shelved: Sized = trips.shelved
-        self.gate = gate = Gate(
-            config, context.store or MemoryStore(clock), clock, journal, engine.concurrency
+        self.shelved: Sized = self.trips.shelved
+        self.has_later_middlewares = engine.has_middleware_after(
+            context.throttle, "process_request"
         )
-        self.robots = robots = Robots(context, engine, trips)
-        self.reader = Reader(context, engine, robots)
+        robots = Robots(self)
         self.cache = Cache(context, engine)
-        self.closing = closing = Closing(context, engine, trips, gate, robots)
-        self.leftovers = Leftovers(context, engine, gate)
-        self.unsent = Unsent(context, trips, gate, robots, closing, self.leftovers)
+        self.reader = reader = Reader(self, robots)
+        self.leftovers = Leftovers(self)
+        self._closing = closing = Closing(self, robots)
+        self.unsent = unsent = Unsent(self, robots, closing, self.leftovers)
+        self.lobby = lobby = Lobby(self)
+        self._deadlines = Deadlines(self, lobby, closing)
         self._inheritance = Inheritance()
         self._project_retries = ProjectRetries(context)
-        self.lobby = lobby = Lobby(context, engine, trips, gate)
-        self._deadlines = Deadlines(context, trips, gate, lobby, closing)
-        self.transfers = Transfers(
-            context,
-            engine,
-            trips,
-            gate,
-            lobby,
-            self.reader,
-            robots,
-            closing,
-            self._inheritance,
-            self.unsent,
-        )
+        self.transfers = Transfers(self, lobby, reader, robots, closing, self._inheritance, unsent)
         self.admission = Admission(
-            context,
-            engine,
-            trips,
-            gate,
-            lobby,
-            robots,
-            closing,
-            self.cache,
-            self.reader,
-            self.transfers,
-            self.unsent,
+            self, lobby, robots, closing, self.cache, reader, self.transfers, unsent
         )
-        self.has_later_middlewares = bool(engine.after(context.throttle, "process_request"))
-        self._stalls = Stalls(clock, trips, gate)
-        self.snapshots = Snapshots(context, engine, trips, gate, lobby)
-        self.start_url_feed = StartUrlFeed(context, engine, trips, gate, lobby)
+        self.snapshots = Snapshots(context, engine, self.trips, self.gate, lobby)
+        self.start_url_feed = StartUrlFeed(context, engine, self.trips, self.gate, lobby)
         context.crawler.signals.connect(self._spider_idle, signals.spider_idle)
         context.crawler.signals.connect(self._spider_closed, signals.spider_closed)
 
@@ -107,22 +75,22 @@ class Crawl:
 
     def is_any_waiting(self) -> bool:
         """Whether a request waits in the lobby, or in our scheduler besides the one just added."""
-        return self.lobby.is_any_waiting() or (
-            self._frontier is not None and len(self._frontier) > 1
-        )
+        frontier = self.context.frontier
+        return self.lobby.is_any_waiting() or (frontier is not None and len(frontier) > 1)
 
     def nap(self) -> Awaitable[None]:
-        return maybe_deferred_to_future(after(self._context.clock, NAP))
+        return maybe_deferred_to_future(after(self.context.clock, NAP))
 
     def is_handed_back(self, request: Request) -> bool:
-        """Called for each request that is about to be scheduled."""
+        """Prepare a request for the scheduler, and return whether it is a copy that we requeue."""
         self._inheritance.drop_inherited(request)
         self._project_retries.delay(request)
-        if self._context.pops_blindly:
-            meta.make_delay_relative(request, self._context.clock.seconds())
+        if self.context.pops_blindly:
+            meta.make_delay_relative(request, self.context.clock.seconds())
         return meta.is_requeued(request)
 
     def entered(self, request: Request, is_scheduled: bool) -> None:
+        """The request has come into the downloader."""
         if not is_scheduled:
             self._inheritance.drop_inherited(request)
             self._project_retries.delay(request)
@@ -131,9 +99,7 @@ class Crawl:
     def require_hooks(self, request: Request) -> None:
         """Raises UnsupportedScrapy if the downloader no longer calls our hook."""
         if not self.trips.get(request) and self.engine.should_have_met_hooks(request):
-            raise self._context.stop_as_unsupported(
-                "a call of downloader.middleware.download_async"
-            )
+            raise self.context.stop_as_unsupported("a call of downloader.middleware.download_async")
 
     async def download(self, middlewares: Download, to_slot: Send, request: Request) -> Any:
         """Take the request through its room, the middlewares and the gate."""
@@ -163,7 +129,7 @@ class Crawl:
         Scrapy follows a redirect before the retry middleware sees it, so a redirect that is a
         refusal gets its retry here.
         """
-        request, retry = trip.request, self._context.retry
+        request, retry = trip.request, self.context.retry
         if redirects.is_redirect(request, onward):
             is_sent = retry and isinstance(trip.result, Response)
             if is_sent and (again := await retry.instead_of_redirect(request, trip.result)):
@@ -182,7 +148,7 @@ class Crawl:
         if result is not request:
             meta.take_notes(request)
         self._inheritance.note(request, result)
-        self._project_retries.note(request, trip.answered_at or self._context.clock.seconds())
+        self._project_retries.note(request, trip.answered_at or self.context.clock.seconds())
         if isinstance(result, Request):
             self.cache.undo_validators(trip, result)
             return
@@ -198,11 +164,11 @@ class Crawl:
         else:
             failure = Failure.of_error(result)
         if trip.source is Source.PAGE:
-            key = self._context.key_of(request)
-            self._context.journal.given_up(key, request, failure, is_direct=not trip.is_scheduled)
+            key = self.context.key_of(request)
+            self.context.journal.given_up(key, request, failure, is_direct=not trip.is_scheduled)
 
     def left(self, request: Request) -> None:
-        """Every request comes by here, even one that skipped both of our response hooks."""
+        """The request is leaving the downloader, even if it skipped both of our middlewares."""
         trip = self.trips.of(request)
         try:
             self.transfers.release(trip, None)
@@ -214,15 +180,16 @@ class Crawl:
     def done(self, request: Request) -> None:
         """All that the request's callback or errback returned has been handled."""
         self._inheritance.forget(request)
-        if self._frontier is not None:
-            self._frontier.done(request)
+        if self.context.frontier is not None:
+            self.context.frontier.done(request)
 
     def closing_began(self) -> None:
-        self.closing.begin()
+        self._closing.begin()
         self._deadlines.begin_closing()
 
     def closing_drained(self) -> None:
-        self._context.journal.advice.name_unused_rules()
+        """Nothing is in progress any more, and the scheduler is about to close."""
+        self.context.journal.advice.name_unused_rules()
         self.leftovers.account()
 
     def _spider_idle(self) -> None:
@@ -230,10 +197,7 @@ class Crawl:
             raise CloseSpider(GAVE_UP)
 
     async def _spider_closed(self) -> None:
-        self.closing.end()
-        self._deadlines.close()
         self.lobby.close()
-        self._stalls.close()
-        self.transfers.close()
         await self.start_url_feed.close()
         await self.gate.close()
+        self.timers.cancel_all()

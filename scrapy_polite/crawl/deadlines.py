@@ -4,43 +4,33 @@ from __future__ import annotations
 
 from math import inf
 
-from scrapy_polite._util.clock import Alarm
 from scrapy_polite.crawl.closing import Closing
-from scrapy_polite.crawl.context import Context
+from scrapy_polite.crawl.core import Core, Part
 from scrapy_polite.crawl.lobby import Lobby
-from scrapy_polite.crawl.trips import Phase, Trip, Trips
-from scrapy_polite.gate.gate import Gate
+from scrapy_polite.crawl.trips import Phase, Trip
 
-# A review walks all the requests that have a deadline. So after one of more than FEW requests,
-# there is no other for REST_PER_REQUEST seconds for each of them.
+# A review walks all the requests that have a deadline. To bound its cost, a review of more than FEW
+# requests is followed by a pause of REST_PER_REQUEST seconds for each of them.
 FEW, REST_PER_REQUEST = 32, 0.0002
 _WAITING = (Phase.IN_LINE, Phase.IN_ROOM)
 
 
-class Deadlines:
+class Deadlines(Part):
     """Watches the requests with a max_wait, and all that wait once closing has begun."""
 
-    def __init__(
-        self, context: Context, trips: Trips, gate: Gate, lobby: Lobby, closing: Closing
-    ) -> None:
-        self._context = context
-        self._trips = trips
-        self._gate = gate
+    def __init__(self, core: Core, lobby: Lobby, closing: Closing) -> None:
+        super().__init__(core)
         self._lobby = lobby
         self._closing = closing
         self._watched: dict[Trip, None] = {}
         self._rests_until = 0.0
-        self._alarm = Alarm(context.clock, self._review)
-        trips.listen(self._watch, *_WAITING)
-        gate.on_change.append(self._review_soon)
+        self._alarm = core.timers.alarm(self._review)
+        core.trips.listen(self._watch, *_WAITING)
+        core.gate.on_change.append(self._review_soon)
 
     def begin_closing(self) -> None:
         self._watched.update(dict.fromkeys(self._trips.in_phase(*_WAITING)))
         self._review()
-
-    def close(self) -> None:
-        self._watched.clear()
-        self._alarm.cancel()
 
     def _watch(self, trip: Trip) -> None:
         if trip.deadline != inf or self._context.is_closing:
@@ -49,14 +39,16 @@ class Deadlines:
 
     def _review_soon(self, _key: str = "") -> None:
         if self._watched:
-            self._alarm.ring_within(self._rests_until - self._context.clock.seconds())
+            self._alarm.ring_within(self._rests_until - self._clock.seconds())
 
     def _review(self) -> None:
-        now, closing = self._context.clock.seconds(), self._closing
+        """Estimate each request's turn from its position, and turn away those that are late."""
+        now, closing = self._clock.seconds(), self._closing
         waiting = [trip for trip in self._watched if trip.phase in _WAITING]
         self._watched = dict.fromkeys(waiting)
         self._rests_until = now + len(waiting) * REST_PER_REQUEST * (len(waiting) > FEW)
         waiting.sort(key=lambda trip: (trip.phase is Phase.IN_ROOM, -trip.request.priority))
+        # By key: when it is free, when the next request's turn comes, and the time between turns.
         next_turns: dict[str, tuple[float, float, float]] = {}
         for trip in waiting:
             key = trip.ticket.key if trip.ticket else trip.key

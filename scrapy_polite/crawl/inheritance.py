@@ -14,7 +14,7 @@ from scrapy_polite.config import meta
 
 
 class Inheritance:
-    """Remembers what the pages whose callbacks are running could pass on."""
+    """Remembers what each page could pass on while its callback runs. `Crawl` calls it."""
 
     def __init__(self) -> None:
         self._answered: dict[Request, int] = {}  # each with its retry_times

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import logging
 
-from scrapy_polite._scrapy.engine import Engine
+from scrapy import Request
+
 from scrapy_polite._util.recent import Recent
-from scrapy_polite.crawl.context import Context
+from scrapy_polite.crawl.core import Core, Part
 from scrapy_polite.errors import Throttled
-from scrapy_polite.gate.gate import Gate
 from scrapy_polite.reporting.failures.recorder import Failure
 from scrapy_polite.reporting.text import counted, printable, time_in
 
@@ -18,15 +18,13 @@ MAX_KEYS, NAMED_KEYS = 1000, 3
 _LEFT = Failure("unsent", "closing", None, "it was still in the queue, which is not saved")
 
 
-class Leftovers:
-    """Is told of each key whose requests are kept back because it is given up."""
+class Leftovers(Part):
+    """`Unsent` and the schedulers note the keys that are given up. `Crawl` calls `account`."""
 
-    def __init__(self, context: Context, engine: Engine, gate: Gate) -> None:
+    def __init__(self, core: Core) -> None:
+        super().__init__(core)
         self.given_up = Recent[str, None](MAX_KEYS)
         self.has_left_a_working_site = False
-        self._context = context
-        self._engine = engine
-        self._gate = gate
 
     def note_turned_away(self, error: Throttled) -> None:
         """A name that has never answered is more likely a dead link than a harvest cut short."""
@@ -35,29 +33,25 @@ class Leftovers:
             self.has_left_a_working_site = True
 
     def account(self) -> None:
-        """Nothing is in progress any more, and the scheduler is about to close."""
+        """Warn of the unsent requests, and record those that the scheduler is about to lose."""
         context = self._context
         saved, unsaved = self._count()
         if parts := self._describe(saved, unsaved):
             total = saved + unsaved + context.journal.turned_away
             were = f"{counted(total, 'request')} {'was' if total == 1 else 'were'}"
             logger.warning("%s left unsent. %s", were, " ".join(parts + self._given_up_keys()))
-        left = []
-        if (
-            unsaved
-            and context.journal.recorder
-            and not (context.is_queue_saved or context.is_queue_shared)
-        ):
-            left = (
-                self._engine.empty_queue()
-                if context.frontier is None
-                else context.frontier.unsaved()
-            )
+        is_lost = not (context.is_queue_saved or context.is_queue_shared)
+        left = self._list_unsaved() if unsaved and is_lost and context.journal.recorder else []
         for request in left:
             context.journal.given_up(context.key_of(request), request, _LEFT, is_direct=False)
         context.journal.drained(len(left) >= unsaved and not context.is_queue_shared)
 
+    def _list_unsaved(self) -> list[Request]:
+        frontier = self._context.frontier
+        return self._engine.empty_queue() if frontier is None else frontier.unsaved()
+
     def _count(self) -> tuple[int, int]:
+        """How many of the scheduler's requests are saved, and how many are not."""
         context, engine = self._context, self._engine
         if context.frontier is not None:
             unsaved = context.frontier.unsaved_count()

@@ -2,12 +2,12 @@
 
 There are four, since their requests must never wait for each other's turn in the middlewares:
 
-- A *robots.txt* or a canary is awaited by the others.
+- A *robots.txt* or a canary is awaited by the requests of the other three rooms.
 - *Direct downloads* go on while Scrapy brakes, or has all of its places taken by requests that are
-  still in the middlewares. One of those, or a callback, may be waiting for them.
+  still in the middlewares. Such a request, or a callback, may be waiting for the download.
 - *Continuations* are redirects, and copies that a middleware has returned. They may be signed and
   about to expire. So each counts against the fresh requests of its own key and of its source's.
-- *Fresh* requests are all others. The add-on's scheduler is their room on its own account.
+- *Fresh* requests are all others. Under the add-on, they wait in its scheduler instead.
 """
 
 from __future__ import annotations
@@ -15,14 +15,12 @@ from __future__ import annotations
 from collections import deque
 from math import inf
 
-from scrapy_polite._scrapy.engine import Engine
-from scrapy_polite._util.clock import Alarm, Clock, Patrol
+from scrapy_polite._util.clock import Alarm
 from scrapy_polite._util.key_heap import KeyHeap
 from scrapy_polite.config import meta
-from scrapy_polite.crawl.context import Context
-from scrapy_polite.crawl.trips import Phase, Trip, Trips
+from scrapy_polite.crawl.core import Core, Part
+from scrapy_polite.crawl.trips import Phase, Trip
 from scrapy_polite.errors import Throttled
-from scrapy_polite.gate.gate import Gate
 from scrapy_polite.gate.line import UNTHROTTLED, pick_probe
 from scrapy_polite.gate.outgoing import TIME_IN_MIDDLEWARES, Outgoing
 from scrapy_polite.gate.prospects import Prospect
@@ -34,26 +32,26 @@ BRAKE_CHECK_EVERY = 0.05
 # A request whose key is not free for longer than this no longer holds its source back.
 LONG_WAIT, LOOK_EVERY = 10.0, 1.0
 # A middleware after the throttle may be fetching the page by its own means, so its key waits. But
-# one that takes this long may be waiting for another request of that key.
+# a middleware that takes this long may be waiting for another request of that key.
 TIME_AFTER_THROTTLE = 5.0
 
 
 class Hall:
     """One room, with its queues of trips by priority and then by arrival."""
 
-    def __init__(self, clock: Clock, gate: Gate, pump_soon: Alarm, *, is_direct: bool) -> None:
+    def __init__(self, core: Core, pump_soon: Alarm, *, is_direct: bool) -> None:
         self.queues: dict[str, KeyHeap[Trip]] = {}
-        self.outgoing = Outgoing(clock, gate, is_direct=is_direct)
+        self.outgoing = Outgoing(core.timers, core.gate, is_direct=is_direct)
         self.room = Room(
-            clock,
+            core.context.clock,
             lambda key: self.queues[key].lowest_score() if key in self.queues else inf,
             self.outgoing.forecast,
             lambda: pump_soon.ring_within(0),
             self._note_wait,
         )
         self.causes: dict[str, str] = {}  # why each key last had to wait
-        self._gate = gate
-        gate.on_change.append(self.room.key_changed)
+        self._gate = core.gate
+        core.gate.on_change.append(self.room.key_changed)
         self.outgoing.on_change.append(self.room.key_changed)
 
     def add(self, trip: Trip) -> None:
@@ -63,7 +61,8 @@ class Hall:
         self.room.queue_changed(trip.key)
 
     def remove(self, trip: Trip) -> None:
-        if trip in (queue := self.queues.get(trip.key, KeyHeap())):
+        queue = self.queues.get(trip.key)
+        if queue and trip in queue:
             queue.discard(trip)
             if not queue:
                 del self.queues[trip.key]
@@ -86,28 +85,20 @@ class Hall:
         self._gate.watch.add_if_long(binding, prospect.free_in)
 
 
-class Lobby:
+class Lobby(Part):
     """`Admission` has each request wait here until its key and a place are free."""
 
-    def __init__(self, context: Context, engine: Engine, trips: Trips, gate: Gate) -> None:
-        self._clock = clock = context.clock
-        self._journal = context.journal
-        self._engine = engine
-        self._trips = trips
-        self._gate = gate
-        self._pump_soon = Alarm(clock, self._pump)
-        self._halls = deque(Hall(clock, gate, self._pump_soon, is_direct=n < 2) for n in range(4))
+    def __init__(self, core: Core) -> None:
+        super().__init__(core)
+        self._pump_soon = core.timers.alarm(self._pump)
+        self._halls = deque(Hall(core, self._pump_soon, is_direct=n < 2) for n in range(4))
         self._awaited, self._direct, self._continued, self.fresh = self._halls
-        self._holding_back: set[Trip] = set()
-        self._long_waits = Patrol(clock, LOOK_EVERY, self._let_sources_go)
+        self._holding_back: set[Trip] = set()  # the requests that count against their sources
+        self._long_waits = core.timers.alarm(self._let_sources_go)
         self._is_pumping = False
-        trips.listen(self._follow, *Phase)
-        for on_change in (
-            gate.on_change,
-            self._awaited.outgoing.on_change,
-            self._direct.outgoing.on_change,
-        ):
-            on_change.append(self._place_may_be_free)
+        core.trips.listen(self._follow, *Phase)
+        for source in (core.gate, self._awaited.outgoing, self._direct.outgoing):
+            source.on_change.append(self._place_may_be_free)
 
     async def wait(self, trip: Trip) -> None:
         """Raises Throttled if the request is turned away instead."""
@@ -129,23 +120,20 @@ class Lobby:
         return sum(len(hall.queues.get(key, ())) for hall in self._halls)
 
     def lengths(self) -> list[tuple[str, int]]:
-        """A key can be listed more than once, and its line at the gate is too."""
+        """The length of each queue here and of each line at the gate. A key may have several."""
         lengths = [(key, len(queue)) for hall in self._halls for key, queue in hall.queues.items()]
         return lengths + [(key, len(line)) for key, line in self._gate.lines.items()]
 
     def is_any_waiting(self) -> bool:
-        return bool(self._gate.lines) or any(hall.queues for hall in self._halls)
+        return bool(self._gate.lines or self._trips.in_rooms)
 
     def passed_throttle(self, trip: Trip) -> None:
         if trip.is_scheduled:
             self._hall_of(trip).outgoing.claim(trip.request, trip.keys, TIME_AFTER_THROTTLE)
 
     def close(self) -> None:
-        self._pump_soon.cancel()
-        self._long_waits.close()
         for hall in self._halls:
             hall.room.close()
-            hall.outgoing.close()
 
     def _hall_of(self, trip: Trip) -> Hall:
         if not trip.is_scheduled:
@@ -165,6 +153,7 @@ class Lobby:
             self._is_pumping = False
 
     def _serve(self, hall: Hall) -> bool:
+        """Let one request of the hall go, if its key and a place are free."""
         if not hall.queues or not self._has_place(hall):
             return False
         if (key := hall.room.next_key()) is None:
@@ -172,7 +161,7 @@ class Lobby:
         trip = hall.next_of(key)
         if trip.wakeup and key != UNTHROTTLED:
             waited = self._clock.seconds() - trip.since
-            self._journal.waited(key, hall.causes.get(key, "concurrency"), waited)
+            self._context.journal.waited(key, hall.causes.get(key, "concurrency"), waited)
         hall.remove(trip)
         hall.room.served(key)
         self._trips.wake(trip, Phase.IN_MIDDLEWARES)
@@ -205,15 +194,16 @@ class Lobby:
         self._place_may_be_free()
 
     def _place_may_be_free(self, _key: str = "") -> None:
-        if any(hall.queues for hall in self._halls):
+        if self._trips.in_rooms:
             self._pump_soon.ring_within(0)
 
     def _hold_back_sources(self, trip: Trip) -> None:
-        """A request's sources are the key that it continues, and the key that it was forecast."""
-        sources, outgoing = (
-            set[str](),
-            (self.fresh if trip.is_scheduled else self._hall_of(trip)).outgoing,
-        )
+        """Count a waiting request against its sources, so that no more requests pile up here.
+
+        Its sources are the key that it continues, and the key that it had before the middlewares.
+        """
+        outgoing = (self.fresh if trip.is_scheduled else self._hall_of(trip)).outgoing
+        sources: set[str] = set()
         if trip.is_scheduled and trip.continues is not None:
             sources = {trip.continues, trip.key}
         elif trip.ticket and trip.ticket.key != trip.key:
@@ -222,10 +212,10 @@ class Lobby:
         if sources and trip.phase in (Phase.IN_ROOM, Phase.IN_LINE) and not self._waits_long(trip):
             outgoing.claim(trip, tuple(sources))
             self._holding_back.add(trip)
-            self._long_waits.ask()
+            self._long_waits.ring_within(LOOK_EVERY)
         elif trip in outgoing:
             is_going = trip.phase is Phase.IN_MIDDLEWARES
-            outgoing.claim(trip, tuple(sources) * is_going, TIME_IN_MIDDLEWARES)
+            outgoing.claim(trip, tuple(sources) if is_going else (), TIME_IN_MIDDLEWARES)
             self._holding_back.discard(trip)
 
     def _waits_long(self, trip: Trip) -> bool:

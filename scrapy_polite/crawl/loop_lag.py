@@ -1,8 +1,7 @@
-"""Measures how late our own loop runs, which a response time cannot be told apart from."""
+"""Measures how late our own loop runs, since that delay looks like a slow response."""
 
-from collections.abc import Callable
-
-from scrapy_polite._util.clock import Clock, Patrol
+from scrapy_polite.crawl.core import Core, Part
+from scrapy_polite.crawl.trips import Phase
 
 LOOK_EVERY = 0.1
 # The loop's timers are this coarse even when it is idle.
@@ -12,29 +11,25 @@ WEIGHT = 0.3
 STANDSTILL = 1.0
 
 
-class LoopLag:
-    """`Transfers` starts its timer, which runs for as long as *is_needed* says so."""
+class LoopLag(Part):
+    """`Transfers` starts its alarm, which keeps ringing for as long as any transfer runs."""
 
-    def __init__(self, clock: Clock, is_needed: Callable[[], object]) -> None:
-        self.lag = 0.0
-        self._clock = clock
-        self._is_needed = is_needed
+    def __init__(self, core: Core) -> None:
+        super().__init__(core)
+        self.lag = 0.0  # a moving average, in seconds
         self._due: float | None = None
         self._stood_still_until = 0.0
-        self._patrol = Patrol(clock, LOOK_EVERY, self._look)
+        self._alarm = core.timers.alarm(self._look)
 
     def start(self) -> None:
         if self._due is None:
             self._due = self._clock.seconds() + LOOK_EVERY
-            self._patrol.ask()
+            self._alarm.ring_within(LOOK_EVERY)
 
     def has_stood_still_since(self, moment: float) -> bool:
-        """The answer that came meanwhile may be handled before our timer is."""
+        """An overdue alarm counts too, since the loop may handle a response before the alarm."""
         is_overdue = self._due is not None and self._clock.seconds() - self._due > STANDSTILL
         return is_overdue or self._stood_still_until > moment
-
-    def close(self) -> None:
-        self._patrol.close()
 
     def _look(self) -> None:
         now = self._clock.seconds()
@@ -43,5 +38,5 @@ class LoopLag:
             self._stood_still_until = now
         else:
             self.lag += WEIGHT * (max(late, 0.0) - self.lag)
-        if self._is_needed():
+        if self._trips.in_phase(Phase.SENDING):
             self.start()

@@ -6,7 +6,6 @@ import logging
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any
 from zlib import crc32
 
@@ -16,11 +15,10 @@ from scrapy.exceptions import StopDownload
 from scrapy.http import Headers, Response
 from scrapy.utils.httpobj import urlparse_cached
 
-from scrapy_polite._scrapy.engine import Engine
 from scrapy_polite._util.recent import Recent
 from scrapy_polite.config import meta
 from scrapy_polite.crawl.cache import is_cached
-from scrapy_polite.crawl.context import Context
+from scrapy_polite.crawl.core import Core, Part
 from scrapy_polite.crawl.robots import Robots
 from scrapy_polite.crawl.site_clocks import SiteClocks
 from scrapy_polite.crawl.trips import Trip
@@ -37,22 +35,21 @@ MAX_URL_WAITS = 10_000
 _TIMEOUT = re.compile("Timeout|TimedOut")
 
 
-class Reader:
+class Reader(Part):
     """Reads each response once, so that the throttle, the retry and the journal agree on it."""
 
-    def __init__(self, context: Context, engine: Engine, robots: Robots) -> None:
-        self._context = context
-        self._config = context.config
+    def __init__(self, core: Core, robots: Robots) -> None:
+        super().__init__(core)
+        self._config = core.context.config
         self._robots = robots
-        self._compression = engine.middleware(HttpCompressionMiddleware)
-        self._judge: Callable[[Response], Any] | None
-        self._judge = getattr(context.crawler.spider, "polite_verdict", None)
+        self._compression = core.engine.middleware(HttpCompressionMiddleware)
+        self._judge: Callable[[Response], Any] | None = getattr(
+            core.context.crawler.spider, "polite_verdict", None
+        )
         self._has_judge_failed = False
         self._clocks = SiteClocks()
         # Until when the site has asked us to leave one URL alone, by page id.
         self.url_waits = Recent[int, float](MAX_URL_WAITS)
-        # Most responses say nothing but their status.
-        self._plain_reading = lru_cache(self._read)
 
     def decoded(self, request: Request, response: Response) -> Response:
         """The response as the spider's verdict needs it: at our position it is still compressed."""
@@ -66,25 +63,7 @@ class Reader:
     def of_response(self, trip: Trip, response: Response) -> Reading:
         # With another status, a middleware has put another response in the first one's place.
         if trip.reading is None or trip.reading.status != response.status:
-            is_judged = self._judge and not self._robots.fetch_of(trip)
-            verdict = self._verdict(trip.request, response) if is_judged else None
-            if is_cached(response):  # its Date is old, and it has been counted before
-                hints = read_hints(
-                    dict(dict.items(response.headers)), self._context.clock.seconds()
-                )
-            else:
-                hints = self.hints(trip, response.headers)
-            if hints is NO_HINTS and verdict is None:
-                trip.reading = self._plain_reading(response.status)
-            else:
-                trip.reading = self._reading(trip, response, hints, verdict)
-            trip.has_verdict = verdict is not None
-            if response.status >= 300:
-                is_handled = self.is_accepted(trip, response.status) and not (
-                    trip.has_verdict or self._is_retried(trip.request, response.status)
-                )
-                place = self._place(trip, response)
-                trip.reading = trip.reading._replace(place=place, is_handled=is_handled)
+            trip.reading = self._read(trip, response)
         return trip.reading
 
     def of_result(self, trip: Trip, result: Response | Exception) -> Reading:
@@ -131,7 +110,8 @@ class Reader:
         return settings.getint("RETRY_TIMES") if own is None else int(own)
 
     def hints(self, trip: Trip, headers: Headers) -> Hints:
-        lines, now = dict(dict.items(headers)), self._context.clock.seconds()
+        """What the headers state of waits and quotas, allowing for a server with a wrong clock."""
+        lines, now = dict(dict.items(headers)), self._clock.seconds()
         hints = read_hints(lines, now)
         if date := lines.get(b"Date"):
             key = trip.ticket.key if trip.ticket else self._context.key_of(trip.request)
@@ -153,11 +133,11 @@ class Reader:
         is_ours = isinstance(error, Throttled | TransferAbandoned)
         return isinstance(error, self._config.retry_exceptions) and not is_ours
 
-    def _is_retried(self, request: Request, status: int) -> bool:
-        return self.is_listed(request, status) and self.most_retries(request) > 0
-
     def _place(self, trip: Trip, response: Response) -> int:
-        """A redirect can be part of a streak only if it may mean "not now". A 303 means "done"."""
+        """A number for where the redirect leads, so that the breaker can notice a block. Else 0.
+
+        Only a redirect that may mean "not now" can be part of a block. A 303 means "done".
+        """
         location = response.headers.get(b"Location")
         is_page = not (trip.redirected_from or self._robots.fetch_of(trip))
         is_read = trip.request.method in ("GET", "HEAD")
@@ -165,26 +145,30 @@ class Reader:
             return 0
         return crc32(urlparse_cached(trip.request).netloc.encode() + location)
 
-    def _read(
-        self, status: int, hints: Hints = NO_HINTS, verdict: Verdict | None = None
-    ) -> Reading:
-        return read(status, hints, self._config.overload_codes, self._config.retry_codes, verdict)
-
-    def _reading(
-        self, trip: Trip, response: Response, hints: Hints, verdict: Verdict | None
-    ) -> Reading:
-        reading = self._read(response.status, hints, verdict)
-        if not is_cached(response):
+    def _read(self, trip: Trip, response: Response) -> Reading:
+        request, status, config = trip.request, response.status, self._config
+        verdict = self._verdict(trip, response)
+        trip.has_verdict = verdict is not None
+        if is_cached(response):  # its Date is old, and it has been counted before
+            hints = read_hints(dict(dict.items(response.headers)), self._clock.seconds())
+        else:
+            hints = self.hints(trip, response.headers)
+        reading = read(status, hints, config.overload_codes, config.retry_codes, verdict)
+        if hints is not NO_HINTS and not is_cached(response):
             self._context.journal.unreadable(hints.unreadable)
             if reading.url_wait and not self.rule_of(trip).is_too_long(reading.url_wait):
-                until = self._context.clock.seconds() + reading.url_wait
-                self.url_waits.put(meta.page_id(trip.request), until)
-        return reading
+                self.url_waits.put(meta.page_id(request), self._clock.seconds() + reading.url_wait)
+        if status < 300:
+            return reading
+        is_retried = self.is_listed(request, status) and self.most_retries(request) > 0
+        is_handled = self.is_accepted(trip, status) and not (verdict or is_retried)
+        return reading._replace(place=self._place(trip, response), is_handled=is_handled)
 
-    def _verdict(self, request: Request, response: Response) -> Verdict | None:
-        assert self._judge
+    def _verdict(self, trip: Trip, response: Response) -> Verdict | None:
+        if not self._judge or self._robots.fetch_of(trip):
+            return None
         if response.request is None:
-            response.request = request  # so that response.meta works
+            response.request = trip.request  # so that response.meta works
         try:
             verdict = self._judge(response)
             return verdict if verdict is None or isinstance(verdict, Verdict) else Verdict(verdict)

@@ -12,10 +12,9 @@ from scrapy.utils.defer import deferred_from_coro
 from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_polite._scrapy.components import RobotsParsers
-from scrapy_polite._scrapy.engine import Engine
 from scrapy_polite.config import meta
-from scrapy_polite.crawl.context import Context
-from scrapy_polite.crawl.trips import Phase, Trip, Trips
+from scrapy_polite.crawl.core import Core, Part
+from scrapy_polite.crawl.trips import Phase, Trip
 from scrapy_polite.errors import Throttled
 from scrapy_polite.hints import RobotsDelays
 from scrapy_polite.policy.state import Pace
@@ -35,26 +34,26 @@ class Fetch:
     error: Throttled | None = None  # why it was not sent
 
 
-class Robots:
-    """Scrapy reads a robots.txt that it could not get as "allow all".
+class Robots(Part):
+    """Takes the place of RobotsTxtMiddleware's wait for a parser.
 
-    So one that fails keeps its last try for as long as its key's breaker waits. When we turn one
-    away, its pages are turned away with it, and the next page asks again.
+    Scrapy reads a robots.txt that it could not get as "allow all". So a robots.txt that fails keeps
+    its last try for as long as its key's breaker waits. When we turn a robots.txt away, its pages
+    are turned away with it, and the next page asks again.
     """
 
-    def __init__(self, context: Context, engine: Engine, trips: Trips) -> None:
-        self._trips = trips
-        self._journal = context.journal
-        self._agent: str | None = context.crawler.settings["ROBOTSTXT_USER_AGENT"]
+    def __init__(self, core: Core) -> None:
+        super().__init__(core)
+        self._agent: str | None = core.context.crawler.settings["ROBOTSTXT_USER_AGENT"]
         self._fetches: dict[str, Fetch] = {}
         self._delays: dict[str, dict[str, RobotsDelays]] = {}  # by host, then by port
-        self._to_ask_again: set[str] = set()
-        self.unread_hosts: set[str] = set()
-        if (middleware := engine.middleware(RobotsTxtMiddleware)) is None:
+        self._to_ask_again: set[str] = set()  # netlocs
+        self._unread_hosts: set[str] = set()  # whose Crawl-delay is still unknown
+        if (middleware := core.engine.middleware(RobotsTxtMiddleware)) is None:
             return
         self._parsers = RobotsParsers(middleware, self._wait_for_parser)
-        if context.throttle:
-            context.crawler.signals.connect(self._response_received, signals.response_received)
+        if core.context.throttle:
+            core.context.crawler.signals.connect(self._response_received, signals.response_received)
         # A download from a pipeline's open_spider has asked for its robots.txt before we exist.
         for netloc in self._parsers.underway():
             request = Request(f"http://{netloc}/")
@@ -76,13 +75,13 @@ class Robots:
         fetch.is_answered = response.status < 500 and response.status != 429
         if 200 <= response.status < 300:
             delays = RobotsDelays.parse(response.body)
-            self._journal.unreadable(delays.unreadable)
+            self._context.journal.unreadable(delays.unreadable)
             if delays:
                 self._delays.setdefault(fetch.host, {})[fetch.netloc] = delays
 
     def floor(self, trip: Trip) -> Pace | None:
         """The least gap that robots.txt asks of the request's host, whichever key it draws on."""
-        if not (self._delays or self._fetches or self.unread_hosts):
+        if not (self._delays or self._fetches or self._unread_hosts):
             return None
         request, host = trip.request, urlparse_cached(trip.request).hostname or ""
         if host in self._delays:
@@ -90,7 +89,7 @@ class Robots:
             if delay := max(each.delay_for(agent) or 0.0 for each in self._delays[host].values()):
                 return Pace(delay, "crawl-delay")
         # A Crawl-delay counts from the request for the robots.txt that states it.
-        return UNREAD_DELAY if self.fetch_of(trip) or host in self.unread_hosts else None
+        return UNREAD_DELAY if self.fetch_of(trip) or host in self._unread_hosts else None
 
     async def _wait_for_parser(self, request: Request) -> Any:
         url = urlparse_cached(request)
@@ -101,8 +100,7 @@ class Robots:
         if fetch is None and self._parsers.has(request):
             return await self._parsers.get(request)
         is_first = fetch is None
-        if fetch is None:
-            fetch = self._fetches[url.netloc] = Fetch(url.hostname or "", url.netloc)
+        fetch = self._fetches[url.netloc] = fetch or Fetch(url.hostname or "", url.netloc)
         fetch.pages.append(trip := self._trips.of(request, Phase.IN_MIDDLEWARES))
         fetch.has_direct_page |= not trip.is_scheduled
         # Parked first, since a robots.txt from the cache can come before this returns.
@@ -117,20 +115,20 @@ class Robots:
         parser, failure = None, None
         try:
             await self._parsers.get(request)
-            # Of those that wait on one fetch, Scrapy gives only the first the parser.
+            # Scrapy gives the parser only to the first caller that waited, so we ask again.
             parser = await self._parsers.get(request)
         except Exception as error:
             failure = error
         del self._fetches[fetch.netloc]
         if fetch.is_answered:
-            self.unread_hosts.discard(fetch.host)
+            self._unread_hosts.discard(fetch.host)
         else:
-            self.unread_hosts.add(fetch.host)
+            self._unread_hosts.add(fetch.host)
         if fetch.error or failure:
             self._to_ask_again.add(fetch.netloc)
         elif fetch.has_failed:
-            self._journal.robots_unreadable(fetch.netloc)
+            self._context.journal.robots_unreadable(fetch.netloc)
         for trip in fetch.pages:
             if fetch.error and trip.phase is Phase.ROBOTS:
-                trip.robots_error = Throttled(*fetch.error.args)
+                trip.error = Throttled(*fetch.error.args)
             self._trips.wake(trip, Phase.IN_MIDDLEWARES, failure or parser)

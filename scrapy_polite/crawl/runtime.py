@@ -29,10 +29,9 @@ class Runtime(Context):
         self.on_attach: list[Callable[[Crawl], None]] = []
         # Switched off, we get this far only as a fleet's queue, and then have nothing to report.
         is_in_charge = mode.is_in_charge(crawler.settings)
-        reporter = (
+        self._reporter = (
             Reporter(crawler, self.config, self.clock, self.journal) if is_in_charge else None
         )
-        self._reporter = reporter
         setattr(crawler, _ATTRIBUTE, self)
         crawler.signals.connect(self._spider_opened, signals.spider_opened)
 

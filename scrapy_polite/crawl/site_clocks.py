@@ -1,4 +1,4 @@
-"""Notices a Date header that is far from the ones that its key sent before."""
+"""Notices a Date header that is far from the dates that the same key sent before."""
 
 from __future__ import annotations
 

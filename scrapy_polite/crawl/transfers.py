@@ -3,52 +3,44 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
+from dataclasses import replace
 
 from scrapy import Request, signals
 from scrapy.http import Headers, Response
-from scrapy.utils.defer import deferred_from_coro, maybe_deferred_to_future
+from scrapy.utils.defer import deferred_from_coro
 from scrapy.utils.httpobj import urlparse_cached
-from twisted.internet.defer import Deferred
 
-from scrapy_polite._scrapy.engine import Engine, Send
+from scrapy_polite._scrapy.engine import Send
 from scrapy_polite._scrapy.slots import Slots
-from scrapy_polite._util.clock import Patrol
 from scrapy_polite.config import meta
 from scrapy_polite.config.keys import Route
 from scrapy_polite.crawl.cache import is_cached
 from scrapy_polite.crawl.canaries import Canaries
 from scrapy_polite.crawl.closing import Closing
 from scrapy_polite.crawl.connections import Connections, was_closed_unused
-from scrapy_polite.crawl.context import Context
+from scrapy_polite.crawl.core import Core, Part
 from scrapy_polite.crawl.inheritance import Inheritance
 from scrapy_polite.crawl.lobby import Lobby
 from scrapy_polite.crawl.loop_lag import LoopLag
 from scrapy_polite.crawl.reader import Reader
 from scrapy_polite.crawl.robots import Robots
-from scrapy_polite.crawl.trips import Phase, Trip, Trips
+from scrapy_polite.crawl.stalls import Stalls
+from scrapy_polite.crawl.trips import Phase, Trip
 from scrapy_polite.crawl.unsent import Unsent
 from scrapy_polite.exits import is_exit_fault
-from scrapy_polite.gate.gate import Gate
 from scrapy_polite.gate.line import Permit
 from scrapy_polite.gate.outgoing import TIME_IN_MIDDLEWARES
-from scrapy_polite.hints import NO_HINTS, is_from_cache
-from scrapy_polite.policy.answers import FAILURES, Kind, Reading, Source, Timing, read
+from scrapy_polite.hints import is_from_cache
+from scrapy_polite.policy.answers import FAILURES, Answer, Kind, Reading, Source, Timing, read
 from scrapy_polite.policy.lockout import DIRECT
-from scrapy_polite.policy.settling import Settlement
-
-# A body that is still arriving this long after its headers stops counting as load under "auto".
-SLOW_BODY = 0.05
 
 
-class Transfers:
+class Transfers(Part):
     """`Admission` and the engine's hook send each request, and the throttle calls `release`."""
 
     def __init__(
         self,
-        context: Context,
-        engine: Engine,
-        trips: Trips,
-        gate: Gate,
+        core: Core,
         lobby: Lobby,
         reader: Reader,
         robots: Robots,
@@ -56,28 +48,24 @@ class Transfers:
         inheritance: Inheritance,
         unsent: Unsent,
     ) -> None:
-        self._context = context
-        self._clock = context.clock
-        self._trips = trips
-        self._gate = gate
+        super().__init__(core)
+        context = core.context
+        self._lobby = lobby
         self._reader = reader
         self._robots = robots
-        self._streaming: dict[Trip, None] = {}
-        self._unsent = unsent
-        self._lobby = lobby
-        self._canaries = Canaries(context, engine)
-        self._connections = Connections(engine)
-        self._has_later_middlewares = bool(
-            engine.after(context.throttle, "process_response", "process_exception")
-        )
-        self._slow_returns = Patrol(context.clock, TIME_IN_MIDDLEWARES, self._release_slow_returns)
-        self.loop_lag = LoopLag(context.clock, lambda: trips.count(Phase.SENDING))
-        self._slow_bodies = Patrol(context.clock, SLOW_BODY, self._note_slow_bodies)
         self._closing = closing
         self._inheritance = inheritance
-        self._groups_by_ip = context.config.keys.group_by == "ip"
+        self._unsent = unsent
+        self._canaries = Canaries(core)
+        self._connections = Connections(core.engine)
+        self._loop_lag = LoopLag(core)
         self._slots = Slots(context.crawler)
-        gate.on_change.append(self._show_pace)
+        self._stalls = Stalls(core, reader)
+        self._has_later_middlewares = core.engine.has_middleware_after(
+            context.throttle, "process_response", "process_exception"
+        )
+        self._slow_returns = core.timers.alarm(self._release_slow_returns)
+        core.gate.on_change.append(self._show_pace)
         context.crawler.signals.connect(self._headers_received, signals.headers_received)
 
     async def send_through_slot(self, trip: Trip, to_slot: Send) -> Response | None:
@@ -104,7 +92,7 @@ class Transfers:
                 raise
         finally:
             self._inheritance.restore_slot(request, own_slot)
-        self._gate.release(permit, Reading(Kind.INCONCLUSIVE), trip.took)
+        self._gate.release(permit, self._answer(trip, permit, Reading(Kind.INCONCLUSIVE), Timing()))
         trip.result, trip.is_stale = None, False
         self._inheritance.unstamp(request, request)
         return None
@@ -115,8 +103,9 @@ class Transfers:
         if permit := trip.permit:
             self._gate.lanes.note_sending(permit)
             is_reused = self._connections.take(trip)
-            if _finds_load(permit):
-                self.loop_lag.start()
+            self._stalls.expect_headers()
+            if permit.finds_load:
+                self._loop_lag.start()
             exit = permit.ticket.route.terms.pool.get(permit.go.exit or "")
             if trip.source is Source.CANARY:
                 self._context.journal.canary_sent()
@@ -134,15 +123,13 @@ class Transfers:
             self._delay_redirect(trip, response)
         return response
 
-    def close(self) -> None:
-        self._slow_returns.close()
-        self._slow_bodies.close()
-        self.loop_lag.close()
-
     def release(self, trip: Trip, result: Response | Exception | None) -> Request | None:
-        """Give the request's permit back, once, with *result* or what its transfer gave."""
+        """Give the request's permit back, once, with *result* or what its transfer gave.
+
+        Return a copy for the scheduler if the request's proxy was at fault.
+        """
         permit = trip.permit
-        if permit is None or permit.reading:
+        if permit is None or permit.is_released:
             return None
         # What a later middleware made of a response counts, but not what it made up for an error.
         is_real = isinstance(result, Response) and not is_cached(result)
@@ -152,105 +139,88 @@ class Transfers:
             if permit.sent_at is None:  # or else its transfer will settle it
                 self._gate.release(permit)
             return None
-        route, reading = permit.ticket.route, self._reader.of_result(trip, result)
+        reading = self._reader.of_result(trip, result)
         if permit.go.exit and self._blames_exit(trip, permit, result, reading):
             self._gate.release(permit)
             faults = trip.exit_faults + 1
             is_hopeless = faults > len(permit.ticket.exits) + 1
             return None if is_hopeless else meta.copy_to_requeue(trip.request, exit_faults=faults)
-        kind = reading.kind
         if isinstance(result, Response):
-            if reading.hints.quotas:
-                self._context.journal.advice.quota_seen(route, trip.request, result, reading.hints)
-            if self._groups_by_ip:
-                self._note_address(trip, route, result)
-            if kind in (Kind.OVERLOADED, Kind.REFUSED):
-                self._note_refusal(trip, route, result, reading)
-        if _finds_load(permit) and permit.sent_at is not None:
-            permit.timing = Timing(
-                trip.headers_at - permit.sent_at if trip.headers_at else trip.took,
-                self.loop_lag.lag,
-                isinstance(result, Response) and is_from_cache(result.headers),
-                self.loop_lag.has_stood_still_since(permit.sent_at),
-            )
+            self._note_response(trip, permit.ticket.route, result, reading)
         if fetch := self._robots.fetch_of(trip):
-            fetch.has_failed = kind in FAILURES
-        if kind is Kind.FINE and not reading.place:
-            self._gate.release(permit, reading, trip.took)
+            fetch.has_failed = reading.kind in FAILURES
+        answer = self._answer(trip, permit, reading, self._timing(trip, permit, result))
+        if reading.kind is Kind.FINE and not reading.place:
+            self._gate.release(permit, answer)
         else:
-            self._release_failure(trip, permit, route, reading)
+            self._release_failure(trip, permit, answer)
         return None
 
-    def _release_failure(self, trip: Trip, permit: Permit, route: Route, reading: Reading) -> None:
-        """The breaker also needs to know which page has failed, and what is at stake."""
-        frontier = self._context.frontier
-        permit.waiting = self._lobby.count_waiting(route.key)
+    def _answer(self, trip: Trip, permit: Permit, reading: Reading, timing: Timing) -> Answer:
+        return Answer(
+            reading,
+            permit.lane,
+            permit.go.departed,
+            trip.took,
+            tries=meta.tries(trip.request),
+            exit=permit.go.exit,
+            source=trip.source,
+            came_from=trip.redirected_from["place"] if trip.redirected_from else 0,
+            waiting=len(self._gate.lines.get(permit.ticket.key, ())),
+            uptime=self._gate.uptime(),
+            timing=timing,
+            was_sent=permit.sent_at is not None,
+        )
+
+    def _timing(self, trip: Trip, permit: Permit, result: Response | Exception) -> Timing:
+        if permit.sent_at is None or not permit.finds_load:
+            return Timing()
+        return Timing(
+            trip.headers_at - permit.sent_at if trip.headers_at else trip.took,
+            self._loop_lag.lag,
+            isinstance(result, Response) and is_from_cache(result.headers),
+            self._loop_lag.has_stood_still_since(permit.sent_at),
+        )
+
+    def _release_failure(self, trip: Trip, permit: Permit, answer: Answer) -> None:
+        """The breaker also needs to know which page has failed, and how many pages are at stake."""
+        key, frontier = permit.ticket.key, self._context.frontier
+        waiting = answer.waiting + self._lobby.count_waiting(key)
         if fetch := self._robots.fetch_of(trip):
-            permit.waiting += len(fetch.pages)
+            waiting += len(fetch.pages)
         if frontier is not None:
-            permit.waiting += frontier.queue_length(route.key)
-        permit.is_saved = self._unsent.can_keep(trip)
+            waiting += frontier.queue_length(key)
         page = trip.redirected_from["page"] if trip.redirected_from else meta.page_id(trip.request)
-        self._gate.release(permit, reading, trip.took, page)
-        if route.terms.rule.canary:
-            deferred_from_coro(self._fetch_canary_if_wanted(trip, route))
+        self._gate.release(
+            permit,
+            replace(answer, page=page, waiting=waiting, is_saved=self._unsent.can_keep(trip)),
+        )
+        if permit.ticket.route.terms.rule.canary:
+            deferred_from_coro(self._canaries.fetch_if_wanted(trip.request, permit))
 
-    async def _fetch_canary_if_wanted(self, trip: Trip, route: Route) -> None:
-        if (settlement := await self.settlement(trip)) and settlement.wants_canary:
-            await self._canaries.fetch(trip.request, route)
-
-    def _note_address(self, trip: Trip, route: Route, response: Response) -> None:
-        if address := _address_of(trip, response):
-            self._context.config.keys.note_address(route.host, address)
-
-    def _note_refusal(self, trip: Trip, route: Route, response: Response, reading: Reading) -> None:
-        """Tell what may call for a hint to the user, such as that of another kind of key."""
-        journal = self._context.journal
+    def _note_response(
+        self, trip: Trip, route: Route, response: Response, reading: Reading
+    ) -> None:
+        """Learn the host's address, and tell the journal what may call for advice to the user."""
+        journal, keys = self._context.journal, self._context.config.keys
+        if reading.hints.quotas:
+            journal.advice.quota_seen(route, trip.request, response, reading.hints)
         if reading.status == 403 and reading.kind is Kind.REFUSED:
             state = self._gate.store.peek(route.nest.keys[-1])
             if not (state and state.breaker.has_answered):
                 journal.first_answer_refused(route.key, trip.request)
-        if not self._groups_by_ip:
+        if keys.group_by == "ip":
+            if address := _address_of(trip, response):
+                keys.note_address(route.host, address)
+        elif reading.kind in (Kind.OVERLOADED, Kind.REFUSED):
             journal.advice.refused(route, _address_of(trip, response))
-
-    def _note_slow_bodies(self) -> None:
-        for trip in list(self._streaming):
-            permit, headers = trip.permit, trip.headers
-            is_arriving = trip.phase is Phase.SENDING
-            if is_arriving and self._clock.seconds() - trip.headers_at < SLOW_BODY:
-                self._slow_bodies.ask()
-                continue
-            del self._streaming[trip]
-            # A wait or a quota in the headers is taken in only at the end, so that lane stays.
-            if (
-                is_arriving
-                and permit
-                and permit.sent_at
-                and headers
-                and self._reader.hints(trip, headers) is NO_HINTS
-            ):
-                self._gate.lanes.note_slow_body(
-                    permit, trip.headers_at - permit.sent_at, self._gate.changed
-                )
-
-    async def settlement(self, trip: Trip) -> Settlement | None:
-        """What the key's policy made of the answer, or None if the request was not throttled."""
-        permit = trip.permit
-        if permit is None:
-            return None
-        if permit.reading and permit.settlement is None:
-            settled = Deferred[None]()
-            permit.on_settled += (settled.callback,)
-            await maybe_deferred_to_future(settled)
-        return permit.settlement or Settlement()
 
     def _headers_received(self, request: Request, headers: Headers, **_: object) -> None:
         """Accepting the signal's other arguments saves Scrapy from filtering them for each page."""
         if trip := self._trips.get(request):
             trip.headers, trip.headers_at = headers, self._clock.seconds()
-            if trip.permit and _finds_load(trip.permit):
-                self._streaming[trip] = None
-                self._slow_bodies.ask()
+            if trip.permit and trip.permit.finds_load:
+                self._stalls.expect_body()
 
     def _transferred(self, trip: Trip, result: Response | Exception) -> None:
         permit, trip.result, trip.answered_at = trip.permit, result, self._clock.seconds()
@@ -261,7 +231,7 @@ class Transfers:
         if trip.phase is Phase.ENDED:
             self.release(trip, result)
         elif self._has_later_middlewares:
-            self._slow_returns.ask()
+            self._slow_returns.ring_within(TIME_IN_MIDDLEWARES)
 
     def _delay_redirect(self, trip: Trip, response: Response) -> None:
         """Retry-After delays the redirected request (RFC 9110, 10.2.3), which inherits the meta."""
@@ -274,13 +244,14 @@ class Transfers:
         """A middleware that keeps a response may be waiting for another request of its key."""
         for trip in self._trips.in_phase(Phase.RETURNING):
             if self._clock.seconds() - trip.since < TIME_IN_MIDDLEWARES:
-                self._slow_returns.ask()
+                self._slow_returns.ring_within(TIME_IN_MIDDLEWARES)
             elif not trip.is_stale:
                 self.release(trip, None)
 
     def _blames_exit(
         self, trip: Trip, permit: Permit, result: Response | Exception, reading: Reading
     ) -> bool:
+        """Keep the record of the proxy's health, and return whether the proxy was at fault."""
         key, terms, name = permit.ticket.key, permit.ticket.route.terms, permit.go.exit
         exits = self._gate.exits
         if name is None or name not in terms.pool:
@@ -292,7 +263,7 @@ class Transfers:
             why = "it does not accept its login (407)"  # inside a tunnel, a 407 is the site's
         elif reading.kind in FAILURES and not (reading.is_rate_limit or reading.hints.wait):
             # A page that fails again, or through a second exit, is more likely at fault itself.
-            is_fresh = not (permit.ticket.tries or trip.exit_faults)
+            is_fresh = not (meta.tries(trip.request) or trip.exit_faults)
             is_excused = is_proxy and exits.failed(terms, key, name, is_fresh=is_fresh)
             return is_excused and meta.is_idempotent(trip.request)  # the site may have acted on it
         else:
@@ -305,10 +276,6 @@ class Transfers:
     def _show_pace(self, key: str) -> None:
         if state := self._gate.store.peek(key):
             self._slots.show(key, state.pace.seconds)
-
-
-def _finds_load(permit: Permit) -> bool:
-    return any(rule.finds_load for rule in permit.nest.rules)
 
 
 def _address_of(trip: Trip, response: Response) -> str | None:

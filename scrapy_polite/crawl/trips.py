@@ -19,8 +19,9 @@ from scrapy.utils.defer import maybe_deferred_to_future
 from twisted.internet.defer import Deferred
 
 from scrapy_polite._scrapy.engine import Engine
-from scrapy_polite._util.clock import Clock, after
+from scrapy_polite._util.clock import after
 from scrapy_polite.config import meta
+from scrapy_polite.crawl.context import Context
 from scrapy_polite.errors import Throttled
 from scrapy_polite.gate.line import UNTHROTTLED, Permit, Ticket
 from scrapy_polite.policy.answers import Reading, Source
@@ -68,7 +69,7 @@ class Trip:
     since: float  # when its phase began
     phase: Phase = Phase.ENTERING
     source: Source = Source.PAGE
-    # What it draws on as far as is known before the middlewares, which may change that.
+    # Its key as far as is known before the middlewares. The ticket has the key after them.
     key: str = UNTHROTTLED
     keys: tuple[str, ...] = ()  # from the innermost
     host: str = ""
@@ -81,11 +82,12 @@ class Trip:
     redirected_from: dict[str, Any] | None = None  # see `redirects`
     exit_faults: int = 0  # how often a proxy has failed it
     was_deprioritized: bool = False  # it has come back from the end of a shared queue
-    robots_error: Throttled | None = None  # why its robots.txt was not sent
+    error: Throttled | None = None  # why it, or its robots.txt, was turned away
     untouched: dict[str, Any] | None = None  # its attributes before the middlewares
     passed_throttle_at: float = 0.0
     headers: Headers | None = None  # of the response, as soon as they have arrived
     headers_at: float = 0.0
+    has_slow_body: bool = False
     result: Response | Exception | None = None  # of the transfer, before any middleware saw it
     is_stale: bool = False  # the transfer found its kept connection closed
     took: float = 0.0
@@ -124,15 +126,18 @@ class Trip:
 class Trips:
     """Owns every trip of one crawl, moves it, and parks it while it waits."""
 
-    def __init__(self, engine: Engine, clock: Clock, max_parked: float, caps_shelf: bool) -> None:
+    def __init__(self, context: Context, engine: Engine) -> None:
+        self._engine = engine
+        self._clock = context.clock
+        # Under scrapy-redis's own scheduler, a worker that parked many requests would hoard them.
+        self._caps_shelf = context.pops_blindly
+        most = engine.concurrency() if context.pops_blindly else inf
+        self._max_parked = min(context.config.max_parked, most)
         self._by_request: dict[Request, Trip] = {}
         self.get = self._by_request.get
         self._listeners: list[list[Callable[[Trip], None]]] = [[] for _ in Phase]
-        self._engine = engine
-        self._clock = clock
-        self._max_parked = max_parked
-        self._caps_shelf = caps_shelf
         self._by_phase: list[dict[Trip, None]] = [{} for _ in Phase]
+        self.in_rooms = self._by_phase[Phase.IN_ROOM].keys()
         self.shelved = self._by_phase[Phase.SHELVED].keys()
         self._parked = [self._by_phase[phase] for phase in _PARKED]
 
@@ -145,7 +150,7 @@ class Trips:
             self._listeners[phase].append(listener)
 
     def of(self, request: Request, phase: Phase | None = None) -> Trip:
-        """The request's trip, if it has one, and in that phase. Otherwise a trip that has ended."""
+        """The request's trip. If it has none, or none in *phase*, a stand-in that has ended."""
         trip = self.get(request)
         return (
             trip if trip and phase in (None, trip.phase) else Trip(request, False, 0, Phase.ENDED)
@@ -173,14 +178,11 @@ class Trips:
     def in_phase(self, *phases: Phase) -> list[Trip]:
         return [trip for phase in phases for trip in self._by_phase[phase]]
 
-    def count(self, *phases: Phase) -> int:
-        return sum([len(self._by_phase[phase]) for phase in phases])
-
     def parked(self) -> int:
         return sum(map(len, self._parked))
 
     def can_park_more(self) -> bool:
-        return self.parked() + self.count(Phase.ENTERING) < self._max_parked
+        return self.parked() + len(self._by_phase[Phase.ENTERING]) < self._max_parked
 
     def spare_places(self) -> float:
         """How many more requests the engine may start. A parked request gives its place back."""
@@ -207,7 +209,10 @@ class Trips:
         return maybe_deferred_to_future(wakeup)
 
     def wake(self, trip: Trip, phase: Phase, result: Any = None) -> None:
-        """The phase changes now, or the engine could fill the place before asyncio resumes us."""
+        """End the trip's `park`, which then returns *result*.
+
+        The phase changes at once, or the engine could fill the place before asyncio resumes us.
+        """
         wakeup, trip.wakeup = trip.wakeup, None
         self.move(trip, phase)
         if wakeup and not wakeup.called:

@@ -7,38 +7,27 @@ from scrapy.exceptions import IgnoreRequest
 
 from scrapy_polite.config import meta
 from scrapy_polite.crawl.closing import Closing
-from scrapy_polite.crawl.context import Context
+from scrapy_polite.crawl.core import Core, Part
 from scrapy_polite.crawl.leftovers import Leftovers
 from scrapy_polite.crawl.robots import Robots
-from scrapy_polite.crawl.trips import Phase, Trip, Trips
+from scrapy_polite.crawl.trips import Phase, Trip
 from scrapy_polite.errors import Throttled, TransferAbandoned
-from scrapy_polite.gate.gate import Gate
 from scrapy_polite.gate.line import RECALLED
 
 # Sends a given-up key's requests to the end of a queue that other workers read too.
 _TO_THE_END = -1_000_000
 
 
-class Unsent:
-    """The middlewares call this. A request that it returns goes back to the scheduler."""
+class Unsent(Part):
+    """`Admission` and the middlewares call it. A request that it returns goes to the scheduler."""
 
-    def __init__(
-        self,
-        context: Context,
-        trips: Trips,
-        gate: Gate,
-        robots: Robots,
-        closing: Closing,
-        leftovers: Leftovers,
-    ) -> None:
-        self._context = context
-        self._trips = trips
-        self._gate = gate
+    def __init__(self, core: Core, robots: Robots, closing: Closing, leftovers: Leftovers) -> None:
+        super().__init__(core)
         self._robots = robots
         self._closing = closing
         self._leftovers = leftovers
         self._shelves: dict[str, set[Trip]] = {}
-        gate.on_change.append(self._key_changed)
+        core.gate.on_change.append(self._key_changed)
 
     async def turned_away(self, trip: Trip, error: Throttled) -> Request:
         """Raises what the errback is to get, unless the request can wait in the scheduler."""

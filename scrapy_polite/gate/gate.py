@@ -8,19 +8,18 @@ key is given up. Anything that changes a key wakes the lines that wait for it.
 
 from __future__ import annotations
 
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from math import inf
 
-from scrapy_polite._util.clock import Alarm, Clock
+from scrapy_polite._util.clock import Alarm, Timers
 from scrapy_polite._util.recent import Recent
 from scrapy_polite.config import Config
 from scrapy_polite.errors import Throttled
 from scrapy_polite.exits import ExitHealth
-from scrapy_polite.gate.asker import Asker, Reply
-from scrapy_polite.gate.lanes import Events, Lanes
+from scrapy_polite.gate.lanes import Events, Lanes, Reply
 from scrapy_polite.gate.line import Line, Permit, Ticket
 from scrapy_polite.gate.prospects import Prospects
 from scrapy_polite.gate.uplink import UPLINK, Uplink
@@ -44,33 +43,34 @@ class Gate:
         self,
         config: Config,
         store: Store,
-        clock: Clock,
+        timers: Timers,
         events: Events,
         concurrency: Callable[[], float],
     ) -> None:
-        self.store = store
-        self.lines: dict[str, Line] = {}
-        self.exits = ExitHealth(clock, events.exit_set_aside)
-        self.lanes = Lanes(store, clock, events, config.lease, self._settled)
-        self._uplink = Uplink(config.keys.default.rule, clock, events.notice)
-        self.prospects = Prospects(
-            config.keys, store, self.exits, self.lanes, self._uplink, self._uptime
-        )
-        self.watch = Watch(store, clock, self.changed, lambda key: self.prospects.of(key).free_in)
-        store.on_change = self.changed
-        self.on_change: list[Callable[[str], None]] = []
         self._config = config
-        self._clock = clock
+        self._clock = clock = timers.clock
         self._events = events
         self._concurrency = concurrency
-        self._asker = Asker(store, clock, self.lanes, config.lease)
         self._started = clock.seconds()
-        self._ready: deque[Line] = deque()
-        self._waiting_for: dict[str, dict[Line, None]] = {}
+        self._uplink = Uplink(config.keys.default.rule, clock, events.notice)
+        self.store = store
+        self.exits = ExitHealth(clock, events.exit_set_aside)
+        self.lanes = Lanes(store, timers, events, config.lease, self._settled)
+        self.prospects = Prospects(
+            config.keys, store, self.exits, self.lanes, self._uplink, self.uptime
+        )
+        self.watch = Watch(store, timers, self.prospects, self.changed)
+        store.on_change = self.changed
+        self.on_change: list[Callable[[str], None]] = []
+        self.lines: dict[str, Line] = {}
+        # Each ticket that is in a line, with the function that is to get its outcome.
+        self.undecided: dict[Ticket, Callable[[Permit | Throttled], None]] = {}
+        self._ready: OrderedDict[Line, None] = OrderedDict()  # queued to ask the store
+        self._waiting_for: dict[str, dict[Line, None]] = {}  # by the key that binds them
         self._turned_away_at = Recent[str, float](MAX_DRAINING_KEYS)
         self._places_taken = 0  # by permits, and by lines that are asking the store
         self._is_pumping = False
-        self._pump_soon = Alarm(clock, self._pump)
+        self._pump_soon = timers.alarm(self._pump)
 
     def spare_places(self) -> float:
         return self._concurrency() - self._places_taken - len(self._ready)
@@ -82,62 +82,60 @@ class Gate:
         within = (line for line in self._waiting_for.get(key, ()) if line.key != key)
         return len(self.lines.get(key, ())) + sum(map(len, within))
 
-    def enter(self, ticket: Ticket) -> None:
-        """Put the ticket in line. It may be decided before this returns."""
-        if (line := self.lines.get(ticket.key)) is None:
-            line = self.lines[ticket.key] = Line(ticket.key)
+    def uptime(self) -> float:
+        return self._clock.seconds() - self._started
+
+    def enter(self, ticket: Ticket, then: Callable[[Permit | Throttled], None]) -> None:
+        """Put the ticket in line. *then* gets the outcome, perhaps before this returns."""
+        key = ticket.key
+        if (line := self.lines.get(key)) is None:
+            line = self.lines[key] = Line(key, Alarm(self._clock, partial(self._wake_now, key)))
             self._wait_for(line, self._config.keys.nest(ticket.route).keys[-1])
         ticket.arrived = self._clock.seconds()
         ticket.has_waited = bool(line) or self.spare_places() <= 0
         line.add(ticket)
+        self.undecided[ticket] = then
         if line.tickets[0] is ticket:
-            self._wake_now(line)
+            self._wake_now(key)
 
-    def release(
-        self, permit: Permit, reading: Reading = _UNSENT, took: float = 0.0, page: int = 0
-    ) -> None:
-        """Take a permit back, with what came of its request. A second call does nothing."""
-        if permit.reading:
+    def release(self, permit: Permit, answer: Answer | None = None) -> None:
+        """Take a permit back. With no answer, its keys learn nothing. A second call is ignored."""
+        if permit.is_released:
             return
-        permit.reading, ticket = reading, permit.ticket
+        permit.is_released = True
+        ticket, was_sent = permit.ticket, permit.sent_at is not None
+        answer = answer or Answer(_UNSENT, permit.lane, permit.go.departed, 0.0, was_sent=was_sent)
         self._places_taken -= 1
         for key in reversed(permit.nest.keys):
             self._wake_soon(key)
         exits, terms = ticket.exits, ticket.route.terms
-        if terms.pool and reading.kind is Kind.REFUSED:
-            exits = self.exits.not_set_aside(terms, exits)  # no retry waits for those
+        if terms.pool and answer.reading.kind is Kind.REFUSED:
+            exits = self.exits.not_set_aside(terms, exits)  # no retry waits for a dead proxy
         nest = self._config.keys.nest(ticket.route)  # this answer may have told its address
         if nest is not permit.nest and nest.keys[: len(permit.nest.keys)] != permit.nest.keys:
             nest = permit.nest
-        answer = permit.answer(took, page, len(self.lines.get(ticket.key, ())), self._uptime())
         self.lanes.settle(permit, nest, self._unless_uplink_failed(permit, answer), exits)
 
     def turn_away(self, ticket: Ticket, reason: str, retry_in: float) -> None:
         """Take a ticket out of its line, with Throttled as its outcome."""
-        if ticket.is_in_line:
+        if ticket in self.undecided:
             self._decide(self.lines[ticket.key], ticket, Throttled(ticket.key, reason, retry_in))
             self.changed(ticket.key)
 
     def changed(self, key: str) -> None:
-        """The key's state has changed."""
+        """The key's state has changed, so wake the lines and the rooms that wait for it."""
         self._wake_soon(key)
         self._tell(key)
 
     async def close(self) -> None:
-        self._pump_soon.cancel()
-        self.watch.close()
-        self.lanes.close()
         keys = self._config.keys
-        self._asker.close(
+        self.lanes.leave(
             {key for line in self.lines for key in keys.nest(keys.route_of_key(line)).keys}
         )
         await self.store.close()
 
-    def _uptime(self) -> float:
-        return self._clock.seconds() - self._started
-
     def _unless_uplink_failed(self, permit: Permit, answer: Answer) -> Answer:
-        """The answer as evidence about its key. While our own line is down, a new key gets none."""
+        """While our own network is down, a failure is no evidence about a key that is new."""
         key, was_down = permit.ticket.key, self._uplink.is_down
         state = self.store.peek(key) or KeyState()
         permit.is_uplink_at_fault = self._uplink.observe(key, state, answer, len(self.lines))
@@ -150,13 +148,14 @@ class Gate:
     def _time_to_judge_by(self, ticket: Ticket) -> float:
         """A ticket is turned away only if its key was given up within this many seconds.
 
-        New work waits for a probe of its own. The rest of a queue that is being failed does not.
+        A new request therefore waits for the key's next probe. The rest of a queue that is being
+        failed does not, or each of its requests would wait for a probe of its own.
         """
         now = self._clock.seconds()
         is_draining = now - self._turned_away_at.get(ticket.key, -inf) <= DRAINING_GAP
         if is_draining or not ticket.waits_for_probe:
-            return self._uptime()
-        return min(now - ticket.arrived + DRAINING_GAP, self._uptime())
+            return self.uptime()
+        return min(now - ticket.arrived + DRAINING_GAP, self.uptime())
 
     def _settled(self, key: str) -> None:
         # `release` could not wake an inner key's line that was still waiting for the store's reply.
@@ -171,12 +170,11 @@ class Gate:
     def _queue(self, line: Line) -> None:
         if line.is_asking:
             line.has_news = True
-        elif not line.is_ready:
-            line.is_ready = True
-            self._ready.append(line)
+        else:
+            self._ready[line] = None
 
-    def _wake_now(self, line: Line) -> None:
-        self._queue(line)
+    def _wake_now(self, key: str) -> None:
+        self._queue(self.lines[key])
         self._pump()
 
     def _wake_soon(self, key: str) -> None:
@@ -193,8 +191,7 @@ class Gate:
         self._is_pumping = True
         try:
             while self._ready and self._places_taken < self._concurrency():
-                line = self._ready.popleft()
-                line.is_ready = False
+                line, _ = self._ready.popitem(last=False)
                 if line:
                     self._ask(line)
         finally:
@@ -203,8 +200,7 @@ class Gate:
     def _ask(self, line: Line) -> None:
         ticket = line.tickets[0]
         self._places_taken += 1
-        if line.alarm:
-            line.alarm.cancel()
+        line.alarm.cancel()
         line.is_asking = True
         terms, nest = ticket.route.terms, self._config.keys.nest(ticket.route)
         then = partial(self._on_reply, line, ticket, nest.keys)
@@ -215,7 +211,7 @@ class Gate:
             self._on_reply(line, ticket, (UPLINK,), wait)
         else:
             exits = self.exits.trusted(line.key, exits) if terms.pool else exits
-            self._asker.ask(ticket, nest, exits, self._time_to_judge_by(ticket), then)
+            self.lanes.ask(ticket, nest, exits, self._time_to_judge_by(ticket), then)
 
     def _on_reply(self, line: Line, ticket: Ticket, keys: tuple[str, ...], reply: Reply) -> None:
         asks_again = line.has_news or not isinstance(reply, Wait)
@@ -240,14 +236,16 @@ class Gate:
 
     def _on_permit(self, line: Line, permit: Permit) -> None:
         ticket = permit.ticket
-        if not ticket.is_in_line or (self.store.is_shared and self._asker.is_outdated(permit)):
+        if ticket not in self.undecided or (
+            self.store.is_shared and self.lanes.is_outdated(permit)
+        ):
             self.release(permit)
             return
         if ticket.has_waited:
             waited = self._clock.seconds() - ticket.arrived
             self._events.waited(line.key, line.cause or "concurrency", waited)
         if self.store.is_shared:
-            self.lanes.lease(permit, self._asker.worker)
+            self.lanes.lease(permit)
         self._decide(line, ticket, permit)
 
     def _on_wait(self, line: Line, ticket: Ticket, key: str, wait: Wait) -> None:
@@ -261,11 +259,11 @@ class Gate:
         if self._clock.seconds() + turn_in > ticket.deadline:
             self.turn_away(ticket, "max_wait", turn_in)
         elif line and ask_in != inf:
-            line.alarm = line.alarm or Alarm(self._clock, partial(self._wake_now, line))
             line.alarm.ring_within(ask_in)
             self.watch.add_if_long(key, ask_in)
 
     def _wait_for(self, line: Line, key: str) -> None:
+        """Have changes of *key* wake the line, in place of the key before. "" means no key."""
         if (before := line.waits_for) == key:
             return
         line.waits_for = key
@@ -276,7 +274,7 @@ class Gate:
             if not self._waiting_for[before]:
                 del self._waiting_for[before]
                 # A worker has one turn on a key, for all of its lines that wait for that key.
-                self._asker.withdraw(before)
+                self.lanes.withdraw(before)
             self._tell(before)
 
     def _on_give_up(self, line: Line, ticket: Ticket, key: str, given_up: GiveUp) -> None:
@@ -294,15 +292,13 @@ class Gate:
 
     def _decide(self, line: Line, ticket: Ticket, outcome: Permit | Throttled) -> None:
         line.tickets.remove(ticket)
-        ticket.is_in_line = False
+        tell = self.undecided.pop(ticket)
         if not line.is_asking and not line:
             self._drop(line)
-        ticket.decide(outcome)
+        tell(outcome)
 
     def _drop(self, line: Line) -> None:
-        if line.alarm:
-            line.alarm.cancel()
-            line.alarm = None
+        line.alarm.cancel()
         if self.lines.get(line.key) is line:
             del self.lines[line.key]
         self._wait_for(line, "")

@@ -1,28 +1,44 @@
-"""The lanes that this worker holds: it renews their leases, and settles each with its answer."""
+"""This worker's dealings with the store about lanes.
+
+A lane is the right to have one request of a key in flight. The worker asks the store for it,
+renews its lease for as long as the transfer runs, and gives it back together with the answer.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import random
+import secrets
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import count
+from math import inf
 from typing import Protocol
 
-from scrapy_polite._util.clock import Alarm, Clock
-from scrapy_polite.gate.line import Permit
+from scrapy.utils.defer import maybe_deferred_to_future
+from twisted.internet.defer import Deferred
+
+from scrapy_polite._util.clock import Timers
+from scrapy_polite.gate.line import Permit, Ticket
 from scrapy_polite.policy import nesting, turns
 from scrapy_polite.policy.answers import Answer, Kind
 from scrapy_polite.policy.nesting import Nest
-from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.settling import Notice, Settlement
-from scrapy_polite.policy.state import KeyState, Lane
+from scrapy_polite.policy.state import KeyState, Lane, Pace
+from scrapy_polite.policy.turns import Ask, GiveUp, Go, Wait
 from scrapy_polite.stores.base import Store
 
 # A request that leaves later than this after getting its lane, perhaps because the loop was busy,
 # would shorten the next gap at the site.
 NOTABLE_LATENESS = 0.005
+# If the store's reply took this much longer than usual, a peer may have set a hold meanwhile.
+STALE_AFTER = 0.5
+CLOCK_ROUNDING = 1e-5
+
+Reply = Permit | Wait | GiveUp
 
 
 class Events(Protocol):
-    """What the gate tells. `reporting.Journal` listens."""
+    """What the gate reports. `reporting.Journal` listens."""
 
     def answered(self, key: str, answer: Answer, state: KeyState | None) -> None: ...
     def notice(self, key: str, notice: Notice) -> None: ...
@@ -31,108 +47,161 @@ class Events(Protocol):
 
 
 class Lanes:
-    """The gate's helper for a throttled request, from the moment that it gets its permit."""
+    """The gate chooses which ticket may ask, and this class gets and returns the ticket's lane.
+
+    *on_settled* is called with each key whose state has taken in an answer.
+    """
 
     def __init__(
         self,
         store: Store,
-        clock: Clock,
+        timers: Timers,
         events: Events,
         lease: float,
         on_settled: Callable[[str], None],
     ) -> None:
         self._store = store
-        self._clock = clock
+        self._timers = timers
         self._events = events
-        self._lease = lease
+        self._lease = lease if store.is_shared else inf
         self._on_settled = on_settled
-        self._leased: dict[str, dict[str, Lane]] = {}  # by key, then by id
-        self._unsettled: set[Permit] = set()
+        self._worker = secrets.token_hex(4)
+        self._lane_numbers = count()
+        self._asked_for: set[str] = set()  # the lanes whose reply is yet to be passed on
+        # By key, then by id. Only a shared store can lose track of our lanes, and so needs this.
+        self._leased: dict[str, dict[str, Lane]] = {}
+        self._renewal = timers.alarm(self._renew)
+        self._awaiting_settlement: dict[Permit, list[Deferred[None]]] = {}
         self._is_closing = False
-        self._renewal = Alarm(clock, self._renew)
 
-    def lease(self, permit: Permit, worker: str) -> None:
-        lane = Lane(permit.lane, worker, permit.go.departed, permit.go.departed + self._lease)
+    def ask(
+        self,
+        ticket: Ticket,
+        nest: Nest,
+        exits: Sequence[str],
+        uptime: float,
+        then: Callable[[Reply], None],
+    ) -> None:
+        """Call *then* with the store's reply, perhaps before returning."""
+        floors = dict.fromkeys(nest.keys, Pace()) | ticket.floors if ticket.floors else {}
+        ask = Ask(
+            f"{self._worker}.{next(self._lane_numbers)}",
+            self._worker,
+            random.random(),
+            self._lease,
+            uptime,
+            tuple(floors.values()),
+            exits,
+            asked=tuple(self._asked_for),
+            round_trip=self._store.round_trip(),
+        )
+        self._asked_for.add(ask.lane)
+        held = [self._leased_of(key) for key in nest.keys] if self._store.is_shared else None
+        self._store.update(
+            tuple(floors) or nest.keys,
+            lambda states, now: nesting.depart(nest, states, ask, held, now),
+            partial(self._on_reply, ticket, nest, ask, then),
+        )
+
+    def is_outdated(self, permit: Permit) -> bool:
+        """Whether a peer may have set a hold since the store gave this lane."""
+        departed, store = permit.go.departed, self._store
+        states = filter(None, map(store.peek, permit.nest.keys))
+        # A rule's quota that is spent has already counted this very request.
+        holds = (state.hold for state in states if not state.hold.is_own_quota)
+        return store.now() - departed > STALE_AFTER + 2 * store.delay() or any(
+            hold.until > departed + CLOCK_ROUNDING for hold in holds
+        )
+
+    def lease(self, permit: Permit) -> None:
+        """Keep renewing the permit's lane in a shared store, until `settle` is called."""
+        lane = Lane(permit.lane, self._worker, permit.go.departed, permit.go.departed + self._lease)
         for key in permit.nest.keys:
             self._leased.setdefault(key, {})[lane.id] = lane
         self._renewal.ring_within(self._lease / 3)
-
-    def leased(self, nest: Nest) -> Sequence[Sequence[Lane]] | None:
-        """None if the store is private: only a shared store can lose track of our lanes."""
-        if not self._store.is_shared:
-            return None
-        return [tuple(self._leased.get(key, {}).values()) for key in nest.keys]
 
     def holds_one_of(self, key: str) -> bool:
         return key in self._leased
 
     def note_sending(self, permit: Permit) -> None:
+        """The request is leaving. If it is late, its keys' intervals and quotas count from now."""
         go, nest, floors = permit.go, permit.nest, permit.ticket.floors
-        permit.sent_at = self._clock.seconds()
+        permit.sent_at = self._timers.clock.seconds()
         # A robots.txt has a floor and no spacing yet, but its Crawl-delay will count from now.
-        if not (go.spacing or floors or go.spends_quota):
-            return
-        if (now := self._store.now()) - go.departed <= NOTABLE_LATENESS:
+        is_paced = go.spacing or floors or go.spends_quota
+        if not is_paced or (now := self._store.now()) - go.departed <= NOTABLE_LATENESS:
             return
         counted = {key for key, rule in zip(nest.keys, nest.rules, strict=True) if rule.quota}
-        if len(nest.keys) == nest.rules[0].most_lanes == 1 and not (floors or counted):
-            permit.left_late_at = now  # nothing can leave before its answer, which will tell
-            return
         for key in counted:
             self._store.edit(key, lambda state, _: turns.count_later(state, go.departed, now))
         for key in {*nest.keys, *floors} - counted:
             self._store.edit(key, lambda state, _: turns.note_departure(state, now))
 
-    def note_stall(self, permit: Permit, then: Callable[[str], None]) -> None:
-        """Stop counting a transfer as load, if the policy allows it."""
-        is_retry = permit.ticket.tries > 0
-        self._edit(permit, lambda _, state, __: turns.stall(state, permit.lane, is_retry), then)
-
-    def note_slow_body(
-        self, permit: Permit, first_byte: float, then: Callable[[str], None]
-    ) -> None:
-        self._edit(
-            permit,
-            lambda rule, state, now: turns.stream(rule, state, permit.lane, first_byte, now),
-            then,
-        )
-
     def settle(self, permit: Permit, nest: Nest, answer: Answer, exits: Sequence[str]) -> None:
-        def change(
-            states: Sequence[KeyState], now: float
-        ) -> tuple[Sequence[KeyState], Sequence[Settlement]]:
-            if permit.left_late_at:
-                states = [turns.note_departure(state, permit.left_late_at) for state in states]
-            return nesting.settle(nest, states, answer, now, exits)
-
-        for key in nest.keys if self._leased else ():
+        """Give the lane back, and have the policy of each key take in the answer."""
+        for key in nest.keys:
             if leased := self._leased.get(key):
                 leased.pop(permit.lane, None)
                 if not leased:
                     del self._leased[key]
-        if self._store.is_shared:  # a private store replies before this returns
-            self._unsettled.add(permit)
-            if self._is_closing:
-                permit.settlement = Settlement()
-        self._store.update(nest.keys, change, partial(self._settled, permit, nest, answer))
+        self._store.update(
+            nest.keys,
+            lambda states, now: nesting.settle(nest, states, answer, now, exits),
+            partial(self._settled, permit, nest, answer),
+        )
+
+    async def settlement(self, permit: Permit) -> Settlement:
+        """What the policy made of the permit's answer. A shared store takes a while to say."""
+        if permit.is_released and permit.settlement is None and not self._is_closing:
+            settled = Deferred[None]()
+            self._awaiting_settlement.setdefault(permit, []).append(settled)
+            await maybe_deferred_to_future(settled)
+        settlement = permit.settlement or Settlement()
+        return settlement._replace(keeps_try=True) if permit.is_uplink_at_fault else settlement
 
     def stop_waiting(self) -> None:
-        """From now on no request waits for its answer to be settled: the store may be away."""
+        """Once closing has begun, no request waits for its settlement: the store may be away."""
         self._is_closing = True
-        for permit in list(self._unsettled):
-            _conclude(permit, Settlement())
+        for permit in list(self._awaiting_settlement):
+            self._end_waits_for(permit)
 
-    def close(self) -> None:
-        self._renewal.cancel()
+    def withdraw(self, key: str) -> None:
+        """Give up this worker's turn on the key, if it has one."""
+        state = self._store.peek(key)
+        if state and any(turn.worker == self._worker for turn in state.turns):
+            self._store.edit(key, lambda state, _: turns.withdraw(state, self._worker))
 
-    def _edit(
+    def leave(self, keys: Iterable[str]) -> None:
+        """Free this worker's turns on these keys, and any lane that the store may yet grant it."""
+        for key in keys:
+            self._store.edit(key, lambda state, _: turns.leave(state, self._worker))
+
+    def _on_reply(
         self,
-        permit: Permit,
-        edit: Callable[[Rule, KeyState, float], KeyState],
-        then: Callable[[str], None],
+        ticket: Ticket,
+        nest: Nest,
+        ask: Ask,
+        then: Callable[[Reply], None],
+        reply: Go | Wait | GiveUp,
     ) -> None:
-        for key, rule in zip(permit.nest.keys, permit.nest.rules, strict=True):
-            self._store.edit(key, partial(edit, rule), lambda _, key=key: then(key))  # type: ignore[misc]
+        """Pass the reply on. A distant store books a lane ahead, and that waits until it is due."""
+
+        def pass_on() -> None:
+            self._asked_for.discard(ask.lane)
+            then(self._permit(ticket, nest, ask.lane, reply) if isinstance(reply, Go) else reply)
+
+        is_booked = ask.round_trip and not self._store.is_closed
+        early_by = reply.departed - self._store.now() if is_booked and isinstance(reply, Go) else 0
+        if early_by > 0:
+            ticket.has_waited |= early_by > NOTABLE_LATENESS
+            self._timers.alarm(pass_on).ring_within(early_by)
+        else:
+            pass_on()
+
+    def _permit(self, ticket: Ticket, nest: Nest, lane: str, go: Go) -> Permit:
+        if go.is_overridden:
+            nest = nest.overridden([*map(self._store.peek, nest.keys)], self._store.now())
+        return Permit(ticket, lane, go, nest, any(rule.finds_load for rule in nest.rules))
 
     def _settled(
         self, permit: Permit, nest: Nest, answer: Answer, settlements: Sequence[Settlement]
@@ -141,33 +210,30 @@ class Lanes:
         if answer.reading.kind is not Kind.UNSENT:
             state = self._slowest(nest) if is_nested else self._store.peek(nest.keys[0])
             self._events.answered(nest.keys[0], answer, state)
-        for level, key in enumerate(nest.keys):
-            for notice in settlements[level].notices:
+        for key, settlement in zip(nest.keys, settlements, strict=True):
+            for notice in settlement.notices:
                 self._events.notice(key, notice)
             self._on_settled(key)
-        self._unsettled.discard(permit)
-        _conclude(
-            permit, nesting.joint_settlement(nest, settlements) if is_nested else settlements[0]
+        permit.settlement = (
+            nesting.joint_settlement(nest, settlements) if is_nested else settlements[0]
         )
+        self._end_waits_for(permit)
 
     def _slowest(self, nest: Nest) -> KeyState | None:
         states = filter(None, map(self._store.peek, nest.keys))
         return max(states, key=lambda state: state.pace, default=None)
 
+    def _end_waits_for(self, permit: Permit) -> None:
+        for settled in self._awaiting_settlement.pop(permit, ()):
+            settled.callback(None)
+
+    def _leased_of(self, key: str) -> tuple[Lane, ...]:
+        return tuple(self._leased.get(key, {}).values())
+
     def _renew(self) -> None:
-        for key, lanes in self._leased.items():
-            self._store.edit(key, partial(self._renewed, tuple(lanes.values())))
-        if self._leased:
+        for key in self._leased:
+            self._store.edit(key, partial(self._renewed, self._leased_of(key)))
             self._renewal.ring_within(self._lease / 3)
 
     def _renewed(self, lanes: Sequence[Lane], state: KeyState, now: float) -> KeyState:
         return turns.renew(state, lanes, now + self._lease)
-
-
-def _conclude(permit: Permit, settlement: Settlement) -> None:
-    if permit.is_uplink_at_fault:
-        settlement = settlement._replace(keeps_try=True)
-    permit.settlement = settlement
-    listeners, permit.on_settled = permit.on_settled, ()
-    for tell in listeners:
-        tell(None)

@@ -1,4 +1,4 @@
-"""The few requests that have passed the middlewares and wait for one key's lane."""
+"""The gate's records: a request's ticket, the line in which it waits, and the permit it gets."""
 
 from __future__ import annotations
 
@@ -10,8 +10,6 @@ from typing import TypeVar
 
 from scrapy_polite._util.clock import Alarm
 from scrapy_polite.config.keys import Route
-from scrapy_polite.errors import Throttled
-from scrapy_polite.policy.answers import Answer, Reading, Source, Timing
 from scrapy_polite.policy.nesting import Nest
 from scrapy_polite.policy.settling import Settlement
 from scrapy_polite.policy.state import Pace
@@ -37,71 +35,32 @@ def pick_probe(queue: Sequence[T], tries: Callable[[T], int], position: float) -
 
 @dataclass(slots=True, eq=False)
 class Ticket:
-    """All that the gate knows of a request."""
+    """All that the gate knows of a request that wants to leave."""
 
     route: Route
-    key: str
-    tries: int = 0
+    key: str  # that of the route, and so of the line that it joins
     is_direct: bool = False  # it came by engine.download_async, and not from the scheduler
     waits_for_probe: bool = False  # it may wait for the next probe of a key that is given up
-    source: Source = Source.PAGE
-    came_from: int = 0  # the place of the temporary redirect that led to it
-    on_decided: Callable[[Permit | None], None] | None = None  # for a ticket that enters a line
     floors: dict[str, Pace] = field(default_factory=dict)  # by the host or slot that each binds
     exits: tuple[str, ...] = ()
     deadline: float = inf  # by max_wait
     arrived: float = 0.0
-    is_in_line: bool = False
     has_waited: bool = False
-    error: Throttled | None = None  # why it was turned away
-
-    def decide(self, outcome: Permit | Throttled) -> None:
-        # Neither the callback nor the permit is kept, since each refers back to this ticket. Such
-        # cycles make Python's garbage collector run more often.
-        tell, self.on_decided = self.on_decided, None
-        if isinstance(outcome, Throttled):
-            self.error = outcome
-        if tell:
-            tell(None if isinstance(outcome, Throttled) else outcome)
 
 
 @dataclass(slots=True, eq=False)
 class Permit:
-    """Leave to send one request: a place and a lane. Give it back once."""
+    """Permission to send one request: a place and a lane. `Gate.release` takes it back."""
 
     ticket: Ticket
     lane: str
     go: Go
     nest: Nest  # the keys that it has a lane of
+    finds_load: bool  # one of those keys has a max_load of "auto"
     sent_at: float | None = None
-    left_late_at: float = 0.0  # on the store's clock, if the store has yet to be told
-    waiting: int = 0  # if it has failed, how many requests of its key wait outside the gate
-    is_saved: bool = False  # if it has failed, whether its queue is kept for another run
-    is_uplink_at_fault: bool = False
-    timing: Timing = Timing()  # noqa: RUF009  (it is immutable)
-    reading: Reading | None = None  # what it was given back with
-    settlement: Settlement | None = None
-    on_settled: tuple[Callable[[None], None], ...] = ()
-
-    def answer(self, took: float, page: int, in_line: int, uptime: float) -> Answer:
-        """What the policy is to be told, once a permit has been given back."""
-        assert self.reading
-        return Answer(
-            self.reading,
-            self.lane,
-            self.go.departed,
-            took,
-            page,
-            self.ticket.tries,
-            self.go.exit,
-            self.ticket.source,
-            self.ticket.came_from,
-            self.waiting + in_line,
-            self.is_saved,
-            uptime,
-            self.timing,
-            self.sent_at is not None,  # was_sent
-        )
+    is_released: bool = False
+    is_uplink_at_fault: bool = False  # the request failed while our own network was down
+    settlement: Settlement | None = None  # what the policy made of its answer
 
 
 @dataclass(slots=True, eq=False)
@@ -109,9 +68,8 @@ class Line:
     """One key's tickets in the order in which they leave, and the gate's notes on that key."""
 
     key: str
-    alarm: Alarm | None = None  # rings when it is to ask again
+    alarm: Alarm  # rings when the line is to ask the store again
     tickets: deque[Ticket] = field(default_factory=deque)
-    is_ready: bool = False  # queued to ask the store
     is_asking: bool = False
     has_news: bool = False  # something changed while it was asking
     waits_for: str = ""  # its own key or one around it; the store may hold a turn for it there
@@ -124,4 +82,3 @@ class Line:
         """A direct download goes before scheduled requests, since one of them may await it."""
         position = sum(each.is_direct for each in self.tickets) if ticket.is_direct else len(self)
         self.tickets.insert(position, ticket)
-        ticket.is_in_line = True

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from math import inf
 
-from scrapy_polite._util.clock import Clock, Patrol
+from scrapy_polite._util.clock import Timers
 from scrapy_polite.gate.gate import Gate
 from scrapy_polite.gate.prospects import Forecast, Prospect
 
@@ -16,19 +16,22 @@ TIME_IN_MIDDLEWARES = 0.05
 
 
 class Outgoing:
-    """Keeps a room from letting more requests go than their key could send together."""
+    """Keeps a room from letting more requests go than their key could send together.
 
-    def __init__(self, clock: Clock, gate: Gate, *, is_direct: bool) -> None:
+    The room's owner makes a `claim` for each request that it lets go, and gives the room this
+    class's `forecast`. The functions in `on_change` hear of each key that has lost a claim.
+    """
+
+    def __init__(self, timers: Timers, gate: Gate, *, is_direct: bool) -> None:
+        self.is_direct = is_direct  # the room holds direct downloads
         self.on_change: list[Callable[[str], None]] = []
-        self._clock = clock
+        # The owners that are in the middlewares, each with the time when its claim ends.
+        self.expiring: dict[object, float] = {}
+        self._clock = timers.clock
         self._gate = gate
-        self.is_direct = is_direct
         self._claims: dict[object, Sequence[str]] = {}
-        self.expiring: dict[
-            object, float
-        ] = {}  # the owners that are in the middlewares, until when
         self._counts: Counter[str] = Counter()
-        self._patrol = Patrol(clock, TIME_IN_MIDDLEWARES, self._drop_the_expired)
+        self._alarm = timers.alarm(self._drop_the_expired)
 
     def __contains__(self, owner: object) -> bool:
         return owner in self._claims
@@ -44,7 +47,7 @@ class Outgoing:
             self._claims[owner] = keys
             if seconds != inf:
                 self.expiring[owner] = self._clock.seconds() + seconds
-                self._patrol.ask()
+                self._alarm.ring_within(TIME_IN_MIDDLEWARES)
         if keys == before:
             return
         for key in keys:
@@ -61,7 +64,7 @@ class Outgoing:
         forecast = self._gate.prospects.forecast(key)
         if not keeps_given_up and any(prospect.is_given_up for _, prospect in forecast):
             forecast = [(key, Prospect())]
-            if self.is_direct:  # it is not to wait behind new work for the key's next probe
+            if self.is_direct:  # a direct download fails at once, and waits for no probe
                 return forecast
         return [
             (name, prospect)
@@ -70,13 +73,10 @@ class Outgoing:
             for name, prospect in forecast
         ]
 
-    def close(self) -> None:
-        self._patrol.close()
-
     def _drop_the_expired(self) -> None:
         now = self._clock.seconds()
         for owner, until in list(self.expiring.items()):
             if until <= now:
                 self.claim(owner, ())
             else:
-                self._patrol.ask()
+                self._alarm.ring_within(TIME_IN_MIDDLEWARES)

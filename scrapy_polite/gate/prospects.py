@@ -24,6 +24,8 @@ _STOPS = ("quota", "lockout", "no exit")
 
 
 class Prospect(NamedTuple):
+    """When one key is next free, and what keeps it waiting until then."""
+
     free_in: float = 0.0  # infinite while that depends on an answer
     cause: str = ""
     is_given_up: bool = False
@@ -60,7 +62,7 @@ class Prospects:
         return self.binding(key)[1]
 
     def binding(self, key: str) -> tuple[str, Prospect]:
-        """Also says which key that depends on: this one, or one around it."""
+        """The key that keeps this key's requests waiting, which may be an outer key, and why."""
         return max(self._of_each(key), key=self._rank)
 
     def forecast(self, key: str) -> Forecast:
@@ -131,7 +133,7 @@ class Prospects:
             return [(key, Prospect(exits.retry_in, exits.reason, True))]
         if isinstance(exits, Wait):
             return [(key, Prospect(exits.turn_in, exits.cause))]
-        if len(nest.keys) == 1:
+        if len(nest.keys) == 1:  # the same as below, but quicker
             return [(key, self._alone(key, nest.rules[0], exits))]
         return [
             (name, self._alone(name, rule, exits if level == nest.owner else ()))
@@ -149,11 +151,8 @@ class Prospects:
         free_at, cause, spare_lanes = turns.outlook(rule, state, now, exits)
         if not spare_lanes and not is_held:
             return Prospect(inf, cause)
-        if (
-            cause == "quota"
-            and not is_held
-            and turns.current_rule(rule, state, now).is_too_long(free_at - now)
-        ):
+        is_new_quota = cause == "quota" and not is_held
+        if is_new_quota and turns.current_rule(rule, state, now).is_too_long(free_at - now):
             return _FREE  # so that a request comes to the gate, and the key is given up there
         if free_at > now:
             return Prospect(free_at - now, cause)

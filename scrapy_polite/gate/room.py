@@ -48,7 +48,7 @@ class Room:
         self._given_up: set[str] = set()
         # A key changes several times for each page, so it is looked at only when that matters.
         self._unplaced: OrderedDict[str, None] = OrderedDict()
-        # A key is in at most one of these two. If in neither, it awaits an answer or a sibling.
+        # A key is in at most one of these heaps. If in neither, it awaits an answer or a sibling.
         self._free = KeyHeap[str]()
         self._waiting = KeyHeap[str]()
         self._blocked_by: dict[str, set[str]] = {}
@@ -103,7 +103,7 @@ class Room:
         self._alarm.cancel()
 
     def _place(self, key: str) -> None:
-        """Put a key among the free ones, in the order of next free times, or in neither."""
+        """Put the key in the heap of free keys, in the heap of waiting keys, or in neither."""
         rank = self._best_rank(key)
         self._given_up.discard(key)
         self._waiting.discard(key)

@@ -1,4 +1,4 @@
-"""Notices when our own line to the network is down, so that no host is blamed for it."""
+"""Notices when our own network connection is down, so that no host is blamed for it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from scrapy_polite.policy.settling import Notice
 from scrapy_polite.policy.state import KeyState
 from scrapy_polite.policy.turns import Wait
 
-# What the lines wait for meanwhile. It is no valid name of a key.
+# The key that requests wait for while the network is down. No real key can have this name.
 UPLINK = "\0uplink"
 # Probes go by the clock, since one that gets no answer may hang for minutes. Each goes to another
 # host, so they need not slow down.
@@ -24,7 +24,7 @@ class Uplink:
     """A circuit breaker around all of this worker's keys. The gate shows it every answer.
 
     While it is open, only keys that have never served us wait for it. The others have breakers of
-    their own that keep their pages, and are the likeliest to show that the line is back.
+    their own that keep their pages, and are the likeliest to show that the network is back.
     """
 
     def __init__(self, rule: Rule, clock: Clock, tell: Callable[[str, Notice], None]) -> None:
@@ -40,7 +40,7 @@ class Uplink:
         return self._breaker.is_open
 
     def free_in(self, state: KeyState | None) -> float | None:
-        """None if the key with this state does not wait for our line at all."""
+        """None if the key with this state does not wait for the uplink at all."""
         if not self.is_down or (state and state.breaker.has_served):
             return None
         return max(self._next_probe_at - self._clock.seconds(), 0)
@@ -56,7 +56,7 @@ class Uplink:
         return None
 
     def observe(self, key: str, state: KeyState, answer: Answer, waiting: int) -> bool:
-        """Return whether our line is to blame, in which case the request keeps its last try."""
+        """Return whether the uplink is to blame, in which case the request keeps its last try."""
         kind, status, *_ = answer.reading
         if status and self._breaker != breaker.HEALTHY:
             answer = replace(answer, reading=Reading(Kind.FINE, status), source=Source.KEY)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from math import inf
 
-from scrapy_polite._util.clock import Alarm, Clock
+from scrapy_polite._util.clock import Timers
+from scrapy_polite.gate.prospects import Prospects
 from scrapy_polite.policy.state import KeyState
 from scrapy_polite.stores.base import Store
 
@@ -19,21 +21,16 @@ class Watch:
     """The gate and the schedulers `add` keys. Only a shared store is ever looked at."""
 
     def __init__(
-        self,
-        store: Store,
-        clock: Clock,
-        on_change: Callable[[str], None],
-        free_in: Callable[[str], float],
+        self, store: Store, timers: Timers, prospects: Prospects, on_change: Callable[[str], None]
     ) -> None:
         self._store = store
+        self._prospects = prospects
         self._on_change = on_change
-        self._free_in = free_in
         self._keys: dict[str, KeyState | None] = {}  # with the state that each wait rests on
-        self._alarm = Alarm(clock, self._look_at_next_keys)
-        self._is_open = store.is_shared
+        self._alarm = timers.alarm(self._look_at_next_keys)
 
     def add(self, key: str) -> None:
-        if self._is_open:
+        if self._store.is_shared and not self._store.is_closed:
             self._keys.setdefault(key, self._store.peek(key))
             self._alarm.ring_within(LOOK_EVERY)
 
@@ -42,26 +39,19 @@ class Watch:
             self.add(key)
 
     def look(self, key: str, then: Callable[[], None]) -> None:
+        """Fetch the key's state from the store, by an update that changes nothing."""
         self._store.edit(key, lambda state, _: state, lambda _: then())
 
-    def close(self) -> None:
-        self._is_open = False
-        self._alarm.cancel()
-
     def _look_at_next_keys(self) -> None:
-        looks = 0
-        for key, before in list(self._keys.items()):
-            del self._keys[key]
-            if self._store.peek(key) == before and self._free_in(key) <= LOOK_EVERY:
-                continue  # its wait is as good as over
-            self.look(key, partial(self._looked, key, before))
-            if (looks := looks + 1) == KEYS_PER_LOOK:
-                break
+        for key in list(islice(self._keys, KEYS_PER_LOOK)):
+            before = self._keys.pop(key)
+            if self._store.peek(key) != before or self._prospects.of(key).free_in > LOOK_EVERY:
+                self.look(key, partial(self._looked, key, before))
         if self._keys:
             self._alarm.ring_within(LOOK_EVERY)
 
     def _looked(self, key: str, before: KeyState | None) -> None:
-        if self._is_open and self._store.peek(key) != before:
+        if not self._store.is_closed and self._store.peek(key) != before:
             self._on_change(key)
-        if self._free_in(key) > LOOK_EVERY:
+        if self._prospects.of(key).free_in > LOOK_EVERY:
             self.add(key)

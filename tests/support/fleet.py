@@ -12,11 +12,12 @@ from scrapy.settings import Settings
 from twisted.internet.task import Clock
 
 from scrapy_polite import Throttle
+from scrapy_polite._util.clock import Timers
 from scrapy_polite.config import Config
 from scrapy_polite.gate.gate import Gate
-from scrapy_polite.gate.line import Ticket
+from scrapy_polite.gate.line import Permit, Ticket
 from scrapy_polite.hints import NO_HINTS
-from scrapy_polite.policy.answers import read
+from scrapy_polite.policy.answers import Answer, read
 from scrapy_polite.stores import swapping
 from scrapy_polite.stores.base import Store
 from scrapy_polite.stores.swapping import Swapped, Swapper
@@ -109,7 +110,7 @@ class Member:
         self.is_killed = False
         self._fleet, self._number, self._skew = fleet, number, skew
         self.gate = Gate(
-            fleet.config, _Store(fleet.backend, self, trip), self, _Silent(), lambda: 16
+            fleet.config, _Store(fleet.backend, self, trip), Timers(self), _Silent(), lambda: 16
         )
 
     def seconds(self):
@@ -125,14 +126,15 @@ class Member:
             ticket = Ticket(route, route.key, exits=route.terms.exits)
             if route.terms.rule.max_wait:
                 ticket.deadline = self.seconds() + route.terms.rule.max_wait
-            ticket.on_decided = partial(self._leave, ticket, page or next(self._fleet.pages))
-            self.gate.enter(ticket)
+            self.gate.enter(ticket, partial(self._leave, ticket, page or next(self._fleet.pages)))
             tickets.append(ticket)
         return tickets
 
     def _leave(self, ticket, page, permit):
         fleet = self._fleet
-        if permit:
+        if not isinstance(permit, Permit):
+            fleet.errors[ticket] = permit
+        else:
             fleet.permits[ticket] = permit
             self.gate.lanes.note_sending(permit)
             visit = Visit(self._number, ticket.key, page, permit.go.exit, fleet.now)
@@ -145,14 +147,25 @@ class Member:
         answer, config = self._fleet.answer(visit), self._fleet.config
         status, hints = answer if isinstance(answer, tuple) else (answer, NO_HINTS)
         reading = read(status, hints, config.overload_codes, config.retry_codes)
-        self.gate.release(permit, reading, took, visit.page)
+        gate = self.gate
+        answer = Answer(
+            reading,
+            permit.lane,
+            permit.go.departed,
+            took,
+            visit.page,
+            exit=visit.exit,
+            waiting=len(gate.lines.get(visit.key, ())),
+            uptime=gate.uptime(),
+        )
+        gate.release(permit, answer)
 
 
 class Fleet:
     """Set ``latency`` and ``answer`` (a status, or one with hints) to functions of a Visit."""
 
     def __init__(self, monkeypatch, size, skews=None, trips=None, **settings):
-        self.permits = {}  # by ticket
+        self.permits, self.errors = {}, {}  # by ticket
         self.clock, self.visits, self.pages = Clock(), [], count(1)
         self.latency, self.answer = lambda _: 0.01, lambda _: 200
         self.config = Config.from_settings(Settings({"POLITE_MAX_LOAD": 50, **settings}))
@@ -160,7 +173,7 @@ class Fleet:
         # No clock of a worker's is anywhere near the store's.
         time = SimpleNamespace(monotonic=self.clock.seconds, time=lambda: 3 * EPOCH)
         monkeypatch.setattr(swapping, "time", time)
-        monkeypatch.setattr("scrapy_polite.gate.asker.random", random.Random(1))
+        monkeypatch.setattr("scrapy_polite.gate.lanes.random", random.Random(1))
         self.workers = [
             Member(self, n, skews[n] if skews else 0, trips[n] if trips else 0) for n in range(size)
         ]

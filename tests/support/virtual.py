@@ -1,5 +1,6 @@
 """The real middlewares and all below them, with a scripted site, on a virtual clock."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -76,9 +77,14 @@ class _Crawler:
         self.logformatter = SimpleNamespace(download_error=None)
 
 
+@contextmanager
 def _without_asyncio():
     """Nothing here runs on the real loop, so Deferreds are awaited as they are."""
-    return patch("scrapy.utils.defer.is_asyncio_available", lambda: False)
+    with (
+        patch("scrapy.utils.defer.is_asyncio_available", lambda: False),
+        patch("scrapy_polite.crawl.closing.is_asyncio_available", lambda: False),
+    ):
+        yield
 
 
 class World:
@@ -105,8 +111,7 @@ class World:
             self._transfer,
             self._ended,
         )
-        with patch("scrapy_polite.crawl.closing.is_asyncio_available", lambda: False):
-            self.crawl = runtime.attach()
+        self.crawl = runtime.attach()
 
     @property
     def now(self):

@@ -22,7 +22,7 @@ def test_the_turns_of_other_workers_count_too(monkeypatch):
     fleet = Fleet(monkeypatch, 4, **RULE)
     *_, third = [fleet[number].send()[0] for number in range(3)]
     fleet.run(0.1)
-    refusal = third.error
+    refusal = fleet.errors[third]
     assert (refusal.key, refusal.reason) == (KEY, "max_wait")
     assert refusal.retry_in == pytest.approx(20, abs=0.1)
     fleet.run(6)
