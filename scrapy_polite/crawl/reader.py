@@ -43,9 +43,8 @@ class Reader(Part):
         self._config = core.context.config
         self._robots = robots
         self._compression = core.engine.middleware(HttpCompressionMiddleware)
-        self._judge: Callable[[Response], Any] | None = getattr(
-            core.context.crawler.spider, "polite_verdict", None
-        )
+        spider = core.context.crawler.spider
+        self._judge: Callable[[Response], Any] | None = getattr(spider, "polite_verdict", None)
         self._has_judge_failed = False
         self._clocks = SiteClocks()
         # Until when the site has asked us to leave one URL alone, by page id.
