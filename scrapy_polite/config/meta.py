@@ -17,6 +17,8 @@ KEY, DELAY, BYPASS = "polite_key", "polite_delay", "polite_bypass"
 SLOT = "download_slot"
 CANARY = "_polite_canary"  # holds the canary's route
 
+# A redirect moves a request's own cookies to the jar. The failure file must still know of them.
+HAD_COOKIES = "_polite_had_cookies"
 _NOT_BEFORE = "_polite_not_before"  # epoch seconds, so a resume waits only for what is left
 _RESTORE = "_polite_restore"
 _EXIT_FAULTS = "_polite_exit_faults"

@@ -135,6 +135,8 @@ class Crawl(Core):
             if is_sent and (again := await retry.instead_of_redirect(request, trip.result)):
                 return cast(Request, again)
             redirects.pass_on_source(trip, onward)
+            if request.cookies and self.context.config.failures_file:
+                onward.meta[meta.HAD_COOKIES] = True
         elif trip.redirected_from and onward.url == request.url:
             meta.note_redirect_source(onward, trip.redirected_from)
         if not (meta.is_requeued(onward) or meta.tries(onward) > meta.tries(request)):
@@ -151,7 +153,12 @@ class Crawl(Core):
         self._project_retries.note(request, trip.answered_at or self.context.clock.seconds())
         if isinstance(result, Request):
             self.cache.undo_validators(trip, result)
-            return
+        else:
+            self._report_any_failure(trip, result)
+            request.meta.pop(meta.HAD_COOKIES, None)
+
+    def _report_any_failure(self, trip: Trip, result: Response | Exception) -> None:
+        request = trip.request
         if isinstance(result, Response):
             reading, status = self.reader.of_response(trip, result), result.status
             if reading.kind is Kind.FINE and status not in _NEEDS_LOGIN:

@@ -48,8 +48,12 @@ class Inheritance:
         is_copied = slot and not {"download_latency", "download_timeout"}.isdisjoint(request.meta)
         if is_copied and slot in self._slots.values():
             del request.meta[meta.SLOT]
-        tries = 0 if request in self._continued else meta.tries(request)
-        is_of_a_page = tries and tries in self._answered.values()
-        # A callback's retry of its own page may happen to have the count of another page.
-        if is_of_a_page and meta.page_id(request) not in map(meta.page_id, self._answered):
+        tries = meta.tries(request)
+        if tries and tries in self._answered.values() and not self._is_retry(request, tries):
             del request.meta["retry_times"]
+
+    def _is_retry(self, request: Request, tries: int) -> bool:
+        """A callback's retry of its own page may happen to have the count of another page."""
+        is_next_try = request.dont_filter and tries - 1 in self._answered.values()
+        is_same_page = meta.page_id(request) in map(meta.page_id, self._answered)
+        return request in self._continued or is_next_try or is_same_page

@@ -91,6 +91,7 @@ class Lobby(Part):
     def __init__(self, core: Core) -> None:
         super().__init__(core)
         self._pump_soon = core.timers.alarm(self._pump)
+        self._pump_safely = core.context.guard.wrap(self._pump)
         self._halls = deque(Hall(core, self._pump_soon, is_direct=n < 2) for n in range(4))
         self._awaited, self._direct, self._continued, self.fresh = self._halls
         self._holding_back: set[Trip] = set()  # the requests that count against their sources
@@ -104,7 +105,7 @@ class Lobby(Part):
         """Raises Throttled if the request is turned away instead."""
         self._hall_of(trip).add(trip)
         self._trips.move(trip, Phase.IN_ROOM)
-        self._pump()
+        self._pump_safely()
         if trip.phase is Phase.IN_ROOM and (error := await self._trips.park(trip, Phase.IN_ROOM)):
             raise error
 

@@ -62,3 +62,18 @@ async def test_time_that_the_project_has_slept_counts(site, crawl):
     napping = type("Napping", (RetriesEmptyPages,), {"nap": 0.3})
     spider = await crawl.run(site.pages("a", 1), napping, **WAITS)
     assert (len(site.hits), spider.stats.get("polite/wait_count/backoff")) == (2, None)
+
+
+@ensureDeferred
+async def test_a_changed_retry_keeps_its_count_beside_other_pages(site, crawl):
+    """Their callbacks overlap, so its count could pass for one that it inherited."""
+    site.behave = lambda _: EMPTY
+
+    class Changes(Recorder):
+        async def parse(self, response):
+            await maybe_deferred_to_future(crawls.sleep(0.1 + 0.1 * int(response.url[-1])))
+            if retry := get_retry_request(response.request, spider=self):
+                yield retry.replace(url=retry.url.replace("/page", "/again/page"))
+
+    await crawl.run(site.pages("a", 6), Changes)
+    assert len(site.hits) == 18

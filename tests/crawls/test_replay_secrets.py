@@ -130,3 +130,14 @@ async def test_a_secret_in_any_syntax_is_left_out(site, crawl, path, query, body
     assert SECRET not in path.read_text()
     await crawl.run(**replay)
     assert (site.hits, len(records(path))) == ([], 1)
+
+
+@ensureDeferred
+async def test_own_cookies_are_known_after_a_redirect(site, crawl, path):
+    """Scrapy has moved them to the jar by then. No note of that reaches a callback."""
+    replies = {"/old": Reply(301, {"Location": "/new"}), "/new": Reply(502)}
+    site.behave = lambda hit: replies[hit.path]
+    request = Request(site.url("a", "/old"), cookies={"c": "EUR"})
+    spider = await crawl.run([request], POLITE_FAILURES_FILE=path, POLITE_OVERLOAD_PAUSE=0)
+    assert "cookies" in records(path)[0]["left_out"]
+    assert not [name for name in spider.failures[0].request.meta if "polite" in name]

@@ -81,7 +81,7 @@ class Saver:
                 saved[name] = encoder.encode(name, value)
             except Unsavable as error:
                 obstacles.append(f"its {name} is left out, since {error}")
-        if request.cookies:
+        if request.cookies or meta.HAD_COOKIES in request.meta:
             encoder.left_out["cookies"] = "secret"
         mappings = {
             "headers": self._headers(request, encoder),
