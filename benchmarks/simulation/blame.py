@@ -125,12 +125,12 @@ def report(seeds: Sequence[int]) -> None:
         print_row(f"{share:.0%}", *(f"{t.seconds:.0f} s, {t.refused}" for t in worst))
 
     print_head("Four windows' worth of pages", "Lost", "Given up", "Share of the limit")
-    for kind in (FixedWindow, SlidingWindow):
+    for name, kind in (("fixed", FixedWindow), ("sliding", SlidingWindow)):
         for limit, window in ((100, 900), (1000, 3600)):
             ends = [long_window(kind(limit / window, window), 4 * limit, seed) for seed in seeds]
             lost, is_given_up = max(end[0] for end in ends), any(end[1] for end in ends)
             print_row(
-                f"{kind.__name__}, {limit} in {window} s",
+                f"{name} window, {limit} in {window} s",
                 starred(str(lost), not lost),
                 starred("yes" if is_given_up else "no", not is_given_up),
                 f"{min(end[2] for end in ends):.0%}",
