@@ -68,7 +68,7 @@ class Listener(Protocol):
     is_backlogged: Callable[[], bool] | None
     shelved: Sized
 
-    def is_full(self) -> bool: ...
+    def is_full(self, *, is_urgent: bool = False) -> bool: ...
     def is_any_waiting(self) -> bool: ...
     def nap(self) -> Awaitable[None]: ...
     def is_handed_back(self, request: Request) -> bool: ...
@@ -99,6 +99,7 @@ class Engine:
         self._handed_out: set[Request] = set()  # by the scheduler, and not yet in the downloader
         self._interrupted: WeakSet[Request] = WeakSet()  # their downloads were cancelled
         self._older_than_hooks = WeakSet(self._downloader.active)
+        self._extra_takes = 0
         self.scheduler: Any = self._slot.scheduler
         self.download: Send = engine.download_async
         self.wake: Callable[[], None] = self._slot.nextcall.schedule
@@ -111,6 +112,10 @@ class Engine:
 
     def schedule(self, request: Request) -> None:
         self._engine.crawl(request)
+
+    def take_one_more(self) -> None:
+        """Have the engine take a request from its scheduler, even if every place is taken."""
+        self._extra_takes += 1
 
     def concurrency(self) -> float:
         return self._downloader.total_concurrency or inf
@@ -181,6 +186,7 @@ class Engine:
 
         def hand_out() -> Request | None:
             request: Request | None = next_request()
+            self._extra_takes = 0 if request is None else max(self._extra_takes - 1, 0)
             if request is not None:
                 self._handed_out.add(request := self.distinct(request))
             return request
@@ -196,7 +202,7 @@ class Engine:
             )
 
         def is_full_or_backlogged() -> bool:
-            is_full = needs_backout() and listener.is_full()
+            is_full = needs_backout() and listener.is_full(is_urgent=self._extra_takes > 0)
             return bool(is_full or (is_backlogged and is_backlogged()))
 
         async def read_start_and_yield() -> None:

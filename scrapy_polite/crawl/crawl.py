@@ -69,9 +69,12 @@ class Crawl(Core):
         context.crawler.signals.connect(self._spider_idle, signals.spider_idle)
         context.crawler.signals.connect(self._spider_closed, signals.spider_closed)
 
-    def is_full(self) -> bool:
-        """Whether CONCURRENT_REQUESTS is used up, not counting the requests that are parked."""
-        return self.trips.spare_places() <= 0
+    def is_full(self, *, is_urgent: bool = False) -> bool:
+        """Whether CONCURRENT_REQUESTS is used up, not counting the requests that are parked.
+
+        An urgent request needs no place yet, but only room to be parked.
+        """
+        return self.trips.spare_places() <= 0 and not (is_urgent and self.trips.has_room_for_one())
 
     def is_any_waiting(self) -> bool:
         """Whether a request waits in the lobby, or in our scheduler besides the one just added."""
@@ -87,6 +90,9 @@ class Crawl(Core):
         self._project_retries.delay(request)
         if self.context.pops_blindly:
             meta.make_delay_relative(request, self.context.clock.seconds())
+        if self.context.frontier is None and self.lobby.would_put_first(request):
+            # Parked requests take each place that comes free, so it would wait for all of them.
+            self.engine.take_one_more()
         return meta.is_requeued(request)
 
     def entered(self, request: Request, is_scheduled: bool) -> None:

@@ -15,6 +15,8 @@ from __future__ import annotations
 from collections import deque
 from math import inf
 
+from scrapy import Request
+
 from scrapy_polite._util.clock import Alarm
 from scrapy_polite._util.key_heap import KeyHeap
 from scrapy_polite.config import meta
@@ -97,6 +99,7 @@ class Lobby(Part):
         self._holding_back: set[Trip] = set()  # the requests that count against their sources
         self._long_waits = core.timers.alarm(self._let_sources_go)
         self._is_pumping = False
+        self._last_priority = 0  # that of the fresh request which was last let go
         core.trips.listen(self._follow, *Phase)
         for source in (core.gate, self._awaited.outgoing, self._direct.outgoing):
             source.on_change.append(self._place_may_be_free)
@@ -127,6 +130,11 @@ class Lobby(Part):
 
     def is_any_waiting(self) -> bool:
         return bool(self._gate.lines or self._trips.in_rooms)
+
+    def would_put_first(self, request: Request) -> bool:
+        """Whether a request that is being scheduled is to go before those that are parked."""
+        is_ahead = request.priority > self._last_priority or meta.continued_key(request) is not None
+        return is_ahead and bool(self._trips.in_rooms)
 
     def passed_throttle(self, trip: Trip) -> None:
         if trip.is_scheduled:
@@ -163,6 +171,8 @@ class Lobby(Part):
         if trip.wakeup and key != UNTHROTTLED:
             waited = self._clock.seconds() - trip.since
             self._context.journal.waited(key, hall.causes.get(key, "concurrency"), waited)
+        if hall is self.fresh:
+            self._last_priority = trip.request.priority
         hall.remove(trip)
         hall.room.served(key)
         self._trips.wake(trip, Phase.IN_MIDDLEWARES)

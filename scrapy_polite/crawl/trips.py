@@ -184,6 +184,10 @@ class Trips:
     def can_park_more(self) -> bool:
         return self.parked() + len(self._by_phase[Phase.ENTERING]) < self._max_parked
 
+    def has_room_for_one(self) -> bool:
+        """Whether the downloader holds fewer requests than can have a place or be parked."""
+        return self._engine.in_downloader() < self._engine.concurrency() + self._max_parked
+
     def spare_places(self) -> float:
         """How many more requests the engine may start. A parked request gives its place back."""
         uncapped = 0 if self._caps_shelf else len(self.shelved)

@@ -186,3 +186,62 @@ async def test_no_worker_hoards_a_scrapy_redis_queue(site, crawl, redis_server):
     await done
     assert taken <= 4
     assert redis_server.client.zcard("recorder:requests") == 19
+
+
+@pytest.mark.parametrize(
+    "set_up",
+    [{}, {"POLITE_MAX_PARKED": 20}, {"ADDONS": {"scrapy_polite.Addon": 100}}],
+    ids=["pair", "pair at its most parked", "addon"],
+)
+@pytest.mark.parametrize("places", [1, 3])
+@ensureDeferred
+async def test_a_redirect_goes_before_the_parked_pages_though_they_fill_every_place(
+    site, crawl, set_up, places
+):
+    def redirect(hit):
+        if len(site.hits) == 1:  # so that all the other pages are parked
+            return come_back_in(0.3)
+        is_source = hit.path.startswith("/page")
+        return Reply(302, {"Location": f"/signed{hit.path}"}) if is_source else Reply()
+
+    site.behave = redirect
+    settings = {"CONCURRENT_REQUESTS": places, "POLITE_MAX_LOAD": 0, **set_up}
+    spider = await crawl.run(site.pages("a", 40), **settings)
+
+    assert len(spider.pages) == 40
+    last_visit = {hit.path: n for n, hit in enumerate(site.hits)}
+    ages = [last_visit[f"/signed/page/{n}"] - last_visit[f"/page/{n}"] for n in range(40)]
+    assert max(ages) <= 5 * places
+
+
+@pytest.mark.parametrize("set_up", [{}, {"ADDONS": {"scrapy_polite.Addon": 100}}])
+@ensureDeferred
+async def test_a_higher_priority_goes_before_the_parked_pages_too(site, crawl, set_up):
+    class Urgent(Recorder):
+        def parse(self, response):
+            self.responses.append(response)
+            if len(self.responses) == 3:
+                yield Request(site.url("a", "/urgent"), priority=1)
+
+    site.behave = lambda hit: come_back_in(0.3) if len(site.hits) == 1 else Reply()
+    settings = {"CONCURRENT_REQUESTS": 1, "POLITE_MAX_LOAD": 0, **set_up}
+    spider = await crawl.run(site.pages("a", 40), Urgent, **settings)
+    assert spider.pages.index(site.url("a", "/urgent")) < 15
+
+
+@ensureDeferred
+async def test_many_of_a_higher_priority_keep_to_max_parked(site, crawl):
+    class Urgent(Recorder):
+        most = 0
+
+        def parse(self, response):
+            self.responses.append(response)
+            self.most = max(self.most, crawl.in_downloader(self.crawler))
+            if len(self.responses) == 1:
+                yield from (Request(url, priority=1) for url in site.pages("b", 30))
+
+    site.behave = lambda hit: come_back_in(0.3) if len(site.hits) == 1 else Reply()
+    settings = {"CONCURRENT_REQUESTS": 2, "POLITE_MAX_PARKED": 5, "POLITE_MAX_LOAD": 0}
+    spider = await crawl.run(site.pages("a", 10), Urgent, **settings)
+    assert len(spider.pages) == 40
+    assert spider.most <= 7
