@@ -117,6 +117,10 @@ class Engine:
         """Have the engine take a request from its scheduler, even if every place is taken."""
         self._extra_takes += 1
 
+    def is_about_to_take(self) -> bool:
+        """Whether such a request is yet to be taken, and nothing keeps the engine from it."""
+        return self._extra_takes > 0 and not self._engine.needs_backout()
+
     def concurrency(self) -> float:
         return self._downloader.total_concurrency or inf
 

@@ -184,6 +184,11 @@ class Lobby(Part):
         if self._engine.is_braking():
             self._pump_soon.ring_within(BRAKE_CHECK_EVERY)
             return False
+        if hall is self.fresh and self._engine.is_about_to_take():
+            # What is to go first is still in the scheduler, where no room can see it.
+            self._engine.wake()
+            self._pump_soon.ring_within(0)
+            return False
         return len(self._trips) - self._trips.parked() < self._engine.concurrency()
 
     def _follow(self, trip: Trip) -> None:
