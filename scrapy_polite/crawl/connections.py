@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 
 from scrapy.http import Response
+from scrapy.utils.defer import maybe_deferred_to_future
 from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_polite._scrapy.engine import Engine
+from scrapy_polite._util.clock import Clock, after
 from scrapy_polite._util.recent import Recent
 from scrapy_polite.config import meta
 from scrapy_polite.crawl.trips import Trip
@@ -42,6 +44,16 @@ class Connections:
     def give_back(self, trip: Trip, response: Response) -> None:
         if (response.headers.get(b"Connection") or b"").lower() != b"close":
             self._idle.put(pool := _pool_of(trip), self._idle.get(pool, 0) + 1)
+
+
+async def wait_until_closed(clock: Clock) -> None:
+    """Let the loop close the connection of a stopped download, which is in its pool until then.
+
+    The next request would reach the site on it, and get no answer. The loop sees to its sockets
+    between any two rounds of timers.
+    """
+    for _ in range(2):
+        await maybe_deferred_to_future(after(clock, 0))
 
 
 def was_closed_unused(trip: Trip, error: Exception) -> bool:

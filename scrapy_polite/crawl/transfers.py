@@ -17,7 +17,7 @@ from scrapy_polite.config.keys import Route
 from scrapy_polite.crawl.cache import is_cached
 from scrapy_polite.crawl.canaries import Canaries
 from scrapy_polite.crawl.closing import Closing
-from scrapy_polite.crawl.connections import Connections, was_closed_unused
+from scrapy_polite.crawl.connections import Connections, wait_until_closed, was_closed_unused
 from scrapy_polite.crawl.core import Core, Part
 from scrapy_polite.crawl.inheritance import Inheritance
 from scrapy_polite.crawl.lobby import Lobby
@@ -112,6 +112,8 @@ class Transfers(Part):
         try:
             with self._context.exit_sender.through(exit, request) if exit else nullcontext():
                 response = await self._closing.transfer(request, send)
+            if "download_stopped" in response.flags:
+                await wait_until_closed(self._clock)
         except Exception as error:
             trip.is_stale = is_reused and was_closed_unused(trip, error)
             self._transferred(trip, error)
