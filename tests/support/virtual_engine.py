@@ -55,6 +55,9 @@ class VirtualEngine:
         self.paused = False
         self._wake()
 
+    def needs_backout(self):
+        return hasattr(self._slot, "closing") or self.downloader.needs_backout()
+
     def begin_closing(self):
         self._slot.closing = Deferred.fromCoroutine(self._slot.close())
 
@@ -82,9 +85,7 @@ class VirtualEngine:
         self._dispatch()
 
     def _dispatch(self):
-        while not (
-            self.paused or hasattr(self._slot, "closing") or self.downloader.needs_backout()
-        ):
+        while not (self.paused or self.needs_backout()):
             if (request := self._slot.scheduler.next_request()) is None:
                 return
             Deferred.fromCoroutine(self._fetch(request, self.queue.append))
