@@ -221,12 +221,13 @@ async def test_a_higher_priority_goes_before_the_parked_pages_too(site, crawl, s
         def parse(self, response):
             self.responses.append(response)
             if len(self.responses) == 3:
+                self.sent_before = len(site.hits)
                 yield Request(site.url("a", "/urgent"), priority=1)
 
-    site.behave = lambda hit: come_back_in(0.3) if len(site.hits) == 1 else Reply()
+    site.behave = lambda hit: come_back_in(0.3) if len(site.hits) == 1 else Reply(latency=0.02)
     settings = {"CONCURRENT_REQUESTS": 1, "POLITE_MAX_LOAD": 0, **set_up}
     spider = await crawl.run(site.pages("a", 40), Urgent, **settings)
-    assert spider.pages.index(site.url("a", "/urgent")) < 15
+    assert site.paths().index("/urgent") <= spider.sent_before + 10 < 40
 
 
 @ensureDeferred
