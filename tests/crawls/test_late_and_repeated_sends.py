@@ -5,10 +5,11 @@ from itertools import pairwise
 
 import pytest
 from pytest_twisted import ensureDeferred
-from scrapy import Request
+from scrapy import Request, signals
+from scrapy.exceptions import StopDownload
 from scrapy.http import Response
 
-from tests.support.crawls import PAIR
+from tests.support.crawls import PAIR, Recorder
 from tests.support.site import Reply, keeps_interval, script
 
 
@@ -60,6 +61,23 @@ async def test_a_middleware_that_fetches_by_its_own_means_is_paced(site, crawl):
     middlewares = {**PAIR, Browser: 990}
     await crawl.run(site.pages("a", 3), DOWNLOADER_MIDDLEWARES=middlewares, DOWNLOAD_DELAY=0.2)
     assert [later - earlier >= 0.2 for earlier, later in pairwise(times)] == [True] * 2
+
+
+@ensureDeferred
+async def test_no_page_goes_out_on_the_connection_of_a_stopped_download(site, crawl):
+    class HeadersOnly(Recorder):
+        @classmethod
+        def from_crawler(cls, crawler, **arguments):
+            spider = super().from_crawler(crawler, **arguments)
+            crawler.signals.connect(spider.stop, signals.headers_received)
+            return spider
+
+        def stop(self):
+            raise StopDownload(fail=False)
+
+    settings = {"CONCURRENT_REQUESTS_PER_DOMAIN": 1, "POLITE_MAX_LOAD": 0}
+    spider = await crawl.run(site.pages("a", 6), HeadersOnly, **settings)
+    assert len(spider.pages) == len(site.hits) == 6
 
 
 @pytest.mark.parametrize("max_load", [50, 0])

@@ -164,6 +164,11 @@ class CompressedBodies(Project):
         return Reply(status, {"Content-Encoding": "gzip"}, body=body)
 
 
+# Twisted pools the connection of a download that it stops until the loop has closed it. Stock
+# Scrapy sometimes sends another page on it, and then sends that page again.
+NOT_KEPT = {"Connection": "close"}
+
+
 @table.row(items=6, errbacks=3)
 class MaxSize(Project):
     """Three pages are over DOWNLOAD_MAXSIZE."""
@@ -172,7 +177,7 @@ class MaxSize(Project):
     config = {"DOWNLOAD_MAXSIZE": 2000}
 
     def serve(self, hit):
-        return Reply(body="x" * 3000) if "big" in hit.path else super().serve(hit)
+        return Reply(200, NOT_KEPT, body="x" * 3000) if "big" in hit.path else super().serve(hit)
 
 
 @table.row(items=3, errbacks=3, shows="download_stopped")
@@ -180,6 +185,9 @@ class StopAtTheHeaders(Project):
     """A signal handler stops each page's download, half of them with a failure."""
 
     signal = signals.headers_received
+
+    def serve(self, hit):
+        return self.index() if hit.path == "/" else Reply(200, NOT_KEPT)
 
     def parse(self, response):
         self.crawler.signals.connect(self.stop, self.signal)
