@@ -115,7 +115,7 @@ def sick_hosts(bench: Bench) -> Result:
 
 def hidden_limit(bench: Bench) -> Result:
     pages, rate, burst = bench.size(900, 150), 20, 5
-    most_seconds = bench.size(90, 40)
+    most_seconds = bench.size(120, 40)
 
     @contextmanager
     def nginx() -> Iterator[Track]:

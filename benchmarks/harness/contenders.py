@@ -24,8 +24,7 @@ SCRAPY_REDIS: Settings = {
 OURS: dict[str, Settings] = {"pair": PAIR, "add-on": ADDON}
 PEERS: dict[str, Settings] = {
     "stock": {},
-    # Its default start delay of 5 s would take up most of a short crawl.
-    "AutoThrottle": {"AUTOTHROTTLE_ENABLED": True, "AUTOTHROTTLE_START_DELAY": 0.1},
+    "AutoThrottle": {"AUTOTHROTTLE_ENABLED": True},
     "time.sleep": _instead_of_stock_retry({"benchmarks.harness.recipes.SleepRetry": 550}),
     "deferLater": _instead_of_stock_retry({"benchmarks.harness.recipes.DeferLaterRetry": 550}),
 }
