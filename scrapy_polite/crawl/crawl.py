@@ -93,6 +93,8 @@ class Crawl(Core):
         if self.context.frontier is None and self.lobby.would_put_first(request):
             # Parked requests take each place that comes free, so it would wait for all of them.
             self.engine.take_one_more()
+        if replay := self.context.journal.replay:
+            replay.note_scheduled(request)
         return meta.is_requeued(request)
 
     def entered(self, request: Request, is_scheduled: bool) -> None:

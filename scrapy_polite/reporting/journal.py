@@ -20,6 +20,7 @@ from scrapy_polite.policy.settling import Notice
 from scrapy_polite.policy.state import Hold, KeyState
 from scrapy_polite.reporting.advice import Advice
 from scrapy_polite.reporting.failures.recorder import Failure, Recorder
+from scrapy_polite.reporting.failures.replay import Replay
 from scrapy_polite.reporting.findings import Findings
 from scrapy_polite.reporting.holds import Holds
 from scrapy_polite.reporting.log import LimitedLog
@@ -68,8 +69,8 @@ _LINES = {
 class Journal:
     """Turns each event of one crawl into stats, log lines, signals and tallies.
 
-    The gate, the schedulers and the parts of the crawl call it. The reporter adds the recorder
-    and the metrics, if the settings ask for them.
+    The gate, the schedulers and the parts of the crawl call it. The reporter adds the recorder,
+    the replay and the metrics, if the settings ask for them.
     """
 
     def __init__(self, crawler: Crawler, clock: Clock, keys: Keys) -> None:
@@ -79,6 +80,7 @@ class Journal:
         self.holds = Holds(clock, self.tallies)
         self.findings = Findings(clock, self.log)
         self.recorder: Recorder | None = None
+        self.replay: Replay | None = None
         self.metrics: Metrics | None = None
         self.turned_away = 0
         self.is_all_accounted_for = False
@@ -213,6 +215,8 @@ class Journal:
     def drained(self, is_all_accounted_for: bool) -> None:
         """The crawl is closing. The flag says that each request left is saved or written down."""
         self.is_all_accounted_for = is_all_accounted_for
+        if self.replay:
+            self.replay.stop()
         self.findings.sum_up()
 
     def _log_notice(self, key: str, notice: Notice) -> bool:

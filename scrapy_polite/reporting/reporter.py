@@ -38,7 +38,6 @@ class Reporter:
         self._crawl: census.Source | None = None
         self._monitor: Monitor | None = None
         self._report: Report | None = None
-        self._replay: Replay | None = None
         config.require_extras()
         with ExitStack() as claims:
             if crawler.spider is not None:
@@ -74,7 +73,7 @@ class Reporter:
         claim = paths.claim("POLITE_FAILURES_FILE", failures, claims) if failures else None
         if replay:
             is_same_file = failures and failures.resolve() == replay.resolve()
-            self._replay = Replay(replay, spider, claim if is_same_file else None)
+            self._journal.replay = Replay(replay, spider, claim if is_same_file else None)
         if failures and claim:
             if not claim.has_peer():  # a peer may be in the middle of writing the last line
                 file.mend(failures)
@@ -87,8 +86,9 @@ class Reporter:
         journal.holds.close()
         journal.log.flush()
         is_complete = reason == "finished" or journal.is_all_accounted_for
-        if self._replay and is_complete and journal.recorder and not journal.recorder.has_lost_any:
-            self._replay.drop_replayed_lines()
+        recorder = journal.recorder
+        if journal.replay and is_complete and recorder and not recorder.has_lost_any:
+            journal.replay.drop_replayed_lines()
         if self._report:
             await self._report.write(journal.tallies, self._crawl, reason, self._clock.seconds())
         self._claims.close()

@@ -13,6 +13,8 @@ import pytest
 from pytest_twisted import ensureDeferred
 from scrapy import Field, Item, Request
 from scrapy.http import JsonRequest
+from scrapy.utils.defer import maybe_deferred_to_future
+from twisted.internet.defer import Deferred
 
 from scrapy_polite.errors import FormatError, SettingError
 from scrapy_polite.reporting.failures import file, values
@@ -184,6 +186,42 @@ async def test_replaying_into_the_same_file_loses_nothing(site, crawl, path, set
     second = await crawl.run(**settings)
     assert sorted(first.pages + second.pages) == urls
     assert read(path) == []
+
+
+@pytest.mark.parametrize("settings", [{}, ADDON], ids=["pair", "addon"])
+@pytest.mark.parametrize("reads_on", [False, True], ids=["stops reading", "reads on at closing"])
+@ensureDeferred
+async def test_a_replay_that_closes_between_two_lines_keeps_each_unsent_line_once(
+    site, crawl, path, settings, reads_on
+):
+    resumed = Deferred()
+
+    class PausesAfterOne:
+        async def process_start(self, start):
+            yield await anext(start)
+            await maybe_deferred_to_future(resumed)
+            async for request in start:
+                yield request
+
+    class ClosesSlowly:
+        async def close_spider(self):
+            if reads_on:
+                resumed.callback(None)
+                await maybe_deferred_to_future(crawl.sleep(0.1))
+
+    urls = site.pages("a", 4)
+    write(path, "\n".join(map(line, urls)))
+    crawler, done = crawl.start(
+        **settings,
+        POLITE_FAILURES_FILE=path,
+        POLITE_REPLAY_FILE=path,
+        SPIDER_MIDDLEWARES={PausesAfterOne: 1},
+        ITEM_PIPELINES={ClosesSlowly: 1},
+    )
+    await crawl.until(lambda: crawl.stat(crawler, "response_received_count"))
+    await crawl.close(crawler)
+    assert (await done).pages == urls[:1]
+    assert [record["url"] for record in read(path)] == urls[1:]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -53,6 +53,8 @@ class Replay:
         self._has_jar = spider.crawler.settings.getbool("COOKIES_ENABLED")
         self._lines: dict[int, bytes] = {}  # by number
         self._replayed: set[int] = set()
+        self._offered: _Entry | None = None  # the last one that the engine was given
+        self._is_stopped = False
         try:
             self._entries = self._read(spider)
             if claim and not claim.has_peer():
@@ -60,6 +62,15 @@ class Replay:
         except OSError as error:
             raise SettingError(f"POLITE_REPLAY_FILE: cannot use {path}: {error.strerror}") from None
         replace_start(spider, self._start)
+
+    def note_scheduled(self, request: Request) -> None:
+        """The engine may close before it asks for the next request, so a line counts from now."""
+        if self._offered and request is self._offered.request and not self._is_stopped:
+            self._replayed.update(self._offered.numbers)
+
+    def stop(self) -> None:
+        """The unsent requests are written down. The engine reads on, and would lose any more."""
+        self._is_stopped = True
 
     def drop_replayed_lines(self) -> None:
         """Called at closing, if each request is answered, saved or written down again."""
@@ -82,8 +93,10 @@ class Replay:
             saved, left_out, numbers = self._entries.pop()
             if request := await self._restored(saved, left_out):
                 # The copy gets past a saved dupefilter, which has seen the request.
-                yield meta.copy_to_requeue(request)
-                self._replayed.update(numbers)
+                self._offered = _Entry(meta.copy_to_requeue(request), left_out, numbers)
+                yield self._offered.request
+                # A spider middleware may have dropped it, or put another request in its place.
+                self.note_scheduled(self._offered.request)
 
     async def _restored(self, request: Request, left_out: list[str]) -> Request | None:
         """The request as the spider has mended it, marked with the secrets that it needs.
