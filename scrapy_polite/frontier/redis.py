@@ -81,6 +81,8 @@ class RedisScheduler(Frontier):
         # The leased requests that have yet to leave the lobby, by key, and the key of each.
         self._on_its_way: dict[str, set[Request]] = {}
         self._keys_on_the_way: dict[Request, str] = {}
+        # The keys that Redis keeps for this worker, since their room is taken by its requests.
+        self._unreported: set[str] = set()
         # For each key that is stopped, the keys within it whose queues wait for that reason.
         self._stopped_within = Recent[str, set[str]](MAX_STOPPED_KEYS)
         # For each leased request, the serial of the first push that it could have yielded.
@@ -223,6 +225,8 @@ class RedisScheduler(Frontier):
         self._is_open = False
         self._send.cancel()
         self._untaken.cancel()
+        for key in list(self._unreported):  # or the next worker would wait for our lease to end
+            self._report(key)
         self._exchange.is_leaving = True
         await self._link.close()
         if self._latest.has_set_aside:
@@ -253,15 +257,16 @@ class RedisScheduler(Frontier):
         """Tell Redis when it may hand out the key's next request."""
         binding, prospect = self._prospect(key)
         free_in, _, is_given_up, room = prospect
-        on_its_way = self._on_its_way.get(key, ())
+        on_its_way, outgoing = self._on_its_way.get(key, ()), self._crawl.lobby.fresh.outgoing
         if MAX_LOBBY_WAIT < free_in < inf or is_given_up:
             for trip in filter(None, map(self._crawl.trips.get, list(on_its_way))):
                 if trip.phase is Phase.IN_ROOM:
                     self._crawl.lobby.turn_away(trip, RECALLED, 0)
-        elif len(on_its_way) + self._crawl.lobby.fresh.outgoing.count(key) >= room:
-            if self._is_open:
-                self._crawl.engine.wake()  # a place may be free
+        elif self._is_open and len(on_its_way) + outgoing.count(key) >= room:
+            self._unreported.add(key)
+            self._crawl.engine.wake()  # a place may be free
             return
+        self._unreported.discard(key)
         if free_in or is_given_up:
             self._note_wait(key, binding, prospect)
         if 0 < free_in < inf and not is_given_up:
