@@ -26,7 +26,8 @@ async def test_closing_ends_every_wait(site, crawl, caplog, settings):
     crawler, done = crawl.start(site.pages("a", 4), **settings)
     failures = 4 if list(settings) == ["DOWNLOADER_MIDDLEWARES"] else 1
     await crawl.until(lambda: crawl.stat(crawler, "retry/count") == failures)
-    await crawl.until(lambda: crawl.in_downloader(crawler) >= 4)
+    robots_txt = int("ROBOTSTXT_OBEY" in settings)  # it waits in the downloader too
+    await crawl.until(lambda: crawl.in_downloader(crawler) >= 4 + robots_txt)
     crawl.close(crawler)
     assert (await done).failures == []
     assert len(site.hits) == failures
