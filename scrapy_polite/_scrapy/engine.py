@@ -118,7 +118,7 @@ class Engine:
         self._extra_takes += 1
 
     def is_about_to_take(self) -> bool:
-        """Whether such a request is yet to be taken, and nothing keeps the engine from it."""
+        """Whether a call of `take_one_more` is still pending, and the engine is free to act."""
         return self._extra_takes > 0 and not self._engine.needs_backout()
 
     def concurrency(self) -> float:

@@ -72,7 +72,8 @@ class Crawl(Core):
     def is_full(self, *, is_urgent: bool = False) -> bool:
         """Whether CONCURRENT_REQUESTS is used up, not counting the requests that are parked.
 
-        An urgent request needs no place yet, but only room to be parked.
+        An urgent request is one that must go before the parked requests. It may enter without a
+        place, as long as it can be parked too.
         """
         return self.trips.spare_places() <= 0 and not (is_urgent and self.trips.has_room_for_one())
 
@@ -91,7 +92,7 @@ class Crawl(Core):
         if self.context.pops_blindly:
             meta.make_delay_relative(request, self.context.clock.seconds())
         if self.context.frontier is None and self.lobby.would_put_first(request):
-            # Parked requests take each place that comes free, so it would wait for all of them.
+            # Otherwise parked requests would take each free place, and this one would go last.
             self.engine.take_one_more()
         if replay := self.context.journal.replay:
             replay.note_scheduled(request)

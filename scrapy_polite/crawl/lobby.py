@@ -99,7 +99,7 @@ class Lobby(Part):
         self._holding_back: set[Trip] = set()  # the requests that count against their sources
         self._long_waits = core.timers.alarm(self._let_sources_go)
         self._is_pumping = False
-        self._last_priority = 0  # that of the fresh request which was last let go
+        self._last_priority = 0  # the priority of the last fresh request that was let go
         core.trips.listen(self._follow, *Phase)
         for source in (core.gate, self._awaited.outgoing, self._direct.outgoing):
             source.on_change.append(self._place_may_be_free)
@@ -185,7 +185,7 @@ class Lobby(Part):
             self._pump_soon.ring_within(BRAKE_CHECK_EVERY)
             return False
         if hall is self.fresh and self._engine.is_about_to_take():
-            # What is to go first is still in the scheduler, where no room can see it.
+            # A request that must go first is still in the scheduler, so wait until it is here.
             self._engine.wake()
             self._pump_soon.ring_within(0)
             return False

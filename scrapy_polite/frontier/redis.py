@@ -81,7 +81,8 @@ class RedisScheduler(Frontier):
         # The leased requests that have yet to leave the lobby, by key, and the key of each.
         self._on_its_way: dict[str, set[Request]] = {}
         self._keys_on_the_way: dict[Request, str] = {}
-        # The keys that Redis keeps for this worker, since their room is taken by its requests.
+        # The keys that we have not reported as free, because our own requests fill their lanes.
+        # Redis keeps them booked for this worker until we do.
         self._unreported: set[str] = set()
         # For each key that is stopped, the keys within it whose queues wait for that reason.
         self._stopped_within = Recent[str, set[str]](MAX_STOPPED_KEYS)

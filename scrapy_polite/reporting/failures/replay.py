@@ -64,12 +64,15 @@ class Replay:
         replace_start(spider, self._start)
 
     def note_scheduled(self, request: Request) -> None:
-        """The engine may close before it asks for the next request, so a line counts from now."""
+        """Count the request's lines as replayed, since the crawl may close before the next read."""
         if self._offered and request is self._offered.request and not self._is_stopped:
             self._replayed.update(self._offered.numbers)
 
     def stop(self) -> None:
-        """The unsent requests are written down. The engine reads on, and would lose any more."""
+        """Count no more lines as replayed, since closing has written down the unsent requests.
+
+        The engine may still read from the file, but will neither send nor record those requests.
+        """
         self._is_stopped = True
 
     def drop_replayed_lines(self) -> None:
