@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import cached_property, partial
@@ -14,6 +13,7 @@ from scrapy.utils.defer import maybe_deferred_to_future
 from twisted.internet.defer import Deferred, succeed
 
 from scrapy_polite._util.clock import Alarm
+from scrapy_polite._util.machine import machine
 from scrapy_polite.config import Config, mode, overrides, values
 from scrapy_polite.config.keys import Keys
 from scrapy_polite.config.proxies import name_in_pool
@@ -180,7 +180,7 @@ class CrawlerThrottle(_Handle):
     def _apply(self, change: Change[Any]) -> Awaitable[Any]:
         keys = self._nest.keys
         if not mode.is_in_charge(self._crawler.settings):  # so every key is free, and stays so
-            _, value = change([KeyState()] * len(keys), time.time())
+            _, value = change([KeyState()] * len(keys), machine().time())
             return maybe_deferred_to_future(succeed(value))
         runtime = Runtime.of(self._crawler)
         if (store := runtime.store) is None:

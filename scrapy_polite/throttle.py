@@ -21,7 +21,7 @@ from scrapy_polite.crawl.runtime import Runtime
 from scrapy_polite.crawl.trips import Phase
 from scrapy_polite.stores import open_backend
 from scrapy_polite.stores.base import Store
-from scrapy_polite.stores.memory import OF_THE_PROCESS, MemoryStore
+from scrapy_polite.stores.memory import MemoryStore, budgets_of_the_process
 from scrapy_polite.stores.project import ProjectMemory
 from scrapy_polite.stores.shared import SharedStore
 
@@ -85,4 +85,4 @@ def _open_store(runtime: Runtime) -> Store:
     if config.store == "memory":
         return MemoryStore(runtime.clock, jobdir)
     project = ProjectMemory(runtime.clock, config.store_prefix, runtime.journal.recalled)
-    return MemoryStore(runtime.clock, jobdir, OF_THE_PROCESS, project)
+    return MemoryStore(runtime.clock, jobdir, budgets_of_the_process(), project)

@@ -7,12 +7,13 @@ idle, which it never is while a held key has requests waiting.
 from __future__ import annotations
 
 import logging
-import time
 from collections import deque
 from math import inf
 from typing import Any
 
 from redis import RedisError, ResponseError
+
+from scrapy_polite._util.machine import machine
 
 logger = logging.getLogger("scrapy_polite")
 
@@ -37,8 +38,10 @@ class StartUrls:
 
     def fetch(self, *, is_urgent: bool) -> None:
         """Read a batch of start URLs, unless the last batch still waits. Blocks."""
-        if not self._fetched and (is_urgent or time.monotonic() - self._fetched_at > FETCH_EVERY):
-            self._fetched_at = time.monotonic()
+        if not self._fetched and (
+            is_urgent or machine().monotonic() - self._fetched_at > FETCH_EVERY
+        ):
+            self._fetched_at = machine().monotonic()
             spider = self._spider
             try:
                 self._fetched.extend(self._fetch_data(spider.redis_key, spider.redis_batch_size))
@@ -74,7 +77,7 @@ class StartUrls:
         fetch_data, spider.fetch_data = spider.fetch_data, self._take
         # One at a time, so that a bad entry does not take the rest of its batch with it.
         for _ in range(len(self._fetched)):
-            spider.spider_idle_start_time = int(time.time())
+            spider.spider_idle_start_time = int(machine().time())
             try:
                 spider.schedule_next_requests()
             except Exception:

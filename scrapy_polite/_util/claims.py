@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import secrets
-import time
 from contextlib import suppress
 from glob import escape
 from pathlib import Path
 
 from filelock import FileLock
+
+from scrapy_polite._util.machine import machine
 
 # A marker that is younger than this may be about to be locked, so it is not cleared away.
 MIN_AGE_OF_LEFTOVER = 60.0
@@ -44,7 +45,7 @@ def is_claimed(path: Path, but_for: Path | None = None) -> bool:
 
 def _is_locked(marker: Path) -> bool:
     try:
-        age = time.time() - marker.stat().st_mtime
+        age = machine().time() - marker.stat().st_mtime
         with FileLock(marker, timeout=0):
             pass
         if age > MIN_AGE_OF_LEFTOVER:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import threading
-import time
 from collections.abc import Callable
 from typing import Any, Protocol, cast
 from weakref import WeakSet
@@ -16,6 +14,7 @@ from twisted.internet.interfaces import IReactorFromThreads, IReactorTime
 from twisted.internet.task import deferLater
 
 from scrapy_polite._util.guard import Guard
+from scrapy_polite._util.machine import machine
 
 
 class Timer(Protocol):
@@ -34,11 +33,11 @@ class LoopClock:
     """Reads as epoch seconds, but does not jump when the machine's clock is set."""
 
     def __init__(self, guard: Guard | None = None) -> None:
-        self._epoch = time.time() - time.monotonic()
+        self._epoch = machine().time() - machine().monotonic()
         self.guard = guard
 
     def seconds(self) -> float:
-        return self._epoch + time.monotonic()
+        return self._epoch + machine().monotonic()
 
     def callLater(self, delay: float, callable: Callable[..., Any], *args: Any) -> Timer:
         return call_later(delay, guarded(self, callable), *args)
@@ -116,5 +115,5 @@ async def in_thread(work: Callable[[], object]) -> None:
         finally:
             call_on_loop(done.callback, None)
 
-    threading.Thread(target=work_and_tell, name="scrapy-polite", daemon=True).start()
+    machine().start_thread(work_and_tell)
     await maybe_deferred_to_future(done)

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from time import sleep, time
 from urllib.parse import urlsplit
 from weakref import finalize
 
@@ -17,6 +16,7 @@ from scrapy import Request
 from scrapy.settings import Settings
 from scrapy.spiderloader import get_spider_loader
 
+from scrapy_polite._util.machine import machine
 from scrapy_polite.cli import status
 from scrapy_polite.cli.explain import explain
 from scrapy_polite.config import SQLITE, Config, meta, names, overrides, values
@@ -69,14 +69,14 @@ class Actions:
             else:
                 clears = sys.stdout.isatty() and not self._options.json
                 say(_CLEAR_SCREEN * clears + text)
-            sleep(WATCH_EVERY)
+            machine().sleep(WATCH_EVERY)
         say(self._status(key))
 
     def hold(self, key: str, seconds: str) -> None:
         length = values.length_of_time("SECONDS", seconds)
         with self._handle(key) as throttle:
             throttle.hold(length)
-            left = max((throttle.will_pause_till() or 0) - time(), length)
+            left = max((throttle.will_pause_till() or 0) - machine().time(), length)
             say(f"{printable(throttle.key)} is held for {duration(left)}, until {time_in(left)}.")
 
     def hold_all(self, seconds: str) -> None:

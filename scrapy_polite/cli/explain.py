@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
 from scrapy import Request
 
+from scrapy_polite._util.machine import machine
 from scrapy_polite.config.keys import NO_VALUE, Keys, Route
 from scrapy_polite.config.rules import Given, Terms
 from scrapy_polite.policy import overrides
@@ -74,7 +74,9 @@ def _origin(keys: Keys, route: Route, key: str) -> str:
 def _overridden(terms: Terms, changes: Sequence[Override]) -> Terms:
     given = dict(terms.given)
     for change in changes:
-        until = f", until {time_in(change.until - time.time())}" if change.until < FOREVER else ""
+        until = (
+            f", until {time_in(change.until - machine().time())}" if change.until < FOREVER else ""
+        )
         given[change.field] = Given(None, f"scrapy polite set {printable(change.shown)}{until}")
     return replace(terms, rule=overrides.apply(terms.rule, changes, 0), given=given)
 

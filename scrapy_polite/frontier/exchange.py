@@ -9,8 +9,6 @@ from __future__ import annotations
 import json
 import logging
 import random
-import secrets
-import time
 from collections import Counter, deque
 from contextlib import suppress
 from importlib.resources import files
@@ -19,6 +17,7 @@ from typing import Any
 from redis import RedisError
 from scrapy import Request
 
+from scrapy_polite._util.machine import machine
 from scrapy_polite.errors import FormatError
 from scrapy_polite.frontier.messages import Done, Item, Leased, Push, Reply, Report
 from scrapy_polite.frontier.redis_names import Names
@@ -51,7 +50,7 @@ class Exchange:
         self._connection = connection
         self.names = names
         self._dupefilter = dupefilter
-        self._options = {**options, "worker": secrets.token_hex(6)}
+        self._options = {**options, "worker": machine().unique_name(6)}
         source = files(__package__).joinpath("sync.lua").read_text(encoding="utf-8")
         self._script = connection.script(source)
         self._number = 0
@@ -210,7 +209,7 @@ class Exchange:
         ended = [item for item in self._taken if isinstance(item, Done)]
         still_held = self._held.keys() - {done.id for done in ended}
         self._number += 1
-        now = time.monotonic()
+        now = machine().monotonic()
         message = {
             **self._options,
             "number": self._number,

@@ -54,7 +54,7 @@ class Report(NamedTuple):
     """When Redis may hand out the key's next request."""
 
     key: str
-    free_at: float  # on time.monotonic()
+    free_at: float  # on the monotonic clock
     is_given_up: bool
     probe: float | None
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import time
 from collections import deque
 from contextlib import suppress
 from functools import partial
@@ -26,6 +25,7 @@ from scrapy_polite._scrapy.components import is_run_by_a_tool
 from scrapy_polite._scrapy.jobdir import feed_flusher
 from scrapy_polite._scrapy.start_urls import StartUrls
 from scrapy_polite._util.clock import Alarm
+from scrapy_polite._util.machine import machine
 from scrapy_polite._util.recent import Recent
 from scrapy_polite.config import meta, values
 from scrapy_polite.crawl.context import QUEUE_LOST, STORE_LOST
@@ -131,7 +131,7 @@ class RedisScheduler(Frontier):
         self._sample_every = max(
             (settings.getfloat("LOGSTATS_INTERVAL") or inf) / 2, MIN_SAMPLE_EVERY
         )
-        self._sampled_at = time.monotonic()
+        self._sampled_at = machine().monotonic()
         self._flush_feeds = feed_flusher(self.crawler)
         if isinstance(spider, RedisMixin) and spider.server is not None:
             self._start_urls = StartUrls(spider, is_only_reader=True)
@@ -272,7 +272,7 @@ class RedisScheduler(Frontier):
             self._note_wait(key, binding, prospect)
         if 0 < free_in < inf and not is_given_up:
             free_in = max(free_in - self._crawl.gate.store.round_trip(), 0)
-        free_at = time.monotonic() + (AWAITING_ANSWER if free_in == inf else free_in)
+        free_at = machine().monotonic() + (AWAITING_ANSWER if free_in == inf else free_in)
         self._exchange.outbox.append(Report(key, free_at, is_given_up, self._probe_position(key)))
         if free_in != inf:
             self._tell_within(min(free_in, GATHER_FOR))
@@ -326,8 +326,8 @@ class RedisScheduler(Frontier):
     def _pass_to_loop(self, reply: Reply) -> None:
         """Runs in the link's thread."""
         self._link.tell_loop(self._receive, reply)
-        if reply.total and time.monotonic() > self._sampled_at + self._sample_every:
-            self._sampled_at = time.monotonic()
+        if reply.total and machine().monotonic() > self._sampled_at + self._sample_every:
+            self._sampled_at = machine().monotonic()
             if (keys := self._exchange.sample_keys()) is not None:
                 self._link.tell_loop(self._note_sample, keys)
 

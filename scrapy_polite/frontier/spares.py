@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from scrapy_polite._util.machine import machine
 from scrapy_polite.frontier.messages import Done, Item, Push
 
 OFFER_EVERY = 0.5
@@ -53,21 +53,21 @@ class Overflow:
         return may_be_parent
 
     def take_if_due(self, most: int) -> list[Item]:
-        if not self._items or time.monotonic() - self._offered_at < OFFER_EVERY:
+        if not self._items or machine().monotonic() - self._offered_at < OFFER_EVERY:
             return []
         return [self._items.popleft() for _ in range(min(most, len(self._items)))]
 
     def put_back(self, items: Sequence[Push | Done]) -> None:
         self._items.extendleft(reversed(items))
-        self._offered_at = time.monotonic()
+        self._offered_at = machine().monotonic()
 
     def stuck_for(self, total: int) -> float | None:
         """How long the queue's *total* has stood still while something waits here."""
         if self._progress_at is None or total != self._total:
-            self._progress_at = time.monotonic()
+            self._progress_at = machine().monotonic()
         self._total = total
         if self._items:
-            return time.monotonic() - self._progress_at
+            return machine().monotonic() - self._progress_at
         self._progress_at = None
         return None
 

@@ -7,7 +7,6 @@ renews its lease for as long as the transfer runs, and gives it back together wi
 from __future__ import annotations
 
 import random
-import secrets
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import count
@@ -18,6 +17,7 @@ from scrapy.utils.defer import maybe_deferred_to_future
 from twisted.internet.defer import Deferred
 
 from scrapy_polite._util.clock import Timers
+from scrapy_polite._util.machine import machine
 from scrapy_polite.gate.line import Permit, Ticket
 from scrapy_polite.policy import nesting, turns
 from scrapy_polite.policy.answers import Answer, Kind
@@ -65,7 +65,7 @@ class Lanes:
         self._events = events
         self._lease = lease if store.is_shared else inf
         self._on_settled = on_settled
-        self._worker = secrets.token_hex(4)
+        self._worker = machine().unique_name(4)
         self._lane_numbers = count()
         self._asked_for: set[str] = set()  # the lanes whose reply is yet to be passed on
         # By key, then by id. Only a shared store can lose track of our lanes, and so needs this.

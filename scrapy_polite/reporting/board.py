@@ -7,15 +7,14 @@ from __future__ import annotations
 
 import json
 import logging
-import secrets
-import threading
 from contextlib import closing, suppress
 from dataclasses import replace
-from queue import SimpleQueue
+from functools import partial
 from typing import NamedTuple
 
 from scrapy.settings import BaseSettings
 
+from scrapy_polite._util.machine import machine
 from scrapy_polite.config import Config
 from scrapy_polite.reporting.log import forgiving_guard
 from scrapy_polite.stores import open_backend
@@ -42,26 +41,31 @@ class Poster:
     """
 
     def __init__(self, settings: BaseSettings, config: Config) -> None:
-        self._posts: SimpleQueue[tuple[Post, float] | None] = SimpleQueue()
-        threading.Thread(
-            target=forgiving_guard(_TROUBLE, logging.WARNING).wrap(self._run),
-            args=(settings, config),
-            name="scrapy-polite-board",
-            daemon=True,
-        ).start()
+        # Only the latest post is kept, or else posts would pile up while the store is away.
+        self._latest: tuple[Post, float] | None = None
+        self._has_news = machine().event()
+        run = forgiving_guard(_TROUBLE, logging.WARNING).wrap(self._run)
+        machine().start_thread(partial(run, settings, config))
 
     def post(self, post: Post, keep_for: float) -> None:
-        if self._posts.empty():  # or else the store is away, and posts would pile up
-            self._posts.put((post, keep_for))
+        self._latest = post, keep_for
+        self._has_news.set()
 
     def close(self) -> None:
-        self._posts.put(None)
+        self._latest = None
+        self._has_news.set()
+
+    def _next_post(self) -> tuple[Post, float] | None:
+        """Blocks. None says that the crawl has closed."""
+        self._has_news.wait()
+        self._has_news.clear()
+        return self._latest
 
     def _run(self, settings: BaseSettings, config: Config) -> None:
-        worker = secrets.token_hex(6)
+        worker = machine().unique_name(6)
         write = forgiving_guard(_TROUBLE, logging.WARNING).wrap(_write)
         with closing(_open(settings, config)) as backend:
-            for post, keep_for in iter(self._posts.get, None):
+            for post, keep_for in iter(self._next_post, None):
                 write(backend, worker, json.dumps({"format": FORMAT, **post._asdict()}), keep_for)
             write(backend, worker, _GONE, 0.001)
 

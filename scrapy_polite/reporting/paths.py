@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import os
 import re
-import secrets
 import socket
 from contextlib import ExitStack
 from datetime import datetime, timezone
 from pathlib import Path
 
 from scrapy_polite._util.claims import Claim
+from scrapy_polite._util.machine import machine
 from scrapy_polite.errors import SettingError
 
 
 def placeholders(spider: str) -> dict[str, str]:
     """The time is written as in Scrapy's feed paths."""
-    now = datetime.now(timezone.utc).replace(microsecond=0)
-    worker = f"{re.sub(r'[^A-Za-z0-9.-]', '_', socket.gethostname())}-{secrets.token_hex(3)}"
+    now = datetime.fromtimestamp(machine().time(), timezone.utc).replace(microsecond=0)
+    worker = f"{re.sub(r'[^A-Za-z0-9.-]', '_', socket.gethostname())}-{machine().unique_name(3)}"
     return {"name": spider, "time": now.isoformat().replace(":", "-"), "worker": worker}
 
 

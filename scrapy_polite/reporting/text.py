@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection, Sequence
 from math import ceil
 
+from scrapy_polite._util.machine import machine
 from scrapy_polite.config.secrets import split_queries, without_logins
 
 MAX_CHARACTERS = 200
@@ -37,7 +38,7 @@ def duration(seconds: float) -> str:
 
 def time_in(seconds: float) -> str:
     """The local time that far from now, as in Scrapy's log, with the date if it is far off."""
-    moment = time.localtime(ceil(time.time() + min(seconds, 1e9)))
+    moment = time.localtime(ceil(machine().time() + min(seconds, 1e9)))
     return time.strftime("%H:%M:%S" if seconds < 43200 else "%Y-%m-%d %H:%M", moment)
 
 

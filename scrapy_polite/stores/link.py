@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import logging
-import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from scrapy_polite._util.clock import Clock, guarded, in_thread, loop_caller
+from scrapy_polite._util.machine import machine
 from scrapy_polite.errors import FormatError, SettingError
 from scrapy_polite.stores.swapping import Unreachable
 
@@ -47,15 +46,15 @@ class Link:
         self._clock = clock
         self._give_up_after = give_up_after
         self._on_lost = on_lost
-        self._nudged = threading.Event()
-        self._abandoned = threading.Event()
-        self._is_closing = False
-        self._thread = threading.Thread(target=self._run, name="scrapy-polite", daemon=True)
+        self._nudged = machine().event()
+        self._abandoned = machine().event()
+        self._ended = machine().event()
+        self._has_started = self._is_closing = False
 
     def nudge(self) -> None:
-        if self._thread.ident is None:
-            self._call_on_loop = loop_caller()
-            self._thread.start()
+        if not self._has_started:
+            self._has_started, self._call_on_loop = True, loop_caller()
+            machine().start_thread(self._run)
         self._nudged.set()
 
     def tell_loop(self, function: Callable[..., object], *args: Any) -> None:
@@ -65,12 +64,12 @@ class Link:
 
     async def close(self) -> None:
         """Let the work run once more, if the server allows it soon."""
-        if not self._thread.is_alive():
+        if self._ended.is_set() or not self._has_started:
             self._finish()
             return
         self._is_closing = True
         self._nudged.set()
-        await in_thread(partial(self._thread.join, 0 if self.is_away else CLOSING_TIME))
+        await in_thread(partial(self._ended.wait, 0 if self.is_away else CLOSING_TIME))
         self._abandoned.set()
 
     def _run(self) -> None:
@@ -87,7 +86,10 @@ class Link:
                 logger.error("An error in scrapy-polite itself", exc_info=error)
             self.tell_loop(self._on_lost, f"{self._name} cannot be used: {error}".rstrip("."))
         finally:
-            self._finish()
+            try:
+                self._finish()
+            finally:
+                self._ended.set()
 
     def _work_until_reached(self) -> float | None:
         away_since = warn_at = 0.0
@@ -95,7 +97,7 @@ class Link:
             try:
                 pause = self._work()
             except Unreachable as error:
-                now = time.monotonic()
+                now = machine().monotonic()
                 if not self.is_away:
                     self.is_away, away_since = True, now
                 if now >= warn_at:
@@ -109,7 +111,7 @@ class Link:
             else:
                 if self.is_away:
                     self.is_away = False
-                    away = time.monotonic() - away_since
+                    away = machine().monotonic() - away_since
                     self.tell_loop(logger.info, "%s is back after %.0f s", self._name, away)
                 return pause
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 
 from scrapy_polite._util.clock import Clock
@@ -17,12 +18,15 @@ from scrapy_polite.stores.table import StateTable
 class Budgets:
     """The states of some keys, and the stores of the running crawls that share them."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, outlive_crawls: bool = False) -> None:
+        self.outlive_crawls = outlive_crawls
         self.states = StateTable()
         self.stores: list[MemoryStore] = []
 
 
-OF_THE_PROCESS = Budgets()
+@cache
+def budgets_of_the_process() -> Budgets:
+    return Budgets(outlive_crawls=True)
 
 
 class MemoryStore(Store):
@@ -80,7 +84,7 @@ class MemoryStore(Store):
         for key, state in list(self._states.items()):
             if self._project:
                 self._project.save(key, state, now)
-            if not stores and self._budgets is OF_THE_PROCESS:
+            if not stores and self._budgets.outlive_crawls:
                 self._states[key] = for_a_later_run(state)
         if self._project:
             await self._project.close()

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import sqlite3
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from scrapy_polite._util.machine import machine
 from scrapy_polite.errors import FormatError, SettingError
 from scrapy_polite.stores.swapping import Swap, Swapped, Unreachable
 
@@ -30,7 +30,7 @@ class SqliteBackend:
         self.name = f"sqlite:///{path}"
         self._prefix = f"{prefix}key:"
         self._purged_at = 0.0
-        self._epoch = time.time() - time.monotonic()
+        self._epoch = machine().time() - machine().monotonic()
         self._is_prepared = False
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -92,8 +92,8 @@ class SqliteBackend:
     def _now(self) -> float:
         """The time of day, except that it runs on steadily when the machine's clock is set back."""
         (written,) = self._db.execute("SELECT max(last_written) FROM polite_clock").fetchone()
-        self._epoch = max(self._epoch, max(time.time(), written or 0) - time.monotonic())
-        return self._epoch + time.monotonic()
+        self._epoch = max(self._epoch, max(machine().time(), written or 0) - machine().monotonic())
+        return self._epoch + machine().monotonic()
 
     def _read(self, key: str, now: float) -> str:
         query = "SELECT state FROM polite_keys WHERE key = ? AND expires > ?"

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from scrapy_polite._util.claims import is_claimed
+from scrapy_polite._util.machine import machine
 from scrapy_polite.errors import SettingError
 from scrapy_polite.stores import codec, state_file
 from scrapy_polite.stores.swapping import Swap, Swapped
@@ -26,7 +26,7 @@ class JobdirBackend:
         self._path = folder / state_file.NAME
 
     def swap(self, swaps: Sequence[Swap], earliest: float, latest: float) -> Swapped:
-        now, texts = time.time(), self._read()
+        now, texts = machine().time(), self._read()
         found = [texts.get(swap.key, "") for swap in swaps]
         if found != [swap.expected for swap in swaps]:
             return Swapped(now, found)
@@ -50,5 +50,5 @@ class JobdirBackend:
                 f"A crawl is running on {self.name}, and keeps its limits in memory. Stop it "
                 "first, or give the crawl and this command the same POLITE_STORE."
             )
-        states = state_file.load(self._path, time.time())
+        states = state_file.load(self._path, machine().time())
         return {key: codec.encode(state) for key, state in states.items()}

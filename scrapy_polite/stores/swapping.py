@@ -7,10 +7,10 @@ call that was held up, by a frozen server for one, cannot take effect late.
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+from scrapy_polite._util.machine import machine
 from scrapy_polite.policy.settling import recover
 from scrapy_polite.policy.state import KeyState
 from scrapy_polite.stores import codec
@@ -68,15 +68,15 @@ class Swapper:
         self.seen = StateTable()
         # What we believe the backend holds for each key, as text and decoded.
         self._texts: dict[str, tuple[str, KeyState | None]] = {}
-        self._offset: float | None = None  # the store's time, less time.monotonic()
+        self._offset: float | None = None  # the store's time, less the monotonic clock's
         self.round_trip = 0.0  # smoothed
         self.quickest_trip = 0.0
 
     def now(self) -> float:
         if self._offset is None:  # a guess: if it is wrong, the first swap fails and corrects it
-            return time.time()
+            return machine().time()
         # The offset lags by a reply's way back. Uncorrected, near and far workers would disagree.
-        return time.monotonic() + self._offset + self.quickest_trip / 2
+        return machine().monotonic() + self._offset + self.quickest_trip / 2
 
     def apply(self, updates: Sequence[Update]) -> list[Any]:
         """Apply the updates in order, as one atomic step, and return their results."""
@@ -140,10 +140,10 @@ class Swapper:
         return recover(remembered, KeyState(now) if state.born == remembered.born else state, now)
 
     def _swap(self, swaps: Sequence[Swap], now: float) -> bool:
-        began = time.monotonic()
+        began = machine().monotonic()
         latest = now + MAX_LAG + 2 * self.round_trip
         reply = self.backend.swap(swaps, now - MAX_LEAD, latest)
-        ended = time.monotonic()
+        ended = machine().monotonic()
         self.round_trip += 0.2 * (min(ended - began, 1.0) - self.round_trip)
         # The store read its clock between those two moments. Of the offsets that all replies
         # allow, the lowest is kept, since a slow reply must not put our estimate ahead.

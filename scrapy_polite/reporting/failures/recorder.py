@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from scrapy import Request, Spider
 
+from scrapy_polite._util.machine import machine
 from scrapy_polite.config import meta
 from scrapy_polite.config.values import Per
 from scrapy_polite.errors import Throttled, TransferAbandoned
@@ -54,7 +55,7 @@ class Recorder:
         try:
             saved = self._saver.save(request, is_direct=is_direct)
             record = {
-                "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+                "time": datetime.fromtimestamp(int(machine().time()), timezone.utc).isoformat(),
                 "spider": self._spider.name,
                 "key": printable(key),
                 "url": saved["url"],
