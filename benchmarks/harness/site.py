@@ -84,6 +84,9 @@ class Site:
         for server in servers:
             server.close()
 
+    async def _sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         port = writer.get_extra_info("sockname")[1]
         with suppress(asyncio.IncompleteReadError, asyncio.CancelledError, ConnectionError):
@@ -93,7 +96,7 @@ class Site:
                 self.hits.append(hit)
                 reply = self.behave(hit)
                 if reply.latency:
-                    await asyncio.sleep(reply.latency)
+                    await self._sleep(reply.latency)
                 hit.end = monotonic()
                 if reply.hang_up:
                     break
@@ -101,7 +104,7 @@ class Site:
                 data = _render(reply)[: -1 if reply.cut_short else None]
                 if reply.body_takes:
                     writer.write(data[:-1])
-                    await asyncio.sleep(reply.body_takes)
+                    await self._sleep(reply.body_takes)
                     data, hit.end = data[-1:], monotonic()
                 writer.write(data)
                 if reply.cut_short or reply.headers.get("Connection") == "close":
