@@ -1,19 +1,31 @@
 import os
+from inspect import iscoroutinefunction, signature
 from itertools import count
 
 import pytest
 from hypothesis import settings
+from pytest_twisted import blockon
+from twisted.internet._resolver import GAIResolver
+from twisted.internet.defer import ensureDeferred
 
+from benchmarks.virtual_time import reactors
+from benchmarks.virtual_time.machine import VirtualMachine
 from tests.support import crawls, loopback, timers
-from tests.support.servers import RedisServer
+from tests.support.servers import RedisServer, release_ports
 from tests.support.site import Site
+from tests.support.virtual_redis import VirtualRedis
 from tests.support.workers import Worker
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
+    """pytest-twisted then finds its reactor installed, and runs that."""
+    reactor = reactors.install(config.getoption("reactor"))
+    reactor.installNameResolver(GAIResolver(reactor, getaddrinfo=loopback.getaddrinfo))
+    config.addinivalue_line("markers", "wall_clock: needs another process, so time is real")
     config.addinivalue_line("markers", "reactor: crawls in this process, so runs on both reactors")
     # On a resume, Scrapy 2.14 opens disk queues and drops the empty ones unclosed.
     config.addinivalue_line(
@@ -28,6 +40,18 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "crawl" in item.fixturenames:
             item.add_marker("reactor")
+        if "worker" in item.fixturenames:
+            item.add_marker("wall_clock")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """pytest-twisted would call a plain test inside the reactor, where it could not wait for it."""
+    test = pyfuncitem.obj
+    if iscoroutinefunction(test):
+        return None
+    test(**{name: pyfuncitem.funcargs[name] for name in signature(test).parameters})
+    return True
 
 
 @pytest.hookimpl(wrapper=True)
@@ -36,6 +60,32 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("FAIL_ON_SKIP"):
         report.outcome = "failed"
     return report
+
+
+@pytest.fixture(autouse=True)
+def clock(request):
+    """The test's virtual machine, or None on the wall clock. A leaked timer fails the test."""
+    from twisted.internet import reactor
+
+    resolver = reactor.nameResolver
+    if request.node.get_closest_marker("wall_clock"):
+        yield None
+        _let_the_loop_run()
+    else:
+        # The reactor stopped in the middle of a turn, and still goes by the last test's clock.
+        with VirtualMachine().running():
+            _let_the_loop_run()
+        with VirtualMachine().running() as machine:
+            yield machine
+            _let_the_loop_run()
+    leaked = timers.cancel_all()
+    reactor.installNameResolver(resolver)
+    release_ports()
+    assert not leaked
+
+
+def _let_the_loop_run():
+    blockon(ensureDeferred(crawls.settle()))
 
 
 @pytest.fixture
@@ -47,13 +97,8 @@ def site():
 
 @pytest.fixture
 def crawl():
-    """The ``crawls`` module, with every name resolved to loopback and leaked timers caught."""
-    from twisted.internet import reactor
-    from twisted.internet._resolver import GAIResolver
-
-    reactor.installNameResolver(GAIResolver(reactor, getaddrinfo=loopback.getaddrinfo))
-    yield crawls
-    assert not timers.cancel_leaked()
+    """The ``crawls`` module."""
+    return crawls
 
 
 @pytest.fixture
@@ -71,7 +116,13 @@ def worker(tmp_path):
 
 
 @pytest.fixture
-def redis_server(tmp_path_factory):
+def redis_server(tmp_path_factory, virtual_redis):
     server = RedisServer(tmp_path_factory.mktemp("redis"))
     yield server
     server.kill()
+
+
+@pytest.fixture
+def virtual_redis(clock, monkeypatch):
+    """Puts every Redis of the test on its virtual clock, if it has one."""
+    return clock and VirtualRedis(clock, monkeypatch)

@@ -1,13 +1,13 @@
-"""A real crawl in this process, on whichever reactor pytest-twisted installed."""
+"""A real crawl in this process, at the shipped defaults, on the test's reactor and clock."""
 
 import scrapy
 from scrapy.crawler import CrawlerRunner
 from scrapy.utils.defer import deferred_from_coro
 from twisted.internet.task import deferLater
 
-from scrapy_polite import throttle
+from benchmarks import virtual_time
 from scrapy_polite.crawl.runtime import Runtime
-from scrapy_polite.stores import memory
+from scrapy_polite.stores.memory import budgets_of_the_process
 
 NO_STOCK_RETRY = {"scrapy.downloadermiddlewares.retry.RetryMiddleware": None}
 RETRY = {**NO_STOCK_RETRY, "scrapy_polite.BackoffRetryMiddleware": 550}
@@ -16,9 +16,13 @@ PAIR = {**RETRY, **THROTTLE}
 ADDON = {"ADDONS": {"scrapy_polite.Addon": 100}}
 
 QUIET = {"TELNETCONSOLE_ENABLED": False, "REMOTE_CONTROL_ENABLED": False}
-# The real rules, with waits short enough for a test.
-QUICK = {"POLITE_BACKOFF_BASE": 0.02, "POLITE_OVERLOAD_PAUSE": 0.05}
-TIME_LIMIT = 30
+# Scrapy starts this many tasks for each response. Its default of 100 costs most of a test's CPU.
+LEAN = {"CONCURRENT_ITEMS": 1}
+
+
+def time_limit():
+    """Only a hang takes this long, however busy the machine is."""
+    return 6 * 3600 if virtual_time.running else 300
 
 
 class Recorder(scrapy.Spider):
@@ -73,11 +77,13 @@ async def settle():
 
 
 async def until(condition):
-    for _ in range(TIME_LIMIT * 100):
-        if condition():
-            return
-        await sleep(0.01)
-    raise TimeoutError("the condition never came true")
+    """Looks less often as the wait grows, so it may return a hundredth of the wait late."""
+    waited = 0.0
+    while not condition():
+        if waited > time_limit():
+            raise TimeoutError("the condition never came true")
+        waited += (pause := max(waited / 100, 0.002))
+        await sleep(pause)
 
 
 def start(requests=(), spider=Recorder, *, is_same_process=False, **settings):
@@ -88,14 +94,14 @@ def start(requests=(), spider=Recorder, *, is_same_process=False, **settings):
     from twisted.internet import reactor
 
     if not is_same_process:
-        memory.OF_THE_PROCESS = throttle.OF_THE_PROCESS = memory.Budgets()
+        budgets_of_the_process.cache_clear()
 
-    base = {**QUIET, **QUICK, "TWISTED_REACTOR": None}
+    base = {**QUIET, **LEAN, "TWISTED_REACTOR": None}
     if "ADDONS" not in settings:
         base["DOWNLOADER_MIDDLEWARES"] = PAIR
     runner = CrawlerRunner({**base, **settings})
     crawler = runner.create_crawler(spider)
-    done = runner.crawl(crawler, requests=requests).addTimeout(TIME_LIMIT, reactor)
+    done = runner.crawl(crawler, requests=requests).addTimeout(time_limit(), reactor)
     return crawler, done.addCallback(lambda _: crawler.spider)
 
 

@@ -13,14 +13,26 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from tests.support.site import Site
+from benchmarks.harness.site import Site
 from tests.support.workers import wait_until
+
+_reservations = []
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Nothing listens on it, and until the test ends the system gives it to no other test.
+
+    A server that is told the port can still listen there, since servers set SO_REUSEADDR too.
+    """
+    _reservations.append(reservation := socket.socket())
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    return reservation.getsockname()[1]
+
+
+def release_ports():
+    while _reservations:
+        _reservations.pop().close()
 
 
 def require(program, package):
@@ -49,7 +61,15 @@ class RedisServer:
     def start(self):
         options = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
         self._process = subprocess.Popen(
-            ["redis-server", *options, "--appendonly", "yes", *self._options],
+            [
+                "redis-server",
+                *options,
+                "--appendonly",
+                "yes",
+                "--appendfsync",
+                "no",
+                *self._options,
+            ],
             cwd=self._folder,
             stdout=subprocess.DEVNULL,
         )

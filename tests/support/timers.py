@@ -18,18 +18,21 @@ def _pending():
 
 def ours():
     """The seconds left on each timer of ours. All of them run inside the package's guard."""
-    return {
-        timer: seconds
-        for timer, function, seconds in _pending()
-        if getattr(function, "__module__", "").startswith("scrapy_polite")
-    }
+    return {timer: seconds for timer, function, seconds in _pending() if _is_ours(function)}
 
 
-def cancel_leaked():
-    """Return the functions that timers of ours would still call."""
-    functions = {timer: function for timer, function, _ in _pending()}
+def cancel_all():
+    """Leave no timer to the next test. Return the functions that ours would still have called."""
+    from twisted.internet import reactor
+
     leaked = []
-    for timer in ours():
-        leaked.append(inspect.getclosurevars(functions[timer]).nonlocals.get("function"))
-        timer.cancel()
+    for timer, function, _ in list(_pending()):
+        if _is_ours(function):
+            leaked.append(inspect.getclosurevars(function).nonlocals.get("function"))
+        if getattr(function, "__self__", None) is not reactor:
+            timer.cancel()
     return leaked
+
+
+def _is_ours(function):
+    return (getattr(function, "__module__", None) or "").startswith("scrapy_polite")

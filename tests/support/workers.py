@@ -7,17 +7,18 @@ import sys
 import time
 from pathlib import Path
 
-from tests.support.crawls import PAIR, QUICK, QUIET
+from tests.support.crawls import PAIR, QUIET
 
 ROOT = Path(__file__).parents[2]
-TIME_LIMIT = 60
+# Real seconds. Only a hang takes this long, however busy the machine is.
+TIME_LIMIT = 300
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + TIME_LIMIT
+    deadline = time.perf_counter() + TIME_LIMIT
     while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        assert time.perf_counter() < deadline, "the condition never came true"
+        time.sleep(0.01)
 
 
 class Worker:
@@ -27,7 +28,6 @@ class Worker:
         self._events.touch()
         base = {
             **QUIET,
-            **QUICK,
             **({} if "ADDONS" in settings else {"DOWNLOADER_MIDDLEWARES": PAIR}),
         }
         job = {"requests": requests, "settings": {**base, **settings}, "events": str(self._events)}
