@@ -108,7 +108,7 @@ class Closing(Part):
         if now - self._last_download_at < SETTLING_TIME:
             self._settling.ring_within(SETTLING_TIME / 4)
             return
-        for page in self._engine.in_scraper() - self._requeued:
+        for page in sorted(self._engine.in_scraper() - self._requeued, key=lambda page: page.url):
             self._requeued.add(page)
             if meta.is_idempotent(page):
                 self._engine.schedule(meta.copy_to_requeue(page))

@@ -96,7 +96,7 @@ class Lobby(Part):
         self._pump_safely = core.context.guard.wrap(self._pump)
         self._halls = deque(Hall(core, self._pump_soon, is_direct=n < 2) for n in range(4))
         self._awaited, self._direct, self._continued, self.fresh = self._halls
-        self._holding_back: set[Trip] = set()  # the requests that count against their sources
+        self._holding_back: dict[Trip, None] = {}  # the requests that count against their sources
         self._long_waits = core.timers.alarm(self._let_sources_go)
         self._is_pumping = False
         self._last_priority = 0  # the priority of the last fresh request that was let go
@@ -226,13 +226,13 @@ class Lobby(Part):
             sources = {trip.key}
         sources.discard(UNTHROTTLED)
         if sources and trip.phase in (Phase.IN_ROOM, Phase.IN_LINE) and not self._waits_long(trip):
-            outgoing.claim(trip, tuple(sources))
-            self._holding_back.add(trip)
+            outgoing.claim(trip, sorted(sources))
+            self._holding_back[trip] = None
             self._long_waits.ring_within(LOOK_EVERY)
         elif trip in outgoing:
             is_going = trip.phase is Phase.IN_MIDDLEWARES
-            outgoing.claim(trip, tuple(sources) if is_going else (), TIME_IN_MIDDLEWARES)
-            self._holding_back.discard(trip)
+            outgoing.claim(trip, sorted(sources) if is_going else (), TIME_IN_MIDDLEWARES)
+            self._holding_back.pop(trip, None)
 
     def _waits_long(self, trip: Trip) -> bool:
         key = trip.ticket.key if trip.ticket else trip.key

@@ -26,7 +26,7 @@ class Unsent(Part):
         self._robots = robots
         self._closing = closing
         self._leftovers = leftovers
-        self._shelves: dict[str, set[Trip]] = {}
+        self._shelves: dict[str, dict[Trip, None]] = {}  # each in the order of arrival
         core.gate.on_change.append(self._key_changed)
 
     async def turned_away(self, trip: Trip, error: Throttled) -> Request:
@@ -89,12 +89,12 @@ class Unsent(Part):
         if self._context.pops_blindly and not trip.was_deprioritized:
             return trip.copy_to_requeue(_TO_THE_END)
         # Scrapy's own scheduler would hand it straight out again, ahead of other hosts' work.
-        shelf = self._shelves.setdefault(error.key, set())
-        shelf.add(trip)
+        shelf = self._shelves.setdefault(error.key, {})
+        shelf[trip] = None
         try:
             await self._trips.sleep(trip, error.retry_in, Phase.SHELVED)
         finally:
-            shelf.discard(trip)
+            del shelf[trip]
             if not shelf:
                 self._shelves.pop(error.key, None)
         return trip.copy_to_requeue()

@@ -79,7 +79,7 @@ class RedisScheduler(Frontier):
         self._at_hand: deque[Request] = deque()
         self._leases: dict[Request, str] = {}
         # The leased requests that have yet to leave the lobby, by key, and the key of each.
-        self._on_its_way: dict[str, set[Request]] = {}
+        self._on_its_way: dict[str, dict[Request, None]] = {}
         self._keys_on_the_way: dict[Request, str] = {}
         # The keys that we have not reported as free, because our own requests fill their lanes.
         # Redis keeps them booked for this worker until we do.
@@ -226,7 +226,7 @@ class RedisScheduler(Frontier):
         self._is_open = False
         self._send.cancel()
         self._untaken.cancel()
-        for key in list(self._unreported):  # or the next worker would wait for our lease to end
+        for key in sorted(self._unreported):  # or the next worker would wait for our lease to end
             self._report(key)
         self._exchange.is_leaving = True
         await self._link.close()
@@ -251,7 +251,7 @@ class RedisScheduler(Frontier):
             self._send.ring_within(seconds)
 
     def key_changed(self, key: str) -> None:
-        for told in (key, *self._stopped_within.pop(key, ())):
+        for told in (key, *sorted(self._stopped_within.pop(key, ()))):
             self._report(told)
 
     def _report(self, key: str) -> None:
@@ -301,7 +301,7 @@ class RedisScheduler(Frontier):
     def _passed(self, request: Request) -> None:
         """The request has left the lobby or gone back, so its key may take another."""
         if (key := self._keys_on_the_way.pop(request, None)) is not None:
-            self._on_its_way[key].discard(request)
+            self._on_its_way[key].pop(request, None)
             if not self._on_its_way[key]:
                 del self._on_its_way[key]
             self._report(key)
@@ -385,7 +385,7 @@ class RedisScheduler(Frontier):
         self._leases[request] = leased.id
         self._end_wait(leased.key)
         if not self._waits_in_lobby(leased.key):
-            self._on_its_way.setdefault(leased.key, set()).add(request)
+            self._on_its_way.setdefault(leased.key, {})[request] = None
             self._keys_on_the_way[request] = leased.key
         if leased.key != UNTHROTTLED:
             self._report(leased.key)  # Redis hands out no more of a key until it is told to

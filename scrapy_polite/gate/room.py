@@ -62,7 +62,7 @@ class Room:
 
     def key_changed(self, changed: str) -> None:
         """The key may now be free at another time."""
-        for key in (changed, *self._blocked_by.pop(changed, ())):
+        for key in (changed, *sorted(self._blocked_by.pop(changed, ()))):
             if key in self._keys:
                 self._unplaced[key] = None
                 self._wake()

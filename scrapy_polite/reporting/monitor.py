@@ -60,7 +60,7 @@ class Monitor:
     def _look(self) -> float:
         """Return the seconds until the next look."""
         journal, began, waiting = self._journal, self._clock.seconds(), self._crawl.census()
-        for key in {*waiting.by_key, *self._crawl.take_touched_keys()}:
+        for key in sorted({*waiting.by_key, *self._crawl.take_touched_keys()}):
             if state := self._store.peek(key):
                 journal.found_held(key, state.hold, state.hold.until - self._store.now())
         journal.holds.review(self._store)
