@@ -226,12 +226,12 @@ class Lobby(Part):
             sources = {trip.key}
         sources.discard(UNTHROTTLED)
         if sources and trip.phase in (Phase.IN_ROOM, Phase.IN_LINE) and not self._waits_long(trip):
-            outgoing.claim(trip, sorted(sources))
+            outgoing.claim(trip, tuple(sorted(sources)))
             self._holding_back[trip] = None
             self._long_waits.ring_within(LOOK_EVERY)
         elif trip in outgoing:
             is_going = trip.phase is Phase.IN_MIDDLEWARES
-            outgoing.claim(trip, sorted(sources) if is_going else (), TIME_IN_MIDDLEWARES)
+            outgoing.claim(trip, tuple(sorted(sources)) if is_going else (), TIME_IN_MIDDLEWARES)
             self._holding_back.pop(trip, None)
 
     def _waits_long(self, trip: Trip) -> bool:
