@@ -3,6 +3,7 @@
 import scrapy
 from scrapy.crawler import CrawlerRunner
 from scrapy.utils.defer import deferred_from_coro
+from twisted.internet.defer import Deferred
 from twisted.internet.task import deferLater
 
 from benchmarks import virtual_time
@@ -72,8 +73,15 @@ def sleep(seconds):
 
 async def settle():
     """Let the loop run all that is due now, and what that sets off."""
+    from twisted.internet import reactor
+
     for _ in range(20):
         await sleep(0)
+    # Twisted reads the clock once for a whole run of timers. If a test ended within such a run, the
+    # next test's timers would be compared with the old clock's time, and would all ring at once.
+    loop, after_timers = getattr(reactor, "_asyncioEventloop", None), Deferred()
+    (loop.call_soon if loop else reactor.callFromThread)(after_timers.callback, None)
+    await after_timers
 
 
 async def until(condition):
