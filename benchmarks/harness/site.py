@@ -23,6 +23,7 @@ class Hit:
     port: int = 0
     end: float = 0.0
     status: int = 0
+    body: bytes = b""
 
 
 @dataclass
@@ -92,7 +93,7 @@ class Site:
         with suppress(asyncio.IncompleteReadError, asyncio.CancelledError, ConnectionError):
             while True:
                 hit = _parse(await reader.readuntil(b"\r\n\r\n"), port)
-                await reader.readexactly(int(hit.headers.get("content-length", 0)))
+                hit.body = await reader.readexactly(int(hit.headers.get("content-length", 0)))
                 self.hits.append(hit)
                 reply = self.behave(hit)
                 if reply.latency:
