@@ -178,6 +178,7 @@ class Admission(Part):
             # It waits for a probe, unless a saved queue keeps it anyway or a caller waits for it.
             waits_for_probe=trip.is_scheduled and not self._context.is_queue_saved,
             deadline=trip.deadline,
+            slack=trip.ticket.slack if trip.ticket else 0.0,
         )
         floors, spider_delay = ticket.floors, self._context.throttle.spider_delay
         if route.slot_delay and route.slot != route.key:

@@ -121,13 +121,15 @@ class Crawl(Core):
     async def transfer(self, send: Send, request: Request) -> Response:
         """Scrapy's slot is about to give the request to its download handler."""
         if trip := self.trips.get(request):
-            return await self.transfers.send(trip, send)
+            return await self.transfers.send_from_slot(trip, send)
         # A pipeline can download before we are hooked in, and a plugin can call a handler itself.
         self.require_hooks(request)
         trip = self.trips.begin(request, is_scheduled=False)
         try:
             await self.admission.admit(trip)
             await self.admission.take_lane(trip)
+            while self.transfers.give_back_if_late(trip):
+                await self.admission.take_lane(trip)
             return await self.transfers.send(trip, send)
         finally:
             self.left(request)

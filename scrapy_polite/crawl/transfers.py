@@ -35,6 +35,10 @@ from scrapy_polite.policy.answers import FAILURES, Answer, Kind, Reading, Source
 from scrapy_polite.policy.lockout import DIRECT
 
 
+class _TooLate(Exception):
+    """Takes a request out of Scrapy's slot unsent."""
+
+
 class Transfers(Part):
     """`Admission` and the engine's hook send each request, and the throttle calls `release`."""
 
@@ -71,7 +75,7 @@ class Transfers(Part):
     async def send_through_slot(self, trip: Trip, to_slot: Send) -> Response | None:
         """Use the slot of the request's key, which then adds no wait of its own.
 
-        Return None if the request is to go again in its turn, since its connection was stale.
+        Return None if the request is to go again in its turn, after a late lane or stale connection.
         """
         request, permit = trip.request, trip.permit
         own_slot = request.meta.get(meta.SLOT)
@@ -97,8 +101,23 @@ class Transfers(Part):
         self._inheritance.unstamp(request, request)
         return None
 
-    async def send(self, trip: Trip, send: Send) -> Response:
+    async def send_from_slot(self, trip: Trip, send: Send) -> Response:
         """Scrapy's slot is giving the request to its download handler."""
+        if self.give_back_if_late(trip):
+            trip.is_stale = True
+            raise _TooLate
+        return await self.send(trip, send)
+
+    def give_back_if_late(self, trip: Trip) -> bool:
+        """Return whether the request was too late for its lane, and so needs another."""
+        permit = trip.permit if trip.phase is Phase.SENDING else None
+        if not (permit and self._gate.lanes.lateness.must_ask_again(permit)):
+            return False
+        self._gate.release(permit)
+        self._trips.move(trip, Phase.RETURNING)
+        return True
+
+    async def send(self, trip: Trip, send: Send) -> Response:
         request, exit, is_reused = trip.request, None, False
         if permit := trip.permit:
             self._gate.lanes.note_sending(permit)

@@ -52,7 +52,7 @@ MOVES = {
     Phase.ROBOTS: {Phase.IN_MIDDLEWARES},
     Phase.IN_LINE: {Phase.SENDING, Phase.RETURNING},
     Phase.SENDING: {Phase.RETURNING},
-    # It goes to the gate again if its connection was stale, or if Scrapy has begun to brake.
+    # It goes to the gate again after a late lane or a stale connection, or if Scrapy brakes.
     Phase.RETURNING: {Phase.SHELVED, Phase.CUT_OFF, *_TO_THE_GATE},
     Phase.SHELVED: {Phase.RETURNING},
     Phase.CUT_OFF: set(),
@@ -89,7 +89,7 @@ class Trip:
     headers_at: float = 0.0
     has_slow_body: bool = False
     result: Response | Exception | None = None  # of the transfer, before any middleware saw it
-    is_stale: bool = False  # the transfer found its kept connection closed
+    is_stale: bool = False  # it was too late for its lane, or found its kept connection closed
     took: float = 0.0
     answered_at: float = 0.0
     reading: Reading | None = None

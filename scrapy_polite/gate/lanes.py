@@ -18,6 +18,7 @@ from twisted.internet.defer import Deferred
 
 from scrapy_polite._util.clock import Timers
 from scrapy_polite._util.machine import machine
+from scrapy_polite.gate.lateness import STALE_AFTER, Lateness
 from scrapy_polite.gate.line import Permit, Ticket
 from scrapy_polite.policy import nesting, turns
 from scrapy_polite.policy.answers import Answer, Kind
@@ -30,8 +31,6 @@ from scrapy_polite.stores.base import Store
 # A request that leaves later than this after getting its lane, perhaps because the loop was busy,
 # would shorten the next gap at the site.
 NOTABLE_LATENESS = 0.005
-# If the store's reply took this much longer than usual, a peer may have set a hold meanwhile.
-STALE_AFTER = 0.5
 CLOCK_ROUNDING = 1e-5
 
 Reply = Permit | Wait | GiveUp
@@ -73,6 +72,7 @@ class Lanes:
         self._renewal = timers.alarm(self._renew)
         self._awaiting_settlement: dict[Permit, list[Deferred[None]]] = {}
         self._is_closing = False
+        self.lateness = Lateness(store)
 
     def ask(
         self,
@@ -97,10 +97,13 @@ class Lanes:
         )
         self._asked_for.add(ask.lane)
         held = [self._leased_of(key) for key in nest.keys] if self._store.is_shared else None
+        # From a store that is further away than it can book ahead, every lane comes late.
+        slack = ticket.slack + max(ask.round_trip - turns.MAX_LEAD, 0)
+        permit_for = partial(self._permit, ticket, nest, ask.lane, self._store.now(), slack)
         self._store.update(
             tuple(floors) or nest.keys,
-            lambda states, now: nesting.depart(nest, states, ask, held, now),
-            partial(self._on_reply, ticket, nest, ask, then),
+            partial(_depart, nest, ask, held, slack),
+            partial(self._on_reply, ticket, ask, permit_for, then),
         )
 
     def is_outdated(self, permit: Permit) -> bool:
@@ -109,7 +112,7 @@ class Lanes:
         states = filter(None, map(store.peek, permit.nest.keys))
         # A rule's quota that is spent has already counted this very request.
         holds = (state.hold for state in states if not state.hold.is_own_quota)
-        return store.now() - departed > STALE_AFTER + 2 * store.delay() or any(
+        return store.now() - departed - permit.slack > STALE_AFTER + 2 * store.delay() or any(
             hold.until > departed + CLOCK_ROUNDING for hold in holds
         )
 
@@ -131,6 +134,7 @@ class Lanes:
         is_paced = go.spacing or floors or go.spends_quota
         if not is_paced or (now := self._store.now()) - go.departed <= NOTABLE_LATENESS:
             return
+        self.lateness.note(permit, now)
         counted = {key for key, rule in zip(nest.keys, nest.rules, strict=True) if rule.quota}
         for key in counted:
             self._store.edit(key, lambda state, _: turns.count_later(state, go.departed, now))
@@ -179,8 +183,8 @@ class Lanes:
     def _on_reply(
         self,
         ticket: Ticket,
-        nest: Nest,
         ask: Ask,
+        permit_for: Callable[[Go], Permit],
         then: Callable[[Reply], None],
         reply: Go | Wait | GiveUp,
     ) -> None:
@@ -188,7 +192,7 @@ class Lanes:
 
         def pass_on() -> None:
             self._asked_for.discard(ask.lane)
-            then(self._permit(ticket, nest, ask.lane, reply) if isinstance(reply, Go) else reply)
+            then(permit_for(reply) if isinstance(reply, Go) else reply)
 
         is_booked = ask.round_trip and not self._store.is_closed
         early_by = reply.departed - self._store.now() if is_booked and isinstance(reply, Go) else 0
@@ -198,10 +202,13 @@ class Lanes:
         else:
             pass_on()
 
-    def _permit(self, ticket: Ticket, nest: Nest, lane: str, go: Go) -> Permit:
+    def _permit(
+        self, ticket: Ticket, nest: Nest, lane: str, asked_at: float, slack: float, go: Go
+    ) -> Permit:
         if go.is_overridden:
             nest = nest.overridden([*map(self._store.peek, nest.keys)], self._store.now())
-        return Permit(ticket, lane, go, nest, any(rule.finds_load for rule in nest.rules))
+        finds_load = any(rule.finds_load for rule in nest.rules)
+        return Permit(ticket, lane, go, nest, finds_load, asked_at, slack)
 
     def _settled(
         self, permit: Permit, nest: Nest, answer: Answer, settlements: Sequence[Settlement]
@@ -237,3 +244,18 @@ class Lanes:
 
     def _renewed(self, lanes: Sequence[Lane], state: KeyState, now: float) -> KeyState:
         return turns.renew(state, lanes, now + self._lease)
+
+
+def _depart(
+    nest: Nest,
+    ask: Ask,
+    held: Sequence[Sequence[Lane]] | None,
+    slack: float,
+    states: Sequence[KeyState],
+    now: float,
+) -> tuple[Sequence[KeyState], Go | Wait | GiveUp]:
+    """The next gap counts from the last moment at which the request may leave."""
+    after, reply = nesting.depart(nest, states, ask, held, now)
+    if slack and isinstance(reply, Go):
+        after = [turns.note_departure(state, reply.departed + slack) for state in after]
+    return after, reply

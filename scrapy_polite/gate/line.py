@@ -46,6 +46,7 @@ class Ticket:
     deadline: float = inf  # by max_wait
     arrived: float = 0.0
     has_waited: bool = False
+    slack: float = 0.0  # how late it may leave, since it was too late for an earlier lane
 
 
 @dataclass(slots=True, eq=False)
@@ -57,6 +58,8 @@ class Permit:
     go: Go
     nest: Nest  # the keys that it has a lane of
     finds_load: bool  # one of those keys has a max_load of "auto"
+    asked_at: float = 0.0  # on the store's clock
+    slack: float = 0.0  # the store counts its keys' gaps from this long after its time
     sent_at: float | None = None
     is_released: bool = False
     is_uplink_at_fault: bool = False  # the request failed while our own network was down
