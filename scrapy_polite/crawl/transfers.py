@@ -75,7 +75,7 @@ class Transfers(Part):
     async def send_through_slot(self, trip: Trip, to_slot: Send) -> Response | None:
         """Use the slot of the request's key, which then adds no wait of its own.
 
-        Return None if the request is to go again in its turn, after a late lane or stale connection.
+        Return None if the request is to go again, after a late lane or a stale connection.
         """
         request, permit = trip.request, trip.permit
         own_slot = request.meta.get(meta.SLOT)
