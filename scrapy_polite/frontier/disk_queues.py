@@ -110,8 +110,8 @@ class DiskQueues:
         depth = 2 if probe_position is None else PROBE_DEPTH
         try:
             rows = self._db.execute(_FIRST_IN_QUEUE, (key, depth)).fetchall()
-            if not rows:
-                raise sqlite3.DatabaseError(f"the requests for {printable(key)} are gone")
+            if len(rows) < min(depth, self._lengths[key]):
+                raise sqlite3.DatabaseError(f"requests for {printable(key)} are gone")
             row = (
                 rows[0]
                 if probe_position is None
