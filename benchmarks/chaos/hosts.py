@@ -31,7 +31,7 @@ JUNK = (
 )
 
 
-def draw_limits(random: Random) -> dict[str, Limits]:
+def draw_limits(random: Random, hosts: int = HOSTS) -> dict[str, Limits]:
     """The kinds take turns, so that every seed has them all."""
     kinds: dict[str, Callable[[], Limits]] = {
         "interval": lambda: Limits(interval=random.choice([0.2, 0.5, 1])),
@@ -43,7 +43,7 @@ def draw_limits(random: Random) -> dict[str, Limits]:
         "retry": lambda: Limits(max_load=random.choice([50, 300]), asks_to_wait=True),
         "hidden": lambda: Limits(hidden_rate=random.choice([1, 2, 3])),
     }
-    names = [list(kinds)[n % len(kinds)] for n in range(HOSTS)]
+    names = [list(kinds)[n % len(kinds)] for n in range(hosts)]
     return {f"{name}{n}": kinds[name]() for n, name in enumerate(names)}
 
 

@@ -104,9 +104,12 @@ def lost(records: Records) -> Iterator[str]:
     events = [(name, event) for name, of_worker in records.outcomes.items() for event in of_worker]
     failed = {event.url for _, event in events if event.kind == "error"}
     owed = {*records.start_urls, *(visit.url for visit in visits if not visit.is_robots)}
+    # A worker that closes waits only a few seconds for Redis, and says if that was not enough.
+    cut_short = {name for name, log in records.logs.items() if "did not reach it" in log}
+    cut_short.update(records.kills)
     for worker, event in events:
-        # A killed worker's page comes again, and owes its links only once that has succeeded.
-        is_redone = worker in records.kills and (event.url in records.saved or event.url in failed)
+        # Such a worker's page comes again, and owes its links only once that has succeeded.
+        is_redone = worker in cut_short and (event.url in records.saved or event.url in failed)
         if event.kind == "page" and not is_redone:
             owed.update(links.get(event.url, ()))
     for url in sorted(owed - records.saved - {event.url for _, event in events}):
@@ -116,7 +119,7 @@ def lost(records: Records) -> Iterator[str]:
 def stalled(records: Records) -> Iterator[str]:
     """A fleet that sends nothing would satisfy every other judge."""
     for host, visits in records.visits.items():
-        times = [records.began, *(visit.start for visit in visits)]
+        times = sorted([records.began, *(visit.start for visit in visits)])
         # A host whose pages have all ended is rightly left alone.
         if not visits or any(url.startswith(f"http://{host}.") for url in records.saved):
             times.append(records.ended)

@@ -16,13 +16,20 @@ from random import Random
 from time import monotonic, sleep
 from typing import Literal
 
-from benchmarks.chaos.hosts import OVERLOAD_PAUSE, Host, draw_limits
+from benchmarks.chaos.hosts import HOSTS, OVERLOAD_PAUSE, Host, draw_limits
 from benchmarks.chaos.records import Limits, Records
 from benchmarks.chaos.saved_queue import saved_urls
 from benchmarks.chaos.store import Store
 from benchmarks.chaos.tools import Tools
 from benchmarks.harness.contenders import FLEET
-from benchmarks.harness.crawl import Crawl, Job, Settings, release_together
+from benchmarks.harness.crawl import (
+    MAX_START_TIME,
+    Crawl,
+    Job,
+    Settings,
+    release_together,
+    wait_until,
+)
 from benchmarks.harness.memory import resident_mb
 from benchmarks.harness.site import Site
 
@@ -49,9 +56,9 @@ Step = Literal[
 ]
 
 
-def run(folder: Path, seconds: float, seed: int) -> Records:
+def run(folder: Path, seconds: float, seed: int, host_count: int = HOSTS) -> Records:
     random = Random(seed)
-    records = Records(limits=draw_limits(random))
+    records = Records(limits=draw_limits(random, host_count))
     hosts = {
         name: Host(limits, Random(random.random()), seconds)
         for name, limits in records.limits.items()
@@ -61,7 +68,7 @@ def run(folder: Path, seconds: float, seed: int) -> Records:
         store = Store(stack, folder, records, Random(random.random()))
         site = stack.enter_context(Site(lambda hit: hosts[hit.host].answer(hit)))
         records.start_urls = [site.url(name, "/page/0") for name in hosts]
-        settings = {**SETTINGS, **store.settings, "POLITE_KEYS": _rules(records.limits)}
+        settings = {**SETTINGS, **store.settings, "POLITE_KEYS": known_rules(records.limits)}
         tools = Tools(stack, folder, settings)
 
         def add_worker() -> Crawl:
@@ -95,6 +102,8 @@ def run(folder: Path, seconds: float, seed: int) -> Records:
         }
         first = [add_worker() for _ in range(WORKERS)]
         release_together(first)
+        # However slow the machine is, the faults must meet a fleet that is at work.
+        wait_until(lambda: any(crawl.events("page") for crawl in first), MAX_START_TIME)
         records.began = calm_until = monotonic()
         for at, step in _draw_steps(random, seconds):
             sleep(max(records.began + at - monotonic(), 0))
@@ -115,7 +124,7 @@ def run(folder: Path, seconds: float, seed: int) -> Records:
     return records
 
 
-def _rules(limits: dict[str, Limits]) -> Settings:
+def known_rules(limits: dict[str, Limits]) -> Settings:
     """What the user knows. The rest is for the fleet to find out from the hosts."""
     return {
         f"{name}.test": {"max_load": limit.max_load, "interval": limit.interval}

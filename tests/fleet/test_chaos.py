@@ -1,28 +1,104 @@
-"""A short chaos run, and proof that each of its judges can fail."""
+"""Short chaos runs, and proof that each of their judges can fail."""
 
 import pickle
+import time
 from random import Random
 
 import pytest
+from pytest_twisted import ensureDeferred
+from scrapy import signals
 
 from benchmarks.chaos import judges
 from benchmarks.chaos.finite_faults import run_finite_crawl
-from benchmarks.chaos.hosts import draw_limits
+from benchmarks.chaos.hosts import Host, draw_limits
 from benchmarks.chaos.records import Ending, Limits, Records, Visit
-from benchmarks.chaos.run import run
+from benchmarks.chaos.run import known_rules, run
 from benchmarks.chaos.saved_queue import saved_urls
+from benchmarks.harness.contenders import FLEET
 from benchmarks.harness.crawl import Event
+from tests.support.crawls import Recorder
 from tests.support.servers import require
+from tests.support.shared_queue import PREFIX, die
 
+KINDS_OF_HOST = 6
 NOT_FETCHED = "http://a.test/page/9"
 
 
-def test_a_fleet_keeps_its_promises_under_faults(tmp_path):
+class Stamped(Recorder):
+    """Tells the site its name and when each request left, as the chaos run's spider does."""
+
+    @classmethod
+    def from_crawler(cls, crawler, **kwargs):
+        spider = super().from_crawler(crawler, **kwargs)
+        crawler.signals.connect(spider.stamp, signals.request_reached_downloader)
+        return spider
+
+    def stamp(self, request):
+        request.headers["X-Worker"] = self.settings["WORKER"]
+        request.headers["X-Left"] = repr(time.monotonic())
+
+    def outcomes(self):
+        errors = [Event("error", 0, failure.request.url) for failure in self.failures]
+        return [*(Event("page", 0, url) for url in self.pages), *errors]
+
+
+@ensureDeferred
+async def test_a_fleet_keeps_its_promises_under_faults(
+    site, crawl, clock, redis_server, virtual_redis, caplog
+):
+    """The chaos run's hosts and judges meet the shipped defaults, and each fault in turn."""
+    random, client = Random(1), redis_server.client
+    records = Records(began=clock.monotonic(), limits=draw_limits(random, KINDS_OF_HOST))
+    hosts = {name: Host(limits, random, 70) for name, limits in records.limits.items()}
+    site.behave = lambda hit: hosts[hit.host].answer(hit)
+    records.start_urls = [site.url(name, "/page/0") for name in hosts]
+    settings = {**FLEET, "ROBOTSTXT_OBEY": True, "POLITE_KEYS": known_rules(records.limits)}
+    cables, crawlers, runs = {}, {}, {}
+    for name in ("victim", "near", "far"):
+        cables[name] = cable = virtual_redis.cable(redis_server.url)
+        crawlers[name], runs[name] = crawl.start(
+            records.start_urls, Stamped, **settings, REDIS_URL=cable.url, WORKER=name
+        )
+    cables["far"].round_trip = 0.02
+
+    await crawl.sleep(5)
+    for cable in cables.values():
+        cable.is_cut = True
+    records.freezes.append((clock.monotonic(), clock.monotonic() + 10))
+    await crawl.sleep(10)
+    for cable in cables.values():
+        cable.is_cut = False
+    await crawl.sleep(3)
+    await crawl.until(
+        lambda: any(h.headers["x-worker"] == "victim" for h in site.hits if not h.end)
+    )
+    records.kills["victim"] = clock.monotonic()
+    records.outcomes["victim"] = crawlers["victim"].spider.outcomes()
+    die(crawlers.pop("victim"), cables["victim"])
+    client.config_set("maxmemory", 1)
+    await crawl.sleep(5)
+    client.config_set("maxmemory", 0)
+    assert client.unlink(*client.keys(f"{PREFIX}queue:*"))
+    await crawl.sleep(35)  # the victim's leases end meanwhile
+
+    records.ended = clock.monotonic()
+    for crawler in crawlers.values():
+        crawl.close(crawler, "shutdown")
+    for name, done in runs.items():
+        records.outcomes.setdefault(name, (await done).outcomes())
+    records.saved = saved_urls(client)
+    records.visits = {name: host.visits() for name, host in hosts.items()}
+    assert [fault for judge in judges.JUDGES.values() for fault in judge(records)] == []
+    for trouble in ("is unreachable", "its maxmemory", "lost track of", "fell silent"):
+        assert trouble in caplog.text
+
+
+@pytest.mark.wall_clock
+def test_real_workers_lose_nothing_under_faults(tmp_path):
+    """The other judges go by times, which a machine that stalls would spoil."""
     require("redis-server", "redis-server")
-    records = run(tmp_path, seconds=18, seed=1)
-    # A worker is still warming up when so short a run ends, so only the long one can show a leak.
-    in_short_run = [judge for judge in judges.JUDGES.values() if judge is not judges.leaked]
-    assert [fault for judge in in_short_run for fault in judge(records)] == []
+    records = run(tmp_path, seconds=8, seed=3, host_count=KINDS_OF_HOST)
+    assert [*judges.lost(records), *judges.crashed(records)] == []
     assert records.kills
     assert records.freezes
     assert records.failovers
@@ -118,6 +194,13 @@ def test_a_hidden_limit_may_be_met_but_not_leaned_on():
         pytest.param([], {"saved": {NOT_FETCHED}}, False, id="saved"),
         pytest.param([], {"kills": {"w0": 1}}, True, id="died with its worker"),
         pytest.param([], {"kills": {"w0": 1}, "saved": {visit(0).url}}, False, id="comes again"),
+        pytest.param([], {"saved": {visit(0).url}}, True, id="both done and saved"),
+        pytest.param(
+            [],
+            {"logs": {"w0": "1 requests did not reach it"}, "saved": {visit(0).url}},
+            False,
+            id="closed before Redis heard",
+        ),
     ],
 )
 def test_a_link_must_end_somewhere(more_outcomes, circumstances, is_lost):
@@ -183,6 +266,7 @@ def test_a_finite_crawl_must_fetch_every_page_or_say_why_not(ending, objector):
     assert objectors == ([objector] if objector else [])
 
 
+@pytest.mark.wall_clock
 def test_a_finite_crawl_counts_the_pages_that_it_missed(tmp_path):
     """At a depth of one, it fetches each host's first page and the two that it links to."""
 

@@ -11,7 +11,7 @@ from scrapy.cmdline import execute
 from scrapy.settings import Settings
 
 from scrapy_polite import Throttle
-from tests.support.site import Reply, come_back_in, script
+from tests.support.site import Reply, about, come_back_in, script
 from tests.support.workers import ROOT
 
 ADDON = {"ADDONS": {"scrapy_polite.Addon": 100}}
@@ -46,18 +46,23 @@ async def test_status_shows_a_hold_and_forget_ends_it(site, crawl, polite, store
         store = {"POLITE_STORE": request.getfixturevalue("redis_server").url}
         settings = {"SCHEDULER": "scrapy_polite.RedisScheduler", "REDIS_URL": store["POLITE_STORE"]}
     site.behave = script(come_back_in(3000))
-    crawler, done = crawl.start(site.pages("a", 5), **store, **settings)
+    _, done = crawl.start(site.pages("a", 5), **store, **settings)
 
     def is_posted():
         status = json.loads(polite("status", "--json", **store))
         return [(row["queue"], row["queue_is_exact"]) for row in status["keys"]] == [(5, True)]
 
-    await crawl.until(lambda: crawl.stat(crawler, "polite/hold/count"))
+    def is_shown():
+        shown = polite("status", site.url("a", "/"), **store)
+        return re.search(r"a\.test .* 5  49 min.* left \(retry-after, status 429\)", shown)
+
+    await crawl.sleep(10)
+    # A post expires by Redis's own clock, so a machine that stalls may have to wait for the next.
     await crawl.until(is_posted)
-    shown = polite("status", site.url("a", "/"), **store)
-    assert re.search(r"a\.test .* 5  \d+ min.* left \(retry-after, status 429\)", shown)
+    await crawl.until(is_shown)
     polite("forget", "a.test", **store)
     assert len((await done).pages) == 5
+    assert site.hits[-1].start - site.hits[0].end < 3000
 
 
 @ensureDeferred
@@ -65,7 +70,8 @@ async def test_status_shows_pace_quota_and_exits_but_no_false_queue(site, crawl,
     """With no worker running, the store's own facts remain and the queue is unknown."""
     site.behave = script(Reply(headers={"RateLimit": '"default";r=7;t=600'}), 403)
     await crawl.run(site.pages("a", 2), DOWNLOAD_DELAY=0.25, POLITE_LOCK_BASE=600, **store)
-    await crawl.until(lambda: "0 running workers" in polite("status", **store))
+    await crawl.sleep(0.01)  # the worker's last post lasts for a millisecond
+    assert "0 running workers" in polite("status", **store)
     row = polite("status", **store).splitlines()[2]
     assert re.match(r"a\.test +\S+/\w+ +(interval|load) +0 +\? +- +6 left for .* direct \(", row)
 
@@ -75,13 +81,13 @@ def test_hold_stops_a_key_and_its_name_stays_text(polite, store):
     key = "a\x1b[2J"
     with Throttle.from_settings(store, key) as throttle:
         printed = polite("hold", key, "600", **store) + polite("status", **store)
-        assert throttle.next_free_in() > 500
+        assert throttle.next_free_in() == about(600)
     assert "had not seen this key" in printed
     assert re.search(r"a\\x1b\[2J .* left \(operator\)", printed)
     assert "\x1b" not in printed
 
 
-def test_watch_repeats_until_interrupted(polite, store, monkeypatch):
+def test_watch_repeats_until_interrupted(polite, store, clock, monkeypatch):
     """With --json each round is one line, and Ctrl-C is a clean exit."""
     Throttle.from_settings(store, "a").close()
     rounds = iter([None])
@@ -90,7 +96,7 @@ def test_watch_repeats_until_interrupted(polite, store, monkeypatch):
         if next(rounds, True):
             raise KeyboardInterrupt
 
-    monkeypatch.setattr("scrapy_polite.cli.actions.sleep", sleep)
+    monkeypatch.setattr(clock, "sleep", sleep)
     printed = polite("status", "--watch", "--json", **store)
     assert [json.loads(line)["keys"] for line in printed.splitlines()] == [[], []]
 
@@ -160,7 +166,7 @@ async def test_the_commands_work_on_a_stopped_jobdir(site, crawl, polite, tmp_pa
     """They are refused while its crawl runs, and what they change applies at the resume."""
     job, urls = {"JOBDIR": str(tmp_path), **ADDON}, site.pages("a", 3) + site.pages("b", 3)
     site.behave = lambda _: come_back_in(3000) if len(site.hits) <= 2 else Reply()
-    crawler, done = crawl.start(urls, **job, DOWNLOAD_DELAY=3000, POLITE_BACKOFF_BASE=0)
+    crawler, done = crawl.start(urls, **job, DOWNLOAD_DELAY=3000)
     await crawl.until(lambda: crawl.stat(crawler, "scheduler/enqueued") == 8)
     assert "A crawl is running" in polite("forget", "--all", code=1, **job)
     crawl.close(crawler)
@@ -207,6 +213,7 @@ def test_a_mistake_gets_a_message(polite, store, tmp_path, arguments, code, mess
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.wall_clock
 def test_the_entry_point_is_light(tmp_path):
     """Every scrapy command imports it, so it loads no more of the package and no reactor."""
     code = "import sys, scrapy_polite.cli.command; print(*sys.modules)"

@@ -1,12 +1,7 @@
-"""scrapy_polite.RedisScheduler with real Redis: in this process, and in workers that get killed."""
+"""scrapy_polite.RedisScheduler in crawls of this process that share a real Redis."""
 
 import json
-import signal
-import subprocess
-import sys
-import time
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 import scrapy
@@ -16,33 +11,29 @@ from scrapy.dupefilters import BaseDupeFilter
 from scrapy.utils.request import fingerprint
 from scrapy_redis import queue as stock_queues
 from scrapy_redis.dupefilter import RFPDupeFilter
-from scrapy_redis.spiders import RedisSpider
 
+from benchmarks import virtual_time
 from scrapy_polite import Throttle
-from scrapy_polite.frontier.messages import Reply as SyncReply
-from scrapy_polite.frontier.poller import Poller
-from scrapy_polite.frontier.spares import Overflow
-from tests.support.crawls import QUIET, AllAtOnce, Recorder
-from tests.support.site import Reply
-from tests.support.workers import wait_until
+from tests.support.crawls import AllAtOnce, Recorder
+from tests.support.shared_queue import (
+    OLD_START_REQUESTS,
+    PREFIX,
+    FromRedis,
+    at_hit,
+    die,
+    fleet_at,
+    frontier_keys,
+    serve_links,
+    start_again,
+)
+from tests.support.site import Reply, about, come_back_in, keeps_interval, script
 
-# Scrapy 2.14 warns of scrapy-redis's own spider.
-pytestmark = pytest.mark.filterwarnings("ignore:scrapy_redis.spiders.RedisMixin .*start_requests")
+pytestmark = pytest.mark.filterwarnings(OLD_START_REQUESTS)
 
 
 @pytest.fixture
 def fleet(redis_server):
-    return {"SCHEDULER": "scrapy_polite.RedisScheduler", "REDIS_URL": redis_server.url}
-
-
-def frontier_keys(redis_server):
-    stores_own = (b"polite:key:", b"polite:waiting:")  # these expire by themselves
-    return [key for key in redis_server.client.scan_iter() if not key.startswith(stores_own)]
-
-
-def serve_links(site, urls, other=lambda _: Reply()):
-    site.behave = lambda hit: Reply(body="\n".join(urls)) if hit.path == "/" else other(hit)
-    return [site.url("index", "/")]
+    return fleet_at(redis_server.url)
 
 
 class AsksRedisItself(RFPDupeFilter):
@@ -116,8 +107,8 @@ class Faulty(AsksRedisItself):
 async def test_a_dupefilters_errors_strand_no_request(site, crawl, fleet, caplog):
     """They are logged, and a request that could not be judged counts as new."""
     urls = site.pages("a", 2)
-    requests, options = [Request(url) for url in [*urls, urls[1]]], {"CLOSESPIDER_TIMEOUT": 3}
-    spider = await crawl.run(requests, AllAtOnce, **fleet, **options, DUPEFILTER_CLASS=Faulty)
+    requests = [Request(url) for url in [*urls, urls[1]]]
+    spider = await crawl.run(requests, AllAtOnce, **fleet, DUPEFILTER_CLASS=Faulty)
     assert (spider.pages, spider.stats["finish_reason"]) == (urls, "finished")
     assert "in request_seen" in caplog.text
     assert "in log" in caplog.text
@@ -154,7 +145,7 @@ async def test_a_scrapy_redis_queue_is_taken_over(site, crawl, fleet, redis_serv
     queue.push(Request(urls[0]))
     spider = await crawl.run(**fleet, SCHEDULER_QUEUE_CLASS=f"scrapy_redis.queue.{kind}")
     assert spider.pages == (urls[::-1] if kind == "LifoQueue" else urls)
-    kept = redis_server.client.hvals("polite:frontier:recorder:requests:set_aside")
+    kept = redis_server.client.hvals(f"{PREFIX}set_aside")
     assert kept == [b"not a pickle"]
     assert "cannot be read" in caplog.text
 
@@ -163,21 +154,11 @@ async def test_a_scrapy_redis_queue_is_taken_over(site, crawl, fleet, redis_serv
 async def test_delays_retries_and_unserializable_requests(site, crawl, fleet):
     """A delayed request lets its key go on, and one that cannot be stored is fetched here."""
     site.behave = lambda hit: Reply(502 if site.paths() == ["/flaky"] else 200)
-    late = Request(site.url("a", "/late"), priority=9, meta={"polite_delay": 1.5})
-    odd = Request(site.url("b", "/odd"), meta={"function": lambda: None, "polite_delay": 0.3})
-    spider = await crawl.run([late, site.url("a", "/flaky"), odd, odd.copy()], **fleet)
-    assert Counter(site.paths()) == {"/flaky": 2, "/odd": 1, "/late": 1}
-    assert spider.pages[-1] == late.url
-
-
-class FromRedis(RedisSpider, Recorder):
-    name = "recorder"
-
-    def make_request_from_data(self, data):
-        return Request(json.loads(data)["url"])
-
-    def closed(self, reason):
-        self.server.connection_pool.disconnect()
+    late = Request(site.url("a", "/late"), priority=9, meta={"polite_delay": 60})
+    odd = Request(site.url("b", "/odd"), meta={"function": lambda: None, "polite_delay": 30})
+    await crawl.run([late, site.url("a", "/flaky"), odd, odd.copy()], **fleet)
+    assert site.paths() == ["/flaky", "/flaky", "/odd", "/late"]
+    assert [hit.start - site.hits[0].start for hit in site.hits[2:]] == about([30, 60])
 
 
 @ensureDeferred
@@ -185,7 +166,7 @@ async def test_a_redis_spider_reads_start_urls_while_a_key_is_held(
     site, crawl, fleet, redis_server
 ):
     """New work is not kept waiting by a backlog, and a forget from outside ends the hold."""
-    site.behave = lambda _: Reply(429, {"Retry-After": "600"}) if len(site.hits) == 1 else Reply()
+    site.behave = script(come_back_in(600))
     held, well = site.url("held", "/"), site.url("well", "/")
     redis_server.client.lpush("recorder:start_urls", json.dumps({"url": held}))
     crawler, done = crawl.start(spider=FromRedis, **fleet, MAX_IDLE_TIME_BEFORE_CLOSE=1)
@@ -195,6 +176,7 @@ async def test_a_redis_spider_reads_start_urls_while_a_key_is_held(
     with Throttle.from_settings(fleet, "held.test") as throttle:
         throttle.forget()
     assert (await done).pages == [well, held]
+    assert site.hits[-1].start - site.hits[0].end < 600
 
 
 @ensureDeferred
@@ -203,8 +185,8 @@ async def test_a_bad_start_url_costs_no_other(site, crawl, fleet, redis_server, 
     urls = site.pages("a", 2)
     entries = [json.dumps({"url": url}) for url in (urls[0], "no scheme", urls[1])]
     redis_server.client.rpush("recorder:start_urls", *entries)
-    limits = {"CLOSESPIDER_PAGECOUNT": 2, "CLOSESPIDER_TIMEOUT": 5}
-    assert sorted((await crawl.run(spider=FromRedis, **fleet, **limits)).pages) == urls
+    spider = await crawl.run(spider=FromRedis, **fleet, MAX_IDLE_TIME_BEFORE_CLOSE=10)
+    assert sorted(spider.pages) == urls
     assert "Missing scheme" in caplog.text
 
 
@@ -212,7 +194,7 @@ class ReadsAsItCloses(FromRedis):
     def pop_list_queue(self, key, count):
         found = super().pop_list_queue(key, count)
         self.has_read = True
-        wait_until(lambda: self.crawler.engine._slot.closing)
+        virtual_time.running.sleep(1)  # this is a thread, so the loop goes on
         return found
 
 
@@ -246,15 +228,15 @@ async def test_held_keys_cost_a_worker_nothing(site, crawl, fleet, robots):
 
 @ensureDeferred
 async def test_a_given_up_key_stays_in_a_persisted_queue(site, crawl, fleet):
-    """Both workers close with our reason, and a later run fetches the pages."""
-    site.behave = lambda _: Reply(503, {"Retry-After": "3"})
+    """Both workers close with our reason, and a later run waits for the rest of the hold."""
+    site.behave = script(come_back_in(7300, 503))
     urls, persist = site.pages("a", 5), {**fleet, "SCHEDULER_PERSIST": True}
-    for done in [crawl.run(urls, **persist, POLITE_MAX_HOLD=1) for _ in range(2)]:
+    for done in [crawl.run(urls, **persist) for _ in range(2)]:
         spider = await done
         assert (spider.errors, spider.stats["finish_reason"]) == ([], "polite_gave_up")
-    site.behave = lambda _: Reply()
-    assert sorted((await crawl.run(**persist)).pages) == urls
-    assert site.gaps()[0] > 2.9
+    await crawl.sleep(7280)
+    assert sorted((await crawl.run(**persist, POLITE_MAX_HOLD=7300)).pages) == urls
+    assert site.gaps()[0] == about(7300)
 
 
 @pytest.mark.parametrize(
@@ -267,10 +249,10 @@ async def test_a_given_up_request_that_cannot_be_stored_fails(
     site, crawl, fleet, serializer, value
 ):
     """Its errback is told, since the fleet's serializer could not keep it for a later run."""
-    site.behave = lambda _: Reply(503, {"Retry-After": "600"})
+    site.behave = lambda _: come_back_in(7300, 503)
     requests = [Request(url, meta={"value": value}) for url in site.pages("a", 3)]
-    options = {"SCHEDULER_PERSIST": True, "SCHEDULER_SERIALIZER": serializer, "POLITE_MAX_HOLD": 1}
-    spider = await crawl.run(requests, **fleet, **options, CLOSESPIDER_TIMEOUT=10)
+    options = {"SCHEDULER_PERSIST": True, "SCHEDULER_SERIALIZER": serializer}
+    spider = await crawl.run(requests, **fleet, **options)
     assert (len(spider.errors), len(site.hits)) == (3, 1)
     assert spider.stats["finish_reason"] == "polite_gave_up"
 
@@ -278,13 +260,13 @@ async def test_a_given_up_request_that_cannot_be_stored_fails(
 @ensureDeferred
 async def test_an_idle_worker_stays_while_a_peer_holds_a_lease(site, crawl, fleet, redis_server):
     """A late worker shares in what the slow page yields, and only the last one out clears."""
-    urls = [url for number in range(4) for url in site.pages(f"h{number}", 15)]
-    index, page = Reply(body="\n".join(urls), latency=1), Reply(latency=0.1)
+    urls = [url for number in range(4) for url in site.pages(f"h{number}", 4)]
+    index, page = Reply(body="\n".join(urls), latency=10), Reply(latency=1)
     site.behave = lambda hit: index if hit.path == "/" else page
     # With one place it leaves keys free, so the late worker has no race to win.
-    first = crawl.run([site.url("index", "/")], **fleet, DOWNLOAD_DELAY=0.1, CONCURRENT_REQUESTS=1)
+    first = crawl.run([site.url("index", "/")], **fleet, CONCURRENT_REQUESTS=1)
     await crawl.until(lambda: site.hits)
-    late = await crawl.run(**fleet, DOWNLOAD_DELAY=0.1)
+    late = await crawl.run(**fleet)
     assert late.pages
     assert sorted([*(await first).pages[1:], *late.pages]) == sorted(urls)
     assert not frontier_keys(redis_server)
@@ -292,131 +274,109 @@ async def test_an_idle_worker_stays_while_a_peer_holds_a_lease(site, crawl, flee
 
 @ensureDeferred
 async def test_a_worker_that_leaves_early_does_not_clear_the_queue(site, crawl, fleet):
-    """What it held goes back, and its peer finishes the crawl."""
-    urls = site.pages("a", 12)
-    stays = crawl.run(urls, **fleet, DOWNLOAD_DELAY=0.1)
-    leaves = await crawl.run(**fleet, DOWNLOAD_DELAY=0.1, CLOSESPIDER_TIMEOUT=0.5)
-    assert sorted((await stays).pages + leaves.pages) == sorted(urls)
+    """What it queued stays, and its peer finishes the crawl."""
+    urls = site.pages("a", 8)
+    first = crawl.run(urls, **fleet, DOWNLOAD_DELAY=1, CLOSESPIDER_TIMEOUT=3)
+    await crawl.until(lambda: site.hits)
+    stays = await crawl.run(**fleet, DOWNLOAD_DELAY=1)
+    leaves = await first
+    assert leaves.stats["finish_reason"] == "closespider_timeout"
+    assert sorted(stays.pages + leaves.pages) == urls
 
 
 @ensureDeferred
-async def test_a_paused_worker_gives_back_what_it_has_not_begun(site, crawl, fleet):
+async def test_a_paused_worker_gives_back_what_it_has_not_begun(site, crawl, fleet, redis_server):
     """Its peer waits neither for the key nor for the request."""
-    urls = site.pages("a", 3)
-    requests = [Request(url, meta={"polite_delay": 0.2}) for url in urls]
-    paused, done = crawl.start(requests, **fleet)
-    await crawl.until(lambda: crawl.stat(paused, "scheduler/enqueued") == len(urls))
+    urls, client = site.pages("a", 3), redis_server.client
+    paused, done = crawl.start([Request(url, meta={"polite_delay": 2}) for url in urls], **fleet)
+    await crawl.sleep(1)
     paused.engine.pause()
-    await crawl.until(
-        lambda: crawl.scheduler(paused)._at_hand or crawl.stat(paused, "scheduler/dequeued")
-    )
-    peer = await crawl.run(**fleet, CLOSESPIDER_TIMEOUT=5)
+    await crawl.until(lambda: client.keys(f"{PREFIX}leased:*"))
+    peer = await crawl.run(**fleet, CLOSESPIDER_TIMEOUT=10)
     paused.engine.unpause()
-    await crawl.close(paused)
-    assert sorted(peer.pages + (await done).pages) == urls
-    assert peer.stats["finish_reason"] == "finished"
-
-
-def test_the_shell_is_no_worker(site, fleet, redis_server, tmp_path):
-    """It fetches its own request, and neither takes from the fleet's queue nor clears it."""
-    redis_server.client.zadd("default:requests", {b"theirs": 0})
-    settings = {**fleet, **QUIET, "ADDONS": '{"scrapy_polite.Addon": 100}'}
-    options = [f"--set={name}={value}" for name, value in settings.items()]
-    url = site.url("a", "/").replace("a.test", "127.0.0.1")
-    command = [sys.executable, "-m", "scrapy", "shell", *options, url, "-c", "response.status"]
-    assert subprocess.check_output(command, cwd=tmp_path, timeout=30).strip() == b"200"
-    assert frontier_keys(redis_server) == [b"default:requests"]
+    assert (peer.pages, peer.stats["finish_reason"]) == (urls, "finished")
+    assert (await done).pages == []
 
 
 @ensureDeferred
 async def test_an_emptied_redis_is_not_reported_as_finished(site, crawl, fleet, redis_server):
     """The crawl closes with a reason that says what happened."""
-    done = crawl.run(site.pages("a", 20), **fleet, DOWNLOAD_DELAY=0.3)
-    await crawl.until(lambda: len(site.hits) == 2)
-    redis_server.client.flushall()
-    assert (await done).stats["finish_reason"] == "polite_queue_lost"
+    at_hit(site, 2, redis_server.client.flushall)
+    assert (await crawl.run(site.pages("a", 20), **fleet)).stats[
+        "finish_reason"
+    ] == "polite_queue_lost"
 
 
 @ensureDeferred
 async def test_a_newer_queue_is_refused_by_name(site, crawl, fleet, redis_server, caplog):
     """Nothing is sent, and nothing in Redis is changed."""
-    redis_server.client.hset("polite:frontier:recorder:requests:meta", "format", 4)
+    redis_server.client.hset(f"{PREFIX}meta", "format", 4)
     spider = await crawl.run(site.pages("a", 1), **fleet)
     assert "is in format 4" in caplog.text
     assert (spider.pages, len(frontier_keys(redis_server))) == ([], 1)
 
 
 @ensureDeferred
-async def test_a_redis_that_stays_away_closes_the_crawl(site, crawl, fleet, redis_server, caplog):
+async def test_a_redis_that_stays_away_closes_the_crawl(
+    site, crawl, redis_server, virtual_redis, caplog
+):
     """The reason is ours, and the log counts the requests that never reached it."""
-    redis_server.kill()
-    spider = await crawl.run(site.pages("a", 2), **fleet, POLITE_GIVE_UP_AFTER=0.5)
+    cable = virtual_redis.cable(redis_server.url, is_cut=True)
+    spider = await crawl.run(site.pages("a", 2), **fleet_at(cable.url))
     assert spider.stats["finish_reason"] == "polite_store_unreachable"
+    assert "has been unreachable for 900 s" in caplog.text
     assert "2 requests did not reach it" in caplog.text
 
 
-@pytest.mark.parametrize("how", ["in a download", "in a callback", "with Ctrl-C"])
-def test_nothing_is_lost_when_a_worker_dies(site, worker, fleet, how):
-    """Whatever the first worker held is fetched by the second."""
-    urls = [url for host in "ab" for url in site.pages(host, 8)]
-
-    def behave(hit):
-        if site.hits.index(hit) != 4:
-            return Reply()
-        return Reply(body="die") if how == "in a callback" else Reply(latency=60)
-
-    options = {**fleet, "SCHEDULER_PERSIST": True, "POLITE_LEASE": 1, "POLITE_SHUTDOWN_GRACE": 0.1}
-    first = worker(serve_links(site, urls, behave), **options)
-    wait_until(lambda: len(site.hits) > 4)
-    if how != "in a callback":
-        first.process.send_signal(signal.SIGINT if how == "with Ctrl-C" else signal.SIGKILL)
-    first.finish()
-    second = worker(**options).finish()
-    assert set(first.pages + second.pages) >= set(urls)
-    assert second.summary["reason"] == "finished"
-
-
-def test_a_request_that_keeps_killing_workers_is_set_aside(site, worker, fleet, redis_server):
+@ensureDeferred
+async def test_a_request_that_keeps_killing_workers_is_set_aside(
+    site, crawl, redis_server, virtual_redis, caplog
+):
     """After three deaths it is kept, the other pages are fetched, and the crawl says so."""
     urls = [site.url("a", "/poison"), *site.pages("a", 3), *site.pages("b", 3)]
-    start = serve_links(site, urls, lambda hit: Reply(body="die" * (hit.path == "/poison")))
-    workers = [worker(start, **fleet, POLITE_LEASE=0.5).finish() for _ in range(4)]
+
+    def behave(hit):
+        if hit.path == "/poison":
+            die(crawler, cable)
+        return Reply()
+
+    start, pages = serve_links(site, urls, behave), set()
+    for _ in range(4):
+        assert "set aside" not in caplog.text
+        cable = virtual_redis.cable(redis_server.url)
+        crawler, done = crawl.start(start, **fleet_at(cable.url))
+        pages.update((spider := await done).pages)
     assert site.paths().count("/poison") == 3
-    assert "/poison> is set aside" in workers[-1].log
-    assert workers[-1].summary["reason"] == "polite_queue_lost"
-    assert "Pages are missing" in workers[-1].log
-    assert {page for each in workers for page in each.pages} == {*start, *urls[1:]}
-    assert redis_server.client.hlen("polite:frontier:job:requests:set_aside") == 1
+    assert "/poison> is set aside" in caplog.text
+    assert spider.stats["finish_reason"] == "polite_queue_lost"
+    assert "Pages are missing" in caplog.text
+    assert pages >= {*start, *urls[1:]}
+    assert redis_server.client.hlen(f"{PREFIX}set_aside") == 1
 
 
-@pytest.mark.parametrize("how", ["frozen", "restarted"])
-def test_workers_ride_out_an_absent_redis(site, worker, fleet, redis_server, how):
-    """Nothing is lost, and the loop does not wait for Redis."""
-    urls = [url for host in "ab" for url in site.pages(host, 25)]
-    options = {**fleet, "SCHEDULER_PERSIST": True, "DOWNLOAD_DELAY": 0.1, "POLITE_LEASE": 3}
-    workers = [worker(serve_links(site, urls), **options) for _ in range(2)]
-    wait_until(lambda: len(site.hits) > 10 and all(each.events("started") for each in workers))
-    redis_server.freeze() if how == "frozen" else redis_server.kill()
-    wait_until(lambda: all("is unreachable" in each.log for each in workers))
-    time.sleep(2)  # so that the absence lasts past half of a lease
-    redis_server.thaw() if how == "frozen" else redis_server.start()
-    pages = [page for each in workers for page in each.finish().pages if "/page/" in page]
-    assert set(pages) == set(urls)
-    assert [each.summary["reason"] for each in workers] == ["finished"] * 2
-    assert max(each.summary["longest_stall"] for each in workers) < 2
-
-
-def test_idle_workers_leave_the_watch_to_one_and_poll_less(monkeypatch):
-    """The winner of a race wakes at the next free time; a loser skips it, and backs off."""
-    monkeypatch.setattr("scrapy_polite.frontier.poller.random.uniform", lambda *_: 1)
-    exchange = SimpleNamespace(want=1, has_left=False, is_leaving=False, is_behind=False)
-    exchange.overflow = Overflow()
-    poller = Poller(exchange, None, 30, lambda _: None)
-
-    def rest(**told):
-        exchange.sync = lambda: SyncReply(**{"peers": 7, **told})
-        return poller.work()
-
-    assert [rest(next_in=0.1, found_due=True) for _ in range(2)] == [0.1, 0.1]
-    assert [rest(next_in=0.1) for _ in range(3)] == [0.8, 0.1, 1.6]
-    assert [rest(), rest(had_news=True), rest(peers=0)] == [1.6, 0.4, 0.4]
+@pytest.mark.parametrize("how", ["cut off", "restarted"])
+@ensureDeferred
+async def test_workers_ride_out_an_absent_redis(
+    site, crawl, clock, redis_server, virtual_redis, caplog, how
+):
+    """It is away for two leases. No worker is taken for dead, and the loop does not wait for it."""
+    urls, cable = site.pages("a", 6) + site.pages("b", 6), virtual_redis.cable(redis_server.url)
+    start = serve_links(site, urls, lambda _: Reply(latency=0.5))
+    runs = [crawl.run(start, **fleet_at(cable.url), DOWNLOAD_DELAY=1) for _ in range(2)]
+    await crawl.until(lambda: len(site.hits) > 4)
+    cable.is_cut = how == "cut off"
+    if how == "restarted":
+        redis_server.kill()
+    since = clock.now
+    for _ in range(60):
+        await crawl.sleep(1)
+    assert clock.now - since == about(60)
+    assert caplog.text.count("The queue in") >= 2
+    cable.is_cut = False
+    if how == "restarted":
+        start_again(redis_server)
+    spiders = [await done for done in runs]
+    assert sorted(page for each in spiders for page in each.pages) == sorted(start + urls)
+    assert [each.stats["finish_reason"] for each in spiders] == ["finished"] * 2
+    assert keeps_interval([hit for hit in site.hits if hit.host == "a"], 1)
+    assert "fell silent" not in caplog.text

@@ -2,9 +2,6 @@
 
 import json
 import pickle
-import signal
-import subprocess
-import sys
 from contextlib import ExitStack
 
 import pytest
@@ -13,21 +10,22 @@ from pytest_twisted import ensureDeferred
 from scrapy import Request
 from scrapy.exceptions import DontCloseSpider
 
+from benchmarks.chaos.saved_queue import saved_urls
 from benchmarks.harness.relay import Relay
-from scrapy_polite.frontier import spares
-from tests.fleet.test_fleet import FromRedis
-from tests.support.crawls import QUIET, Recorder
+from tests.support.crawls import Recorder
 from tests.support.servers import RedisServer, free_port
-from tests.support.site import Reply, keeps_interval
+from tests.support.shared_queue import (
+    OLD_START_REQUESTS,
+    PREFIX,
+    FromRedis,
+    at_hit,
+    fleet_at,
+    start_again,
+)
+from tests.support.site import Reply, come_back_in
 from tests.support.workers import ROOT, wait_until
 
-# Scrapy 2.14 warns of scrapy-redis's own spider.
-pytestmark = pytest.mark.filterwarnings("ignore:scrapy_redis.spiders.RedisMixin .*start_requests")
-PREFIX = "polite:frontier:recorder:requests:"
-
-
-def fleet_at(url, **settings):
-    return {"SCHEDULER": "scrapy_polite.RedisScheduler", "REDIS_URL": url, **settings}
+pytestmark = pytest.mark.filterwarnings(OLD_START_REQUESTS)
 
 
 @pytest.fixture
@@ -47,65 +45,16 @@ def start_redis(tmp_path_factory):
         yield start
 
 
-def at_hit(site, number, action):
-    """Does something while the site is answering that request."""
-
-    def behave(_):
-        if len(site.hits) == number:
-            action()
-        return Reply()
-
-    site.behave = behave
-
-
 def two_hosts(site):
-    return site.pages("a", 10) + site.pages("b", 10)
+    return site.pages("a", 5) + site.pages("b", 5)
 
 
 async def save_queue(crawl, site, fleet):
-    """Leaves 20 requests in Redis, less those that the run fetched, which it returns."""
+    """Leaves 10 requests in Redis, less those that the run fetched, which it returns."""
     crawler, done = crawl.start(two_hosts(site), **fleet, DOWNLOAD_DELAY=0.5)
-    await crawl.until(lambda: crawl.stat(crawler, "scheduler/enqueued") == 20)
+    await crawl.until(lambda: crawl.stat(crawler, "scheduler/enqueued") == 10)
     crawl.close(crawler)
     return (await done).pages
-
-
-def run_scrapy(folder, *arguments):
-    command = [sys.executable, "-m", "scrapy", *arguments]
-    return subprocess.run(command, cwd=folder, capture_output=True, timeout=60)
-
-
-TOOL_SPIDER = '''
-from scrapy_redis.spiders import RedisSpider
-
-class Job(RedisSpider):
-    name = "recorder"
-
-    def parse(self, response):
-        """
-        @url {url}
-        @returns items 1 1
-        """
-        yield {{"url": response.url}}
-'''
-
-
-@pytest.mark.parametrize("command", ["check", "parse --spider=recorder", "fetch --spider=recorder"])
-@ensureDeferred
-async def test_a_tool_is_no_worker(site, crawl, fleet, redis_server, tmp_path, command):
-    """It fetches its own URL, and leaves the saved queue and the start URLs alone."""
-    await save_queue(crawl, site, fleet)
-    url, client = site.url("a", "/tool").replace("a.test", "127.0.0.1"), redis_server.client
-    client.rpush("recorder:start_urls", json.dumps({"url": url + "/start"}))
-    before, site.hits[:] = client.hgetall(f"{PREFIX}requests"), []
-    (tmp_path / "job.py").write_text(TOOL_SPIDER.format(url=url))
-    settings = {**fleet, **QUIET, "ADDONS": {"scrapy_polite.Addon": 100}, "SPIDER_MODULES": ["job"]}
-    (tmp_path / "own.py").write_text("\n".join(f"{k} = {v!r}" for k, v in settings.items()))
-    (tmp_path / "scrapy.cfg").write_text("[settings]\ndefault = own\n")
-    run = run_scrapy(tmp_path, *command.split(), "recorder" if command == "check" else url)
-    assert (run.returncode, site.paths()) == (0, ["/tool"]), run.stderr
-    assert client.hgetall(f"{PREFIX}requests") == before != {}
-    assert client.llen("recorder:start_urls") == 1
 
 
 @ensureDeferred
@@ -140,7 +89,7 @@ async def test_an_evicted_index_is_built_again(site, crawl, fleet, redis_server,
             client.unlink("nothing", *client.keys(PREFIX + pattern))
 
     at_hit(site, len(site.hits) + 3, evict)
-    spider = await crawl.run(**fleet, POLITE_LEASE=2)
+    spider = await crawl.run(**fleet)
     assert {*fetched, *spider.pages} == set(two_hosts(site))
     assert spider.stats["finish_reason"] == "finished"
 
@@ -160,7 +109,7 @@ async def test_evicted_requests_are_never_finished(
         redis_server.client.hdel(f"{PREFIX}meta", "lost")
         assert (await crawl.run(**fleet)).stats["finish_reason"] == "finished"
     again = await crawl.run(two_hosts(site), **fleet, SCHEDULER_FLUSH_ON_START=True)
-    assert (len(again.pages), again.stats["finish_reason"]) == (20, "finished")
+    assert (len(again.pages), again.stats["finish_reason"]) == (10, "finished")
 
 
 @pytest.mark.parametrize(("policy", "warns"), [("allkeys-lru", True), ("noeviction", False)])
@@ -176,25 +125,22 @@ async def test_a_policy_that_can_evict_the_queue_gets_a_warning(
 
 @pytest.mark.parametrize("remembers", [True, False])
 @ensureDeferred
-async def test_a_restart_from_an_older_snapshot(site, crawl, start_redis, monkeypatch, remembers):
+async def test_a_restart_from_an_older_snapshot(site, crawl, start_redis, remembers):
     """The worker queues again what the snapshot lacks, or else does not report "finished"."""
-    if not remembers:
-        monkeypatch.setattr(spares, "MAX_HISTORY_BYTES", 2000)
     server = start_redis("--appendonly", "no")
+    meta = {} if remembers else {"ballast": bytes(1_000_000)}  # it remembers its last 3 MB
 
     def restart():
         server.kill()
-        server.start()
+        start_again(server)
 
-    at_hit(site, 6, restart)
-    settings = fleet_at(server.url, POLITE_LEASE=2, SCHEDULER_IDLE_BEFORE_CLOSE=3000)
+    at_hit(site, 4, restart)
+    settings = fleet_at(server.url, SCHEDULER_IDLE_BEFORE_CLOSE=5)
     crawler, done = crawl.start([site.url("index", "/")], **settings)
-    await crawl.until(lambda: site.hits)
+    await crawl.sleep(1)
     server.client.save()
     for url in two_hosts(site):
-        crawler.engine.crawl(Request(url))
-    await crawl.until(lambda: len(site.hits) >= 6)
-    crawl.scheduler(crawler)._idle_before_close = 0
+        crawler.engine.crawl(Request(url, meta=meta))
     spider = await done
     assert spider.stats["finish_reason"] == ("finished" if remembers else "polite_queue_lost")
     assert (set(spider.pages) >= set(two_hosts(site))) == remembers
@@ -217,9 +163,9 @@ async def test_links_that_find_no_room_are_not_lost(
     site, crawl, fleet, redis_server, caplog, gets_room
 ):
     """They wait in the worker while other pages go on. Their page stays queued until they are."""
-    links, client = site.pages("late", 520 if gets_room else 3), redis_server.client
+    links, client = site.pages("late", 3), redis_server.client
     fetched = await save_queue(crawl, site, fleet)
-    index = next(url for url in site.pages("a", 10) if url not in fetched)
+    index = next(url for url in site.pages("a", 5) if url not in fetched)
 
     def behave(hit):
         # A page that is answered before the links are queued might be their source, and stays too.
@@ -230,17 +176,41 @@ async def test_links_that_find_no_room_are_not_lost(
 
     site.behave = behave
     client.config_set("maxmemory", 1)
-    options = {"POLITE_MAX_LOAD": 0} if gets_room else {"POLITE_GIVE_UP_AFTER": 4}
-    crawler, done = crawl.start(**fleet, **options)
+    crawler, done = crawl.start(**fleet, POLITE_GIVE_UP_AFTER=30)
     await crawl.until(lambda: "reached its maxmemory" in caplog.text)
-    await crawl.until(lambda: len(fetched + crawler.spider.pages) == 20)
+    await crawl.until(lambda: len(fetched + crawler.spider.pages) == 10)
     if not gets_room:
         assert (await done).stats["finish_reason"] == "polite_queue_full"
-        assert 0 < client.hlen(f"{PREFIX}requests") < 20 - len(fetched)
+        assert 0 < client.hlen(f"{PREFIX}requests") < 10 - len(fetched)
     client.config_set("maxmemory", 0)
     spider = await (done if gets_room else crawl.run(**fleet))
     assert set(spider.pages) >= set(links)
     assert spider.stats["finish_reason"] == "finished"
+
+
+@ensureDeferred
+async def test_more_links_than_one_message_holds_wait_for_room(
+    site, crawl, fleet, redis_server, caplog
+):
+    """Once there is room, all of them are queued, and only then is their page done."""
+    client, links = redis_server.client, [site.url("late", f"/{n}") for n in range(520)]
+
+    def behave(hit):
+        if hit.host == "late":
+            return come_back_in(3000)
+        client.config_set("maxmemory", 1)
+        return Reply(body="\n".join(links))
+
+    site.behave = behave
+    crawler, done = crawl.start([site.url("index", "/")], **fleet)
+    await crawl.sleep(2)
+    assert "reached its maxmemory" in caplog.text
+    assert saved_urls(client) == {site.url("index", "/")}
+    client.config_set("maxmemory", 0)
+    await crawl.sleep(2)
+    await crawl.close(crawler)
+    await done
+    assert saved_urls(client) == set(links)
 
 
 @pytest.mark.parametrize("stays_open", [False, True])
@@ -311,7 +281,7 @@ async def test_an_acl_that_lacks_a_right_is_told_which(
     rights = [right for right in documented_acl() if right != lacking]
     redis_server.client.execute_command("ACL", "SETUSER", "crawler", *rights)
     url = redis_server.url.replace("//", "//crawler:s3cret@")
-    spider = await crawl.run(site.pages("a", 2), **fleet_at(url, POLITE_GIVE_UP_AFTER=1))
+    spider = await crawl.run(site.pages("a", 2), **fleet_at(url))
     assert spider.stats["finish_reason"] == ("polite_store_unreachable" if named else "finished")
     messages = "".join(record.message for record in caplog.records if "polite" in record.name)
     assert (named or "") in messages
@@ -319,7 +289,9 @@ async def test_an_acl_that_lacks_a_right_is_told_which(
 
 
 @ensureDeferred
-async def test_an_idle_worker_waits_for_as_long_as_it_is_told(site, crawl, fleet, redis_server):
+async def test_an_idle_worker_waits_for_as_long_as_it_is_told(
+    site, crawl, clock, fleet, redis_server
+):
     """Under SCHEDULER_IDLE_BEFORE_CLOSE it stays for what another process queues meanwhile."""
     crawler, done = crawl.start(**fleet, SCHEDULER_IDLE_BEFORE_CLOSE=600)
     await crawl.until(lambda: redis_server.client.hget(f"{PREFIX}meta", "synced"))
@@ -328,20 +300,11 @@ async def test_an_idle_worker_waits_for_as_long_as_it_is_told(site, crawl, fleet
     await crawl.until(lambda: crawler.spider.pages)
     crawl.close(crawler)
     assert (await done).stats["finish_reason"] == "cancelled"
-    spider = await crawl.run(**fleet, SCHEDULER_IDLE_BEFORE_CLOSE=1)
-    assert spider.stats["elapsed_time_seconds"] >= 0.9
+    since = clock.now
+    spider = await crawl.run(**fleet, SCHEDULER_IDLE_BEFORE_CLOSE=10)
+    # It notices at its next poll, and those are at most 0.6 s apart.
+    assert 10 <= clock.now - since <= 10.6
     assert spider.stats["finish_reason"] == "finished"
-
-
-@ensureDeferred
-async def test_a_distant_redis_makes_no_request_early(site, crawl, redis_server):
-    """A near worker and two far ones keep one interval between them."""
-    with Relay(redis_server.port, round_trip=0.02) as far:
-        urls = [redis_server.url, *[f"redis://127.0.0.1:{far.port}"] * 2]
-        runs = [crawl.run(site.pages("a", 15), **fleet_at(url, DOWNLOAD_DELAY=0.1)) for url in urls]
-        spiders = [await run for run in runs]
-    assert {page for spider in spiders for page in spider.pages} == set(site.pages("a", 15))
-    assert keeps_interval(site.hits, 0.1)
 
 
 @pytest.mark.parametrize("remedy", ["accept the loss", "start over"])
@@ -365,7 +328,7 @@ async def test_a_queue_that_cannot_be_read_is_not_finished(
         two_hosts(site), **fleet, SCHEDULER_FLUSH_ON_START=remedy == "start over"
     )
     assert again.stats["finish_reason"] == "finished"
-    assert len(again.pages) == (20 if remedy == "start over" else 0)
+    assert len(again.pages) == (10 if remedy == "start over" else 0)
 
 
 class Unreadable:
@@ -393,13 +356,12 @@ async def test_a_redis_spider_outlives_a_request_that_was_set_aside(
     """It still takes start URLs, and gives our reason once it has been idle for its own limit."""
     client, idles = redis_server.client, []
     client.zadd("recorder:requests", {b"not a pickle": 0})
-    crawler, done = crawl.start(spider=FromRedis, **fleet)
+    crawler, done = crawl.start(spider=FromRedis, **fleet, MAX_IDLE_TIME_BEFORE_CLOSE=20)
     on_idle = lambda: idles.append(client.exists(f"{PREFIX}set_aside"))  # noqa: E731
     crawler.signals.connect(on_idle, scrapy.signals.spider_idle)
     await crawl.until(lambda: any(idles))
     client.rpush("recorder:start_urls", json.dumps({"url": site.url("a", "/")}))
     await crawl.until(lambda: crawler.spider.pages)
-    crawler.spider.max_idle_time = 1
     assert (await done).stats["finish_reason"] == "polite_queue_lost"
 
 
@@ -419,18 +381,23 @@ async def test_a_late_workers_flush_costs_its_peer_no_page(site, crawl, fleet):
     """The peer queues its requests again."""
     settings = {**fleet, "SCHEDULER_FLUSH_ON_START": True, "DOWNLOAD_DELAY": 0.1}
     crawler, done = crawl.start(two_hosts(site), **settings)
-    await crawl.until(lambda: crawl.stat(crawler, "scheduler/enqueued") == 20)
+    await crawl.until(lambda: crawl.stat(crawler, "scheduler/enqueued") == 10)
     late = await crawl.run(**settings)
     assert {*late.pages, *(await done).pages} == set(two_hosts(site))
 
 
-def test_a_worker_that_slept_through_the_end_reports_no_loss(site, worker, redis_server):
+@ensureDeferred
+async def test_a_worker_that_slept_through_the_end_reports_no_loss(
+    site, crawl, redis_server, virtual_redis
+):
     """Its peer took it for dead, finished the queue and cleared it."""
-    settings = fleet_at(redis_server.url, POLITE_LEASE=1)
-    sleeper = worker(urls := site.pages("a", 4), **settings, DOWNLOAD_DELAY=2)
-    wait_until(lambda: sleeper.pages and redis_server.client.scard("job:dupefilter") == 4)
-    sleeper.process.send_signal(signal.SIGSTOP)
-    peer = worker(**settings).finish()
-    sleeper.process.send_signal(signal.SIGCONT)
-    assert {*sleeper.finish().pages, *peer.pages} == set(urls)
-    assert sleeper.summary["reason"] == "finished"
+    urls, cable = site.pages("a", 4), virtual_redis.cable(redis_server.url)
+    site.behave = lambda _: Reply(latency=1)
+    sleeper = crawl.run(urls, **fleet_at(cable.url))
+    await crawl.until(lambda: site.hits)
+    cable.is_cut = True
+    peer = await crawl.run(**fleet_at(redis_server.url))
+    assert sorted(peer.pages) == urls
+    assert not redis_server.client.exists(f"{PREFIX}meta")
+    cable.is_cut = False
+    assert (await sleeper).stats["finish_reason"] == "finished"

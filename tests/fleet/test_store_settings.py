@@ -21,6 +21,8 @@ from scrapy.settings import Settings
 from scrapy_polite import Throttle
 from scrapy_polite.errors import SettingError
 from scrapy_polite.stores.redis import Connection
+from tests.support.site import Reply
+from tests.support.workers import TIME_LIMIT
 
 # Put together, so that no line of source in a traceback shows it.
 SECRET = "hunter" + "2"
@@ -138,13 +140,13 @@ def test_the_default_store_is_the_schedulers_redis(redis_server, form):
 async def test_a_scrapy_redis_crawl_shares_by_default(site, crawl, redis_server, store, keys):
     """Under scrapy-redis's scheduler the state is in its Redis, unless POLITE_STORE is set."""
     settings = {**REDIS_SCHEDULER, "REDIS_URL": redis_server.url, "POLITE_STORE": store}
+    site.behave = lambda _: Reply(latency=1)
     crawler, done = crawl.start(site.pages("a", 2), **settings)
-    while crawler.engine._slot is None:
-        await crawl.sleep(0)
-    scheduler = crawler.engine._slot.scheduler
+    await crawl.until(lambda: site.hits)
+    scheduler = crawl.scheduler(crawler)
     assert len((await done).pages) == 2
     scheduler.server.connection_pool.disconnect()
-    assert redis_server.client.keys("polite:*") == keys
+    assert redis_server.client.keys("polite:key:*") == keys
 
 
 @pytest.mark.parametrize(("query", "timeout"), [("", 2), ("?socket_timeout=45", 45)])
@@ -184,5 +186,6 @@ def test_an_untrusted_certificate_is_a_setting_error(tmp_path):
 
     with context.wrap_socket(socket.create_server(("127.0.0.1", 0)), server_side=True) as server:
         threading.Thread(target=shake_hands, daemon=True).start()
-        url = f"rediss://127.0.0.1:{server.getsockname()[1]}/0"
+        timeouts = f"socket_timeout={TIME_LIMIT}&socket_connect_timeout={TIME_LIMIT}"
+        url = f"rediss://127.0.0.1:{server.getsockname()[1]}/0?{timeouts}"
         assert "is not trusted" in refusal({"POLITE_STORE": url})
