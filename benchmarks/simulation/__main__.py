@@ -1,7 +1,14 @@
 """Prints the simulation's tables. Each cell is the worst of its seeds, and a star marks a miss."""
 
+from benchmarks import virtual_time
+
+virtual_time.install()  # before anything imports Scrapy
+
+# ruff: noqa: E402
+import logging
 from argparse import ArgumentParser
 
+from benchmarks.harness import in_memory
 from benchmarks.simulation import blame, capacity, hidden_limits
 
 TABLES = {
@@ -20,6 +27,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(TABLES):
         parser.error(f"no table is named {min(unknown)}")
+    logging.disable()
+    in_memory.set_up_command()
     for name in arguments.names or TABLES:
         TABLES[name](range(arguments.first_seed, arguments.first_seed + arguments.seeds))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from heapq import heappop, heappush
 from itertools import count
 from math import inf
@@ -11,18 +11,20 @@ from random import Random
 from statistics import geometric_mean, median
 from typing import NamedTuple
 
-from benchmarks.simulation.crawl import MIN_LATENESS, OVERLOAD_CODES, RETRY_CODES
 from benchmarks.simulation.limiters import TokenBucket
+from benchmarks.simulation.policy_loop import MIN_LATENESS, configured
 from benchmarks.simulation.servers import FirstCome, Sharing
 from benchmarks.simulation.tables import print_head, print_row, starred
+from scrapy_polite.config import Config
 from scrapy_polite.hints import NO_HINTS
 from scrapy_polite.policy import answers, settling, turns
-from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import KeyState
 
 SECONDS = 1200.0
-AUTO = Rule(finds_load=True, concurrency=32)
-EIGHT, STOCK = replace(AUTO, concurrency=8), Rule(max_load=None)
+# At Scrapy's concurrency of 8, the larger sites could never be harmed.
+ROOMY = {"CONCURRENT_REQUESTS": 32, "CONCURRENT_REQUESTS_PER_DOMAIN": 32}
+AUTO, DEFAULTS = configured(**ROOMY), configured()
+UNPACED = configured(POLITE_MAX_LOAD=0)  # it stands for stock Scrapy
 JOBS = (50, 200, 1000)
 FIXED_LOADS = (50, 70, 100, 140, 200, 280, 400, 560, 800, 1100, 1600, 2300, 3200)
 
@@ -47,75 +49,105 @@ class Outcome(NamedTuple):
     wait: float  # the visitors' mean
 
 
-class Run:
-    """One crawl with no end of pages. With no rule there is no crawl, only the same visitors."""
+class Origin:
+    """A site at work. Its crawler calls `ask` for each page, and `step` at each `next_event_at`."""
 
-    def __init__(self, site: Site, rule: Rule | None, seed: int, seconds: float = SECONDS) -> None:
-        self.state = KeyState()
-        self._site, self._rule, self._seconds = site, rule, seconds
+    def __init__(self, site: Site, seed: int, seconds: float) -> None:
+        self._site, self._seconds = site, seconds
         self._server = (Sharing if site.shares else FirstCome)(site.workers)
         self._visitors, self._random = Random(seed), Random(-seed - 1)
         self._limiter = TokenBucket(site.rate_limit, 10) if site.rate_limit < inf else None
-        self._pages = count()
         self._answers: list[tuple[float, int, float, int]] = []  # when, page, departure, status
+        self._visit_at = self._waited = 0.0
+        self._visits = self._in_flight = 0
 
-    def outcome(self, most_pages: float = inf) -> Outcome:
-        site, server = self._site, self._server
-        now = visit_at = waited = 0.0
-        ask_at = 0.0 if self._rule else inf
-        visits = pages = 0
-        while now < self._seconds and pages < most_pages:
-            done_at, back_at = server.next_done_at(), self._answers[0][0] if self._answers else inf
-            now = min(visit_at, done_at, back_at, ask_at)
-            if now == done_at:
-                page, since = server.finish(now)
-                if page is None:
-                    visits, waited = visits + 1, waited + now - since + site.round_trip
-                else:
-                    heappush(self._answers, (now + site.round_trip, page, since, 200))
-            elif now == visit_at:
-                server.arrive(now, self._work(self._visitors), (None, now))
-                is_rush = site.rush and 1 / 3 < now / self._seconds < 2 / 3
-                busy = site.rush if site.rush and is_rush else site.busy
-                visit_at += self._visitors.expovariate(busy * site.workers / site.work)
+    @property
+    def visitors_wait(self) -> float:
+        return self._waited / max(self._visits, 1)
+
+    def ask(self, page: int, now: float) -> None:
+        site = self._site
+        self._in_flight += 1
+        if self._in_flight > site.connection_limit or (self._limiter and self._limiter.admit(now)):
+            heappush(self._answers, (now + site.round_trip, page, now, 429))
+        elif self._random.random() < site.cdn:
+            heappush(self._answers, (now + site.round_trip, page, now, 200))
+        else:
+            weight = 3 if site.block and page // site.block % 2 else 1
+            self._server.arrive(now, weight * self._work(self._random), (page, now))
+
+    def next_event_at(self) -> float:
+        back_at = self._answers[0][0] if self._answers else inf
+        return min(self._visit_at, self._server.next_done_at(), back_at)
+
+    def step(self) -> tuple[int, float, int] | None:
+        """If the event is an answer that reaches us, return its page, departure and status."""
+        site, server, now = self._site, self._server, self.next_event_at()
+        if now == server.next_done_at():
+            page, since = server.finish(now)
+            if page is None:
+                self._visits += 1
+                self._waited += now - since + site.round_trip
             else:
-                if now == back_at:
-                    pages += self._settle(now)
-                ask_at = self._send_what_may_go(now)
-        return Outcome(pages / now, waited / max(visits, 1))
+                heappush(self._answers, (now + site.round_trip, page, since, 200))
+        elif now == self._visit_at:
+            server.arrive(now, self._work(self._visitors), (None, now))
+            is_rush = site.rush and 1 / 3 < now / self._seconds < 2 / 3
+            busy = site.rush if site.rush and is_rush else site.busy
+            self._visit_at += self._visitors.expovariate(busy * site.workers / site.work)
+        else:
+            self._in_flight -= 1
+            return heappop(self._answers)[1:]
+        return None
 
     def _work(self, random: Random) -> float:
         spread = self._site.spread
         return self._site.work * random.lognormvariate(-(spread**2) / 2, spread)
 
-    def _settle(self, now: float) -> bool:
-        assert self._rule
-        _, page, departed, status = heappop(self._answers)
-        reading = answers.read(status, NO_HINTS, OVERLOAD_CODES, RETRY_CODES)
+
+class Run:
+    """The policy alone crawls pages with no end. With no *config* there are only the visitors."""
+
+    def __init__(
+        self, site: Site, config: Config | None, seed: int, seconds: float = SECONDS
+    ) -> None:
+        self._state = KeyState()
+        self._origin, self._config, self._seconds = Origin(site, seed, seconds), config, seconds
+        self._pages = count()
+
+    def outcome(self, most_pages: float = inf) -> Outcome:
+        now, pages = 0.0, 0
+        ask_at = 0.0 if self._config else inf
+        while now < self._seconds and pages < most_pages:
+            event_at = self._origin.next_event_at()
+            now = min(event_at, ask_at)
+            if now < event_at:
+                ask_at = self._send_what_may_go(now)
+            elif answer := self._origin.step():
+                pages += self._settle(*answer, now)
+                ask_at = self._send_what_may_go(now)
+        return Outcome(pages / now, self._origin.visitors_wait)
+
+    def _settle(self, page: int, departed: float, status: int, now: float) -> bool:
+        config = self._config
+        assert config
+        reading = answers.read(status, NO_HINTS, config.overload_codes, config.retry_codes)
         answer = answers.Answer(reading, str(page), departed, now - departed, page)
-        self.state, _ = settling.settle(self._rule, self.state, answer, now)
+        self._state, _ = settling.settle(config.keys.default.rule, self._state, answer, now)
         return status == 200
 
     def _send_what_may_go(self, now: float) -> float:
-        assert self._rule
-        site = self._site
+        assert self._config
+        rule = self._config.keys.default.rule
         while True:
-            free_at, _, spare_lanes = turns.outlook(self._rule, self.state, now)
+            free_at, _, spare_lanes = turns.outlook(rule, self._state, now)
             if not spare_lanes:
-                break
+                return inf
             if free_at > now:
                 return free_at + MIN_LATENESS
             page = next(self._pages)
-            (self.state,), _ = turns.depart(self._rule, (self.state,), turns.Ask(str(page)), now)
-            is_crowd = len(self.state.lanes) > site.connection_limit
-            if is_crowd or (self._limiter and self._limiter.admit(now)):
-                heappush(self._answers, (now + site.round_trip, page, now, 429))
-            elif self._random.random() < site.cdn:
-                heappush(self._answers, (now + site.round_trip, page, now, 200))
-            else:
-                weight = 3 if site.block and page // site.block % 2 else 1
-                self._server.arrive(now, weight * self._work(self._random), (page, now))
-        return inf
+            (self._state,), _ = turns.depart(rule, (self._state,), turns.Ask(str(page)), now)
+            self._origin.ask(page, now)
 
 
 SITES = {
@@ -145,11 +177,11 @@ class Baseline(NamedTuple):
 
 def baseline(site: Site, seed: int) -> Baseline:
     alone = Run(site, None, seed).outcome().wait
-    at_fifty = Run(site, Rule(concurrency=32), seed).outcome()
+    at_fifty = Run(site, configured(**ROOMY, POLITE_MAX_LOAD=50), seed).outcome()
     best, loads = at_fifty.rate, [x for x in FIXED_LOADS[1:] if x <= 100 * site.connection_limit]
     while loads and at_fifty.wait <= 1.1 * alone:  # a bisection
         middle = len(loads) // 2
-        outcome = Run(site, replace(AUTO, finds_load=False, max_load=loads[middle]), seed).outcome()
+        outcome = Run(site, configured(**ROOMY, POLITE_MAX_LOAD=loads[middle]), seed).outcome()
         if outcome.wait <= 1.1 * alone:
             best, loads = max(best, outcome.rate), loads[middle + 1 :]
         else:
@@ -180,7 +212,7 @@ def report(seeds: Sequence[int]) -> None:
 
 def short_job(site: Site, pages: int, seed: int) -> tuple[float, float]:
     """The time as a multiple of stock Scrapy's, and how many times as long the visitors wait."""
-    ours, stock = (Run(site, rule, seed).outcome(pages) for rule in (EIGHT, STOCK))
+    ours, stock = (Run(site, config, seed).outcome(pages) for config in (DEFAULTS, UNPACED))
     alone = Run(site, None, seed, pages / ours.rate).outcome()
     return stock.rate / ours.rate, ours.wait / alone.wait
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from benchmarks.simulation.crawl import HOUR, Crawl, Site, Tally
+from benchmarks.harness.in_memory import run
+from benchmarks.simulation import engine
 from benchmarks.simulation.limiters import FixedWindow, Limiter, SlidingWindow, TokenBucket
+from benchmarks.simulation.policy_loop import Crawl
+from benchmarks.simulation.site import HOUR, Site, Tally
 from benchmarks.simulation.tables import print_head, print_row, starred
-from scrapy_polite.policy.rule import Rule
 
 RATES = (0.2, 0.5, 1, 5, 50)
 NGINX_RATES, NGINX_BURSTS = (10, 20, 50), (0, 1, 5, 10)
@@ -28,18 +30,22 @@ LIMITERS: dict[str, Callable[[float], Limiter]] = {
 
 
 def limited_site(limiter: str, rate: float) -> Site:
-    """A site so quick that the default ``max_load`` would let us go well over its limit."""
+    """A site so quick that even half a request in flight would go well over its limit."""
     return Site(limiter=LIMITERS[limiter](rate), latency=min(0.1, 0.15 / rate))
 
 
-def crawl_nginx(rate: float, burst: int, seed: int, status: int = 429) -> Tally:
-    """Half a minute's worth of pages from ``limit_req`` on the same machine."""
-    site = Site(limiter=TokenBucket(rate, burst), latency=0.003, jitter=0.001, status=status)
-    return Crawl(site, Rule(overload_pause=0.25), seed).run(pages=30 * rate)
+def nginx(rate: float, burst: int, status: int) -> Site:
+    """``limit_req`` on the same machine."""
+    return Site(limiter=TokenBucket(rate, burst), latency=0.003, jitter=0.001, status=status)
+
+
+async def crawl_nginx(rate: int, burst: int, status: int, seed: int) -> Tally:
+    """Half a minute's worth of pages."""
+    return (await engine.crawl(nginx(rate, burst, status), seed, pages=30 * rate)).tally()
 
 
 def meets_target(tally: Tally, limit: float) -> bool:
-    """What an hour with the default rule should reach."""
+    """What an hour at the default settings should reach."""
     return tally.rate >= 0.9 * limit and tally.refused <= 30
 
 
@@ -59,10 +65,12 @@ def report(seeds: Sequence[int]) -> None:
         print_row(limiter, *cells)
 
     for status in (429, 503):
-        print_head(f"30 s of nginx, {status}", *(f"{rate}/s" for rate in NGINX_RATES))
+        print_head(
+            f"30 s worth of pages from nginx, {status}", *(f"{rate}/s" for rate in NGINX_RATES)
+        )
         for burst in NGINX_BURSTS:
             cells = [
-                _worst([crawl_nginx(rate, burst, seed, status) for seed in seeds], rate)
+                _worst([run(crawl_nginx(rate, burst, status, s), s) for s in seeds], rate)
                 for rate in NGINX_RATES
             ]
             print_row(f"burst {burst}", *cells)
