@@ -11,6 +11,7 @@ from twisted.internet.defer import ensureDeferred
 from benchmarks.virtual_time import reactors
 from benchmarks.virtual_time.machine import VirtualMachine
 from tests.support import crawls, loopback, timers
+from tests.support.fleet import Fleet
 from tests.support.servers import RedisServer, release_ports
 from tests.support.site import Site
 from tests.support.virtual_redis import VirtualRedis
@@ -38,7 +39,7 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "crawl" in item.fixturenames:
+        if {"crawl", "start_fleet"} & set(item.fixturenames):
             item.add_marker("reactor")
         if "worker" in item.fixturenames:
             item.add_marker("wall_clock")
@@ -113,6 +114,20 @@ def worker(tmp_path):
     yield start
     for started in workers:
         started.kill()
+
+
+@pytest.fixture
+def start_fleet(redis_server, virtual_redis):
+    """Opens crawls in this process that share one Redis."""
+    fleets = []
+
+    def start(size, skews=(), trips=(), **settings):
+        fleets.append(Fleet(redis_server, virtual_redis, size, skews, trips, **settings))
+        return fleets[-1]
+
+    yield start
+    for started in fleets:
+        started.close()
 
 
 @pytest.fixture

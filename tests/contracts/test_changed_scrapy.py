@@ -8,7 +8,7 @@ from scrapy.utils.defer import deferred_from_coro
 from twisted.internet.defer import inlineCallbacks
 
 from tests.support.crawls import PAIR
-from tests.support.site import keeps_interval
+from tests.support.site import about
 
 
 class Slotless(Downloader):
@@ -46,11 +46,11 @@ async def test_the_gate_does_without_slots(site, crawl, caplog):
     spider = await crawl.run(
         site.pages("a", 4),
         DOWNLOADER=Slotless,
-        DOWNLOAD_DELAY=0.05,
+        DOWNLOAD_DELAY=2,
         SCHEDULER_PRIORITY_QUEUE="scrapy.pqueues.ScrapyPriorityQueue",
     )
     assert len(spider.pages) == 4
-    assert keeps_interval(site.hits, 0.05)
+    assert site.gaps() == about([2, 2, 2])
     assert caplog.text.count("slots are out of reach") == 1
 
 

@@ -1,12 +1,11 @@
 """`scrapy polite check`, run in a project as its owner would run it."""
 
 import json
-import subprocess
-import sys
 from textwrap import dedent
 
 import pytest
 
+from tests.contracts.commands import in_own_process, in_this_process
 from tests.support.crawls import ADDON, NO_STOCK_RETRY, PAIR
 
 WITH_PAIR = f"DOWNLOADER_MIDDLEWARES = {PAIR}"
@@ -48,12 +47,11 @@ class Project:
         """
         self.write(f"spiders/{name}.py", dedent(text))
 
-    def check(self, settings, *arguments):
+    def check(self, settings, *arguments, where=in_this_process):
         self.write("settings.py", f"SPIDER_MODULES = ['mine.spiders']\n{settings}\n")
-        command = [sys.executable, "-m", "scrapy", "polite", "check", *arguments]
-        run = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, timeout=60)
+        run = where(self.folder, "polite", "check", *arguments)
         assert "Traceback" not in run.stderr, run.stderr
-        return run.returncode, run.stdout or run.stderr
+        return run.code, run.stdout or run.stderr
 
     def data(self, settings, *arguments):
         code, text = self.check(settings, "--json", *arguments)
@@ -74,7 +72,8 @@ def lines(data, words):
 def test_the_addon_paces_a_spider_with_middlewares_of_its_own(project):
     """The table says what binds each, and no file is made."""
     project.spider("own", OWN_MIDDLEWARES, "download_delay = 2")
-    code, text = project.check(f"{WITH_ADDON}\nPOLITE_STORE = 'sqlite:///store.db'")
+    settings = f"{WITH_ADDON}\nPOLITE_STORE = 'sqlite:///store.db'"
+    code, text = project.check(settings, where=in_own_process)
     assert (code, text.splitlines()[-1]) == (0, "Nothing to change.")
     assert "own      yes    add-on  DOWNLOAD_DELAY = 2 in the spider" in text
     assert "plain    yes    add-on  what the site can spare, up to 8 in flight" in text

@@ -1,19 +1,20 @@
 """The example project, run the way a user runs it."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
-from pathlib import Path
+from importlib import import_module
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.contracts.commands import in_own_process, in_this_process
+from tests.support.site import Reply, about, rests
+from tests.support.workers import ROOT, TIME_LIMIT
 
 
 @pytest.fixture
@@ -23,20 +24,33 @@ def project(tmp_path):
     return shutil.copytree(ROOT / "example_project", tmp_path / "project", ignore=ignore)
 
 
-def crawl(project, spider, *, keeps_report=False, **settings):
-    """Run `scrapy crawl` and return its log."""
-    if not keeps_report:
+@pytest.fixture
+def crawl_demo(project, site, monkeypatch):
+    """Crawls on virtual time, with the demo site's answers served by the test's own site."""
+    monkeypatch.syspath_prepend(ROOT / "example_project")
+    demo_site = import_module("demo_site.site")
+
+    def run(spider, options, **settings):
+        demo = demo_site.Site(demo_site.Options(**options))
+
+        def behave(hit):
+            reply = demo.answer(hit.path)
+            headers = {"Content-Type": f"{reply.content_type}; charset=utf-8", **reply.headers}
+            return Reply(reply.status, headers, demo_site.SECONDS_PER_PAGE, reply.body)
+
+        site.behave = behave
+        settings["DEMO_SITE_URL"] = site.url("demo", "/")
         settings["POLITE_REPORT_FILE"] = ""  # drawing takes seconds
+        return crawl(in_this_process, project, spider, **settings), demo.summary()
+
+    return run
+
+
+def crawl(where, project, spider, **settings):
+    """Run `scrapy crawl` and return its log."""
     options = [f"--set={name}={value}" for name, value in settings.items()]
-    result = subprocess.run(
-        [sys.executable, "-m", "scrapy", "crawl", spider, *options],
-        cwd=project,
-        env={**os.environ, "PYTHONPATH": str(ROOT)},
-        capture_output=True,
-        text=True,
-        timeout=60,
-    )
-    assert result.returncode == 0, result.stderr
+    result = where(project, "crawl", spider, *options)
+    assert result.code == 0, result.stderr
     assert "Traceback" not in result.stderr, result.stderr
     assert "Spider closed (finished)" in result.stderr, result.stderr
     return result.stderr
@@ -55,7 +69,7 @@ def running_site(project, *options):
 
 def get(url):
     try:
-        response = build_opener(ProxyHandler({})).open(url, timeout=10)
+        response = build_opener(ProxyHandler({})).open(url, timeout=TIME_LIMIT)
     except HTTPError as error:
         response = error
     with response:
@@ -72,9 +86,10 @@ def recipe_number(row):
     return int(re.search(r"/recipes/(\d+)", row["url"])[1])
 
 
+@pytest.mark.wall_clock
 def test_recipes_become_typed_items(project):
     """With no site running, the crawl starts one and reads every page of its catalogue."""
-    log = crawl(project, "recipes", keeps_report=True, DEMO_SITE_RECIPES=12)
+    log = crawl(in_own_process, project, "recipes", DEMO_SITE_RECIPES=12)
 
     *_, title, _, row, last = log.splitlines()
     assert "Sent 27 requests to 1 key" in title
@@ -117,6 +132,7 @@ def test_recipes_become_typed_items(project):
     ]
 
 
+@pytest.mark.wall_clock
 def test_no_extra_is_needed(project):
     """Where the extras' packages cannot be imported, the crawl runs and writes no report."""
     settings = project / "homebrew/settings.py"
@@ -124,61 +140,52 @@ def test_no_extra_is_needed(project):
     hide = f"import sys; sys.modules.update(dict.fromkeys({extras}))\n"
     settings.write_text(hide + settings.read_text("utf-8"), "utf-8")
 
-    crawl(project, "recipes", keeps_report=True, DEMO_SITE_RECIPES=2)
+    crawl(in_own_process, project, "recipes", DEMO_SITE_RECIPES=2)
 
     assert sorted(map(recipe_number, output(project, "recipes"))) == [1, 2]
     assert not list(project.rglob("*.html"))
 
 
-def test_refusals_lose_no_recipe(project):
+def test_refusals_lose_no_recipe(project, crawl_demo):
     """Every recipe arrives from a site that answers both 429 and 503."""
-    options = ["--recipes=5", "--limit=6", "--window=1", "--unavailable-every=10"]
-    with running_site(project, *options) as url:
-        crawl(
-            project,
-            "recipes",
-            DEMO_SITE_URL=url,
-            POLITE_OVERLOAD_PAUSE=0.1,
-            POLITE_BACKOFF_BASE=0.05,
-            RETRY_TIMES=9,  # at so tight a limit, one page can meet three refusals
-        )
-        seen = json.loads(get(f"{url}/stats")[2])
+    _, seen = crawl_demo("recipes", {"recipes": 5, "limit": 6, "unavailable_every": 10})
 
     assert sorted(map(recipe_number, output(project, "recipes"))) == [1, 2, 3, 4, 5]
     assert output(project, "recipes-failures") == []
-    assert seen["unavailable"] == 1
-    # A slow machine may never reach the rate limit, so the number of 429s is left open.
-    assert seen["requests"] == 12 + seen["unavailable"] + seen["rate_limited"]
+    assert (seen.unavailable, seen.rate_limited > 0) == (1, True)
+    assert seen.requests == 12 + seen.unavailable + seen.rate_limited
 
 
-def test_failures_are_reported_apart_from_items(project):
+def test_failures_are_reported_apart_from_items(project, crawl_demo):
     """Without retries, a recipe that met a 503 is in the failure file, and only there."""
-    with running_site(project, "--recipes=3", "--unavailable-every=5") as url:
-        crawl(project, "recipes", DEMO_SITE_URL=url, RETRY_TIMES=0, POLITE_OVERLOAD_PAUSE=0.1)
+    crawl_demo("recipes", {"recipes": 3, "unavailable_every": 5}, RETRY_TIMES=0)
 
     [failure] = output(project, "recipes-failures")
     assert failure["reason"] == "HTTP 503"
     assert sorted(map(recipe_number, [failure, *output(project, "recipes")])) == [1, 2, 3]
 
 
-def test_backoff_shows_growing_waits(project):
+def test_backoff_shows_growing_waits(project, crawl_demo, site):
     """The log has one wait for each retry of the 500, each longer than the last."""
-    log = crawl(project, "backoff", POLITE_BACKOFF_BASE=0.1, POLITE_BACKOFF_JITTER="none")
+    log, _ = crawl_demo("backoff", {}, POLITE_BACKOFF_JITTER="none")
 
     waits = re.findall(r"\[scrapy_polite\] DEBUG: .*/status/500.*?(\d+\.\d+) ?s\b", log)
-    assert [float(wait) for wait in waits] == [0.1, 0.2, 0.4]
+    assert [float(wait) for wait in waits] == [1, 2, 4]
+    assert rests([hit for hit in site.hits if hit.path == "/status/500"]) == about([1, 2, 4])
     assert sorted(re.findall(r"Fetched \S+: HTTP (\d+)", log)) == ["200", "201"]
     reasons = sorted(row["reason"] for row in output(project, "backoff-failures"))
     assert reasons == ["HTTP 500"]
     assert sorted(re.findall(r"Failed \S+: HTTP (\d+)", log)) == ["500", "501"]
 
 
+@pytest.mark.wall_clock
 def test_site_enforces_its_rate_limit(project):
     """Past its limit the site answers 429, says when to return, and counts the refusal."""
-    with running_site(project, "--limit=2", "--window=600") as url:
-        replies = [get(f"{url}/robots.txt") for _ in range(3)]
+    options = ["--recipes=1", "--limit=3", "--window=3600", "--unavailable-every=3"]
+    with running_site(project, *options) as url:
+        replies = [get(f"{url}/recipes/{number}") for number in (1, 2, 1, 1)]
         seen = json.loads(get(f"{url}/stats")[2])
 
-    assert [status for status, _, _ in replies] == [200, 200, 429]
-    assert 0 < int(replies[2][1]["Retry-After"]) <= 600
-    assert (seen["requests"], seen["rate_limited"]) == (3, 1)
+    assert [status for status, _, _ in replies] == [200, 404, 503, 429]
+    assert 0 < int(replies[3][1]["Retry-After"]) <= 3600
+    assert (seen["requests"], seen["unavailable"], seen["rate_limited"]) == (4, 1, 1)

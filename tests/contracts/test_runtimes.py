@@ -2,17 +2,17 @@
 
 import json
 import signal
-import subprocess
-import sys
 
 import pytest
 from scrapy.settings import default_settings
 
+from tests.contracts.commands import in_own_process
 from tests.support.crawls import ADDON, PAIR, QUIET
-from tests.support.site import Reply, come_back_in, keeps_interval, rests, script
-from tests.support.workers import TIME_LIMIT, wait_until
+from tests.support.site import Reply, come_back_in, rests, script
+from tests.support.workers import wait_until
 
 
+@pytest.mark.wall_clock
 @pytest.mark.parametrize(
     "command", [["fetch"], ["shell", "-c", "response.text"]], ids=lambda c: c[0]
 )
@@ -21,13 +21,7 @@ def test_a_command_backs_off_too(site, tmp_path, command):
     site.behave = script(come_back_in(0.2), Reply(body="at last"))
     settings = {**QUIET, "DOWNLOADER_MIDDLEWARES": json.dumps(PAIR), "POLITE_BACKOFF_BASE": 0}
     options = [f"-s{name}={value}" for name, value in settings.items()]
-    result = subprocess.run(
-        [sys.executable, "-m", "scrapy", *command, f"http://127.0.0.1:{site.ports[0]}/", *options],
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-        timeout=TIME_LIMIT,
-    )
+    result = in_own_process(tmp_path, *command, f"http://127.0.0.1:{site.ports[0]}/", *options)
     assert result.stdout.strip() == "at last", result.stderr
     assert "ERROR" not in result.stderr
     assert rests(site.hits)[0] >= 0.2
@@ -48,7 +42,8 @@ if hasattr(default_settings, "TWISTED_REACTOR_ENABLED"):
             POLITE_SHUTDOWN_GRACE=0.1,
         ).finish()
         assert sorted(process.pages) == site.pages("a", 3), process.log
-        assert rests([hit for hit in site.hits if hit.host == "a"])[1] >= 0.2
+        [refusal] = [hit for hit in site.hits if (hit.host, hit.status) == ("a", 429)]
+        assert rests([hit for hit in site.hits if hit.path == refusal.path])[0] >= 0.2
         assert "2 requests were left unsent" in process.log
         assert "ERROR" not in process.log
 
@@ -67,9 +62,13 @@ if hasattr(default_settings, "TWISTED_REACTOR_ENABLED"):
 
     def test_aiohttp_sends_nothing_again_by_itself(site, worker):
         """A request whose kept connection was closed goes again in its turn."""
-        site.behave = script(Reply(), Reply(hang_up=True))
+        site.behave = script(Reply(latency=0.6), Reply(hang_up=True))
         process = worker(
-            site.pages("a", 2), TWISTED_REACTOR_ENABLED=False, DOWNLOAD_DELAY=0.4
+            site.pages("a", 2),
+            TWISTED_REACTOR_ENABLED=False,
+            DOWNLOAD_DELAY=0.4,
+            CONCURRENT_REQUESTS=1,
         ).finish()
         assert (len(process.pages), len(site.hits)) == (2, 3)
-        assert keeps_interval(site.hits, 0.4)
+        # The second request leaves as the slow answer ends, and the third a whole delay later.
+        assert site.hits[2].start - site.hits[0].end >= 0.4

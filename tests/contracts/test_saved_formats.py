@@ -127,7 +127,7 @@ async def test_redis_opens(proxied, crawl, redis_server):
     restore_redis(redis_server)
     check_store({"POLITE_STORE": redis_server.url})
     fleet = {"SCHEDULER": "scrapy_polite.RedisScheduler", "REDIS_URL": redis_server.url}
-    check_queue(site, await crawl.run([], Job, **settings, **fleet, POLITE_LEASE=1))
+    check_queue(site, await crawl.run([], Job, **settings, **fleet))
 
 
 def test_the_redis_queue_has_a_sample_of_every_key(redis_server):
@@ -148,7 +148,7 @@ async def test_the_later_redis_queues_open(proxied, crawl, redis_server, caplog,
     client = redis_server.client
     set_aside = client.hgetall(f"{PREFIX}set_aside")
     fleet = {"SCHEDULER": "scrapy_polite.RedisScheduler", "REDIS_URL": redis_server.url}
-    fleet |= {**settings, "POLITE_LEASE": 1, "SCHEDULER_PERSIST": True}
+    fleet |= {**settings, "SCHEDULER_PERSIST": True}
     spider = await crawl.run(["http://killer.test/killer"], Job, **fleet)
     check_queue(site, spider, "/free", "/given-up", "/stray", "/suspect")
     assert spider.stats["finish_reason"] == "polite_queue_lost"
@@ -174,7 +174,7 @@ async def test_a_redis_queue_keeps_its_kind_of_fingerprint(proxied, crawl, redis
         redis_server.client.delete("job:dupefilter")
         redis_server.client.sadd("job:dupefilter", "http://saved.test/plain")
     settings |= {"SCHEDULER": "scrapy_polite.RedisScheduler", "REDIS_URL": redis_server.url}
-    settings |= {"POLITE_LEASE": 1, "SCHEDULER_PERSIST": True, "REQUEST_FINGERPRINTER_CLASS": ByUrl}
+    settings |= {"SCHEDULER_PERSIST": True, "REQUEST_FINGERPRINTER_CLASS": ByUrl}
     for _ in range(2):
         await crawl.run(["http://saved.test/plain"], Job, **settings)
     assert site.paths().count("/plain") == 1
@@ -189,7 +189,7 @@ async def test_format_2_kept_what_was_set_aside_in_the_field_lost(proxied, crawl
     restore_redis(redis_server, "2")
     redis_server.client.hset(f"{PREFIX}meta", "lost", "set_aside")
     fleet = {"SCHEDULER": "scrapy_polite.RedisScheduler", "REDIS_URL": redis_server.url}
-    spider = await crawl.run([], Job, **fleet, **proxied[1], POLITE_LEASE=1, SCHEDULER_PERSIST=True)
+    spider = await crawl.run([], Job, **fleet, **proxied[1], SCHEDULER_PERSIST=True)
     assert spider.stats["finish_reason"] == "polite_queue_lost"
     assert redis_server.client.hmget(f"{PREFIX}meta", "lost", "has_set_aside") == [None, b"1"]
 

@@ -2,6 +2,7 @@
 
 The lines to delete, the settings, the spider, the commands and the log lines are all read from the
 page. Only the addresses change: every host resolves to loopback, and speaks plain HTTP.
+The commands run in this process and on virtual time, but for the fleet's workers.
 """
 
 import json
@@ -14,18 +15,18 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.site import Reply, come_back_in, keeps_interval, most_at_once, rests, script
-from tests.support.workers import ROOT
+from tests.contracts.commands import in_this_process
+from tests.support.site import Reply, about, come_back_in, most_at_once, rests, script
+from tests.support.workers import ROOT, TIME_LIMIT
 
 TASKS = ROOT / "docs/tasks"
-TIME_LIMIT = 120
-TEST_SETTINGS = """
+# As `python -m scrapy`, with every host on loopback.
+WORKER = """
 from tests.support import loopback
+from scrapy.cmdline import execute
 
 loopback.install()
-TELNETCONSOLE_ENABLED = REMOTE_CONTROL_ENABLED = False
-LOGSTATS_INTERVAL = 0.1  # for a `Waiting:` line in a short crawl
-AUTOTHROTTLE_START_DELAY = 0.1
+execute()
 """
 
 
@@ -68,7 +69,6 @@ class Project:
 
     def create(self, spider):
         self.run("scrapy startproject mine .")
-        self.edit_settings(TEST_SETTINGS)
         (self.folder / "mine/spiders/pasted.py").write_text(self.on_loopback(spider), "utf-8")
 
     def edit_settings(self, added, deleted=()):
@@ -81,12 +81,17 @@ class Project:
     def on_loopback(self, text):
         return re.sub(r"https://([\w.]+\.example)", rf"http://\1:{self._site.ports[0]}", text)
 
-    def start(self, command, exit_code=0):
-        """Return a function that waits for the command to succeed, and returns its output."""
+    def _arguments(self, command):
+        program, *arguments = shlex.split(self.on_loopback(command))
+        assert program == "scrapy"
+        return arguments
+
+    def start_worker(self, command):
+        """Return a function that waits for the process to succeed, and returns its output."""
         path = self.folder / f"log-{len(self._logs)}.txt"
         with path.open("w") as log:
             process = subprocess.Popen(
-                [sys.executable, "-m", *shlex.split(self.on_loopback(command))],
+                [sys.executable, "-c", WORKER, *self._arguments(command)],
                 cwd=self.folder,
                 env={**os.environ, "PYTHONPATH": str(ROOT)},
                 stdout=log,
@@ -98,17 +103,18 @@ class Project:
 
         def finish():
             code, output = process.wait(TIME_LIMIT), path.read_text()
-            assert code == exit_code, output
+            assert code == 0, output
             assert "Traceback" not in output, output
             return output
 
         return finish
 
     def run(self, command, exit_code=0):
-        return self.start(command, exit_code)()
-
-    def has_logged(self, text):
-        return any(text in path.read_text(errors="replace") for path in self._logs)
+        result = in_this_process(self.folder, *self._arguments(command))
+        output = result.stdout + result.stderr
+        assert result.code == exit_code, output
+        assert "Traceback" not in output, output
+        return output
 
     def rows(self, name):
         path = self.folder / name
@@ -125,7 +131,7 @@ def project(tmp_path, site):
 
 
 def assert_logged(page, log):
-    """Each log line of the page is in the log, but for what depends on the machine's speed."""
+    """Each log line of the page is in the log, but for its counts and durations."""
     assert page.log_lines
     for line in page.log_lines:
         is_table_row = re.match(r"\S+\.example ", line)
@@ -160,10 +166,10 @@ def shop(paths, refused=None, dead=None):
     return behave
 
 
-def assert_waited_for_the_refusal(hits):
+def wait_after_the_refusal(hits):
     [refusal] = [hit for hit in hits if hit.status == 429]
     [retry] = [hit for hit in hits if hit.path == refusal.path and hit.start > refusal.start][:1]
-    assert retry.start - refusal.end >= 2
+    return retry.start - refusal.end
 
 
 PATHS = [f"/item/{n}" for n in range(8)]
@@ -182,7 +188,7 @@ def test_the_readme(project, site):
     assert re.search(r"shop +yes +add-on +DOWNLOAD_DELAY = 1", project.run("scrapy polite check"))
     log = project.run("scrapy crawl shop -O pages.jsonl")
     assert project.titles("pages.jsonl") == ["/", *PATHS[:2]]
-    assert_waited_for_the_refusal(site.hits)
+    assert wait_after_the_refusal(site.hits) >= 2  # the template's delay adds jitter
     assert_logged(README, log)
     assert "IdleAddon" in log
     assert "Scrapy's template wrote both lines" in log
@@ -206,9 +212,10 @@ def test_own_retry_code(project, site):
     page = project.follow("own-retry-code.md")
     check, crawl = page.commands
     assert "Nothing to change" in project.run(check)
-    assert_logged(page, project.run(f"{crawl} -s CLOSESPIDER_TIMEOUT=12"))
-    _, backoff, delay = rests(site.hits)
-    assert (backoff >= 2, delay >= 1) == (True, True)
+    assert_logged(page, project.run(crawl))
+    _, backoff, delay, hold = rests(site.hits)
+    assert 2 <= backoff <= 3  # with its jitter
+    assert [delay, hold] == about([1, 300])
 
 
 def test_one_site(project, site):
@@ -221,7 +228,7 @@ def test_one_site(project, site):
 
     assert_logged(page, log)
     assert project.titles("pages.jsonl") == ["/", *PATHS]
-    assert_waited_for_the_refusal(site.hits)
+    assert wait_after_the_refusal(site.hits) == about(2)
     [failure] = project.rows("failures.jsonl")
     assert failure["url"].endswith("/old")
     assert site.hits[0].headers["user-agent"].startswith("shopbot")
@@ -237,8 +244,7 @@ def test_api(project, site):
 
     def behave(_):
         number = len(site.hits)
-        # The pages go on until the periodic line has caught the crawl at its steady pace.
-        is_last = number >= 200 or (number >= 6 and project.has_logged("(1) goes at 5/s"))
+        is_last = number == 300  # the periodic line comes after a minute
         body = {"results": [{"id": number}], "next": None if is_last else f"?page={number + 1}"}
         empty = {"X-RateLimit-Remaining": "0", "X-RateLimit-Reset": "2"}
         return Reply(headers=empty if number == 3 else {}, body=json.dumps(body))
@@ -249,9 +255,9 @@ def test_api(project, site):
 
     assert_logged(page, project.run(crawl))
 
-    assert [row["id"] for row in project.rows("orders.jsonl")] == [*range(1, len(site.hits) + 1)]
-    assert keeps_interval(site.hits, 1 / 5)
-    assert rests(site.hits)[2] >= 2
+    assert [row["id"] for row in project.rows("orders.jsonl")] == [*range(1, 301)]
+    # A reset in whole seconds may have been rounded down, so the hold is one second longer.
+    assert site.gaps() == about([0.2, 0.2, 3, *[0.2] * 296])
     assert (project.folder / "polite.db").exists()
     assert "POLITE_KEYS" in project.run(explain)
 
@@ -290,26 +296,27 @@ def test_from_autothrottle(project, site):
 
     log = project.run(switch)
     # At a load of 10%, an answer that took 0.02 s earns a rest of nine times that.
-    assert min(rests(site.hits)) >= 0.17
+    assert rests(site.hits) == about([0.18] * 4)
 
-    finish_trial, finish_back = project.start(trial), project.start(back)
-    assert_logged(page, finish_trial() + log)
-    assert "Polite policy" not in finish_back()
+    assert_logged(page, project.run(trial) + log)
+    assert "Polite policy" not in project.run(back)
     for name in ("before.jsonl", "after.jsonl", "back.jsonl"):
         assert project.titles(name) == ["/", *PATHS[:3]]
 
 
+@pytest.mark.wall_clock
 def test_fleet(project, site, redis_server):
     """Two workers fetch each page once between them, and the page's commands reach their store."""
     site.behave = shop(PATHS, refused="/")
     page = project.follow("fleet.md", redis_server.url)
     first, second, status, *steering = page.commands
 
-    workers = [project.start(first), project.start(second)]
+    project.edit_settings("TELNETCONSOLE_ENABLED = REMOTE_CONTROL_ENABLED = False")
+    workers = [project.start_worker(first), project.start_worker(second)]
 
     assert_logged(page, "".join(finish() for finish in workers))
     assert project.titles("pages-1.jsonl", "pages-2.jsonl") == ["/", *PATHS]
-    assert_waited_for_the_refusal(site.hits)
+    assert wait_after_the_refusal(site.hits) >= 2
     for command in steering:
         project.run(command)
     assert re.search(r"shop\.example .* left", project.run(status))

@@ -6,41 +6,51 @@ from scrapy import Request
 
 from scrapy_polite import get_retry_request
 from tests.support.crawls import PAIR, RETRY, THROTTLE, Recorder
-from tests.support.site import Reply, come_back_in, rests, script
+from tests.support.site import Reply, about, come_back_in, rests, script
 
 either = pytest.mark.parametrize("middlewares", [PAIR, RETRY], ids=["pair", "alone"])
-NO_HOLDS = {"POLITE_OVERLOAD_PAUSE": 0, "POLITE_BACKOFF_JITTER": "none"}
+
+
+@ensureDeferred
+async def test_retries_wait_longer_each_time(site, crawl):
+    """The wait doubles from a second, and the jitter adds less than a second."""
+    site.behave = script(502, 502)
+    await crawl.run(site.pages("a", 1))
+    first, second = rests(site.hits)
+    assert (1 < first < 2, 2 < second < 3) == (True, True)
 
 
 @either
 @ensureDeferred
-async def test_retries_wait_longer_each_time(site, crawl, middlewares):
+async def test_the_backoff_follows_its_settings(site, crawl, middlewares):
     """Each retry waits its power of the factor, and DOWNLOAD_DELAY on top."""
     site.behave = script(502, 502, 502)
-    settings = {"POLITE_BACKOFF_BASE": 0.05, "DOWNLOAD_DELAY": 0.05, "RETRY_TIMES": 3, **NO_HOLDS}
-    await crawl.run(site.pages("a", 1), DOWNLOADER_MIDDLEWARES=middlewares, **settings)
-    assert all(r >= least for r, least in zip(rests(site.hits), [0.1, 0.15, 0.25], strict=True))
+    settings = {"POLITE_BACKOFF_BASE": 3, "POLITE_BACKOFF_JITTER": "none", "RETRY_TIMES": 3}
+    await crawl.run(
+        site.pages("a", 1), DOWNLOADER_MIDDLEWARES=middlewares, DOWNLOAD_DELAY=0.5, **settings
+    )
+    assert rests(site.hits) == about([3.5, 6.5, 12.5])
 
 
 @either
 @ensureDeferred
-async def test_nothing_waits_after_the_last_try(site, crawl, middlewares):
+async def test_nothing_waits_after_the_last_try(site, crawl, clock, middlewares):
     """The last failure is reported at once, whatever wait it asks for."""
-    site.behave = script(503, come_back_in(3000))
-    spider = await crawl.run(site.pages("a", 1), DOWNLOADER_MIDDLEWARES=middlewares, RETRY_TIMES=1)
+    site.behave = script(503, 503, come_back_in(3000))
+    spider = await crawl.run(site.pages("a", 1), DOWNLOADER_MIDDLEWARES=middlewares)
     assert [error.response.status for error in spider.errors] == [429]
+    assert clock.monotonic() == about(site.hits[-1].end)
 
 
 @either
-@pytest.mark.parametrize(("stated", "base"), [(0.3, 0.01), (0, 0.3), ("soon", 0.3)])
+@pytest.mark.parametrize(("stated", "base"), [(30, 20), (20, 30), (0, 30), ("soon", 30)])
 @ensureDeferred
 async def test_the_longer_of_backoff_and_retry_after_wins(site, crawl, middlewares, stated, base):
-    """Retry-After lengthens the wait, and neither 0 nor an unreadable one shortens it."""
+    """Retry-After lengthens the wait, and neither a short one nor an unreadable one shortens it."""
     site.behave = script(come_back_in(stated))
-    spider = await crawl.run(
-        site.pages("a", 1), DOWNLOADER_MIDDLEWARES=middlewares, POLITE_BACKOFF_BASE=base, **NO_HOLDS
-    )
-    assert rests(site.hits)[0] >= 0.3
+    backoff = {"POLITE_BACKOFF_BASE": base, "POLITE_BACKOFF_JITTER": "none"}
+    spider = await crawl.run(site.pages("a", 1), DOWNLOADER_MIDDLEWARES=middlewares, **backoff)
+    assert rests(site.hits) == about([30])
     assert spider.stats.get("polite/unreadable_headers", 0) == (stated == "soon")
 
 
@@ -48,9 +58,9 @@ async def test_the_longer_of_backoff_and_retry_after_wins(site, crawl, middlewar
 async def test_a_date_is_measured_against_the_sites_clock(site, crawl):
     """A Retry-After date is obeyed although the site's clock is years behind."""
     day = "Sun, 06 Nov 1994 08:49"
-    site.behave = script(Reply(503, {"Date": f"{day}:37 GMT", "Retry-After": f"{day}:38 GMT"}))
+    site.behave = script(Reply(503, {"Date": f"{day}:07 GMT", "Retry-After": f"{day}:37 GMT"}))
     await crawl.run(site.pages("a", 1), DOWNLOADER_MIDDLEWARES=RETRY)
-    assert rests(site.hits)[0] >= 1
+    assert rests(site.hits) == about([30])
 
 
 @ensureDeferred
@@ -65,7 +75,7 @@ async def test_a_wait_past_max_hold_ends_the_tries(site, crawl):
 async def test_jitter_follows_the_seed(site, crawl, caplog):
     """Seeding the random module repeats a retry's wait, and another seed changes it."""
     caplog.set_level("DEBUG")
-    spider = await crawl.run(POLITE_BACKOFF_BASE=100)
+    spider = await crawl.run()
     for seed in (1, 1, 2):
         random.seed(seed)
         get_retry_request(Request("http://a.test/"), spider=spider)
@@ -90,10 +100,8 @@ class Insistent(Recorder):
 async def test_a_callback_can_ask_for_a_delayed_retry(site, crawl, middlewares):
     """The helper's retry is counted, and waits out its backoff under either middleware."""
     site.behave = script(Reply(body=""))
-    spider = await crawl.run(
-        site.pages("a", 1), Insistent, DOWNLOADER_MIDDLEWARES=middlewares, POLITE_BACKOFF_BASE=0.15
-    )
-    assert rests(site.hits)[0] >= 0.15
+    spider = await crawl.run(site.pages("a", 1), Insistent, DOWNLOADER_MIDDLEWARES=middlewares)
+    assert 1 < rests(site.hits)[0] < 2
     assert (len(spider.pages), spider.stats["retry/reason_count/empty"]) == (1, 1)
 
 
@@ -102,12 +110,11 @@ async def test_the_helper_takes_a_wait_and_scrapys_options(site, crawl):
     """It waits as long as it is told, and returns None when the given tries are spent."""
 
     class Spider(Insistent):
-        options = {"wait": 0.2, "max_retry_times": 1, "stats_base_key": "empty"}
+        options = {"wait": 20, "max_retry_times": 1, "stats_base_key": "empty"}
 
     site.behave = lambda _: Reply(body="")
     spider = await crawl.run(site.pages("a", 1), Spider)
-    (rest,) = rests(site.hits)
-    assert rest >= 0.2
+    assert rests(site.hits) == about([20])
     assert spider.stats["empty/max_reached"] == 1
 
 
@@ -124,7 +131,7 @@ async def test_the_helper_warns_if_nothing_will_wait(site, crawl, caplog):
 async def test_polite_delay_holds_back_one_request_once(site, crawl, middlewares):
     """The request leaves that much later, and its redirect does not wait again."""
     site.behave = script(200, Reply(302, {"Location": "/next"}))
-    delayed = Request(site.url("a", "/late"), meta={"polite_delay": 0.3})
+    delayed = Request(site.url("a", "/late"), meta={"polite_delay": 30})
 
     class Spider(Recorder):
         def parse(self, response):
@@ -133,7 +140,7 @@ async def test_polite_delay_holds_back_one_request_once(site, crawl, middlewares
 
     spider = await crawl.run(site.pages("a", 1), Spider, DOWNLOADER_MIDDLEWARES=middlewares)
     assert site.paths() == ["/page/0", "/late", "/next"]
-    assert rests(site.hits)[0] >= 0.3
+    assert rests(site.hits) == about([30, 0])
     assert spider.stats["polite/wait_count/backoff"] == 1
 
 

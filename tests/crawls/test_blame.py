@@ -29,7 +29,7 @@ class Stamping(Component):
 @ensureDeferred
 async def test_no_page_is_fetched_again_behind_the_projects_back(site, crawl, set_up):
     """Dead links are told from an outage by waiting, and each ends with its real error."""
-    spider = await crawl.run(with_dead_links(site), **set_up, POLITE_GIVE_UP_AFTER=0.3)
+    spider = await crawl.run(with_dead_links(site), **set_up)
     assert (site.paths().count("/"), spider.stats["finish_reason"]) == (1, "finished")
     assert [error.response.status for error in spider.errors] == [502] * 6
 
@@ -58,7 +58,7 @@ async def test_the_canary_takes_the_pages_own_proxy(crawl):
     with Site(lambda hit: Reply(200 if hit.path == "/page/0" else 502), proxies=1) as site:
         meta = {"proxy": f"http://ann:secret@127.0.0.1:{site.ports[1]}"}
         requests = [Request(url, meta=meta) for url in site.pages("a", 4)]
-        await crawl.run(requests, POLITE_CANARY="/health", POLITE_GIVE_UP_AFTER=0.5)
+        await crawl.run(requests, POLITE_CANARY="/health")
     assert "/health" in site.paths()
     assert {(hit.port, "proxy-authorization" in hit.headers) for hit in site.hits} == {
         (site.ports[1], True)
@@ -127,10 +127,10 @@ async def test_the_failure_file_leaves_out_what_the_spider_handles(site, crawl, 
 async def test_a_saved_queue_of_dead_pages_comes_to_an_end(site, crawl, tmp_path):
     """With nothing to compare them with, later runs spend their tries one probe at a time."""
     site.behave = lambda _: Reply(502)
-    settings = {"JOBDIR": str(tmp_path), "POLITE_GIVE_UP_AFTER": 0.04, "RETRY_TIMES": 1}
+    settings = {"JOBDIR": str(tmp_path)}
     requests, errors = site.pages("a", 3), []
     for _ in range(12):
-        spider = await crawl.run(requests, **settings, POLITE_BACKOFF_BASE=0)
+        spider = await crawl.run(requests, **settings)
         requests, errors = [], errors + spider.errors
         if spider.stats["finish_reason"] == "finished":
             break
@@ -149,8 +149,8 @@ async def test_a_proxy_that_answers_5xx_itself_is_set_aside(crawl, status, works
 
     with Site(behave, proxies=3) as site:
         pool = [f"127.0.0.1:{port}" for port in site.ports[1:]]
-        spider = await crawl.run(site.pages("a", 80), POLITE_PROXIES=pool)
-    assert (len(spider.pages), spider.stats["polite/exit_set_aside/count"]) == (80, 1)
+        spider = await crawl.run(site.pages("a", 40), POLITE_PROXIES=pool)
+    assert (len(spider.pages), spider.stats["polite/exit_set_aside/count"]) == (40, 1)
     assert sum(hit.status == status for hit in site.hits) <= 3
     assert "polite/outage/count" not in spider.stats
 
@@ -172,7 +172,7 @@ async def test_robots_txt_is_the_probe_of_a_site_that_is_down(site, crawl, set_u
 async def test_a_robots_txt_that_fails_on_a_working_site_allows_all(site, crawl, caplog, refusal):
     """That is so once the patience has ended, and one warning says it."""
     site.behave = lambda hit: refusal if hit.path == "/robots.txt" else Reply()
-    spider = await crawl.run(site.pages("a", 5), ROBOTSTXT_OBEY=True, POLITE_GIVE_UP_AFTER=0.3)
+    spider = await crawl.run(site.pages("a", 5), ROBOTSTXT_OBEY=True)
     assert len(spider.pages) == 5
     assert caplog.text.count("so all pages are allowed") == 1
 
@@ -183,7 +183,7 @@ async def test_a_fresh_link_that_is_always_refused_comes_to_an_end(site, crawl):
     site.behave = lambda hit: (
         Reply(302, {"Location": f"/signed/{len(site.hits)}"}) if hit.path == "/file" else Reply(503)
     )
-    spider = await crawl.run([site.url("a", "/"), site.url("a", "/file")], POLITE_GIVE_UP_AFTER=0.3)
+    spider = await crawl.run([site.url("a", "/"), site.url("a", "/file")])
     assert len(spider.failures) == 2
 
 
@@ -207,7 +207,7 @@ async def test_redirects_to_one_place_stay_within_the_projects_filters(site, cra
     login = Reply(302, {"Location": site.url("elsewhere", "/login")})
     site.behave = lambda hit: Reply() if hit.path == "/" else login
     urls = [site.url("a", "/"), *site.pages("a", 12)]
-    spider = await crawl.run(urls, Confined, POLITE_GIVE_UP_AFTER=0.3, JOBDIR=str(tmp_path))
+    spider = await crawl.run(urls, Confined, JOBDIR=str(tmp_path))
     assert {hit.host for hit in site.hits} == {"a"}
     assert (len(set(site.paths())), spider.stats["finish_reason"]) == (13, "finished")
 

@@ -2,8 +2,8 @@ import pytest
 from pytest_twisted import ensureDeferred
 from scrapy import Request
 
-from tests.support.crawls import PAIR, RETRY
-from tests.support.site import Reply, come_back_in, rests, script
+from tests.support.crawls import PAIR, RETRY, SCRAPY_PAUSE
+from tests.support.site import Reply, about, come_back_in, rests, script
 
 either = pytest.mark.parametrize("middlewares", [PAIR, RETRY], ids=["pair", "alone"])
 
@@ -17,28 +17,27 @@ def cache(tmp_path):
 @ensureDeferred
 async def test_a_retry_reaches_the_site_and_is_cached(site, crawl, cache, middlewares):
     """The retry waits and gets a real answer, which the next crawl finds in the cache."""
-    site.behave = script(come_back_in(0.1))
+    site.behave = script(come_back_in(10))
     await crawl.run(site.pages("a", 1), DOWNLOADER_MIDDLEWARES=middlewares, **cache)
     spider = await crawl.run(site.pages("a", 1), DOWNLOADER_MIDDLEWARES=middlewares, **cache)
     assert [(page.status, page.flags) for page in spider.responses] == [(200, ["cached"])]
-    (rest,) = rests(site.hits)
-    assert rest >= 0.1
+    assert rests(site.hits) == about([10])
 
 
 @either
 @ensureDeferred
-async def test_a_hit_never_waits(site, crawl, cache, middlewares):
+async def test_a_hit_never_waits(site, crawl, clock, cache, middlewares):
     """Neither the interval nor polite_delay holds back a cached page, or the real one after it."""
     await crawl.run(site.pages("a", 3), **cache)
     hits = [Request(url, meta={"polite_delay": 3000}) for url in site.pages("a", 3)]
     spider = await crawl.run(
         [*hits, site.url("a", "/new")],
         DOWNLOADER_MIDDLEWARES=middlewares,
-        # Without the throttle the interval is Scrapy's, whose slot counts it from the last boot.
-        DOWNLOAD_DELAY=3000 if middlewares is PAIR else 0,
+        DOWNLOAD_DELAY=3000,
         **cache,
     )
     assert (len(spider.pages), len(site.hits)) == (4, 4)
+    assert clock.now == about(2 * SCRAPY_PAUSE)
 
 
 @either
@@ -47,10 +46,9 @@ async def test_a_cached_refusal_is_old_news(site, crawl, cache, middlewares):
     """A 429 from an earlier crawl holds nothing, and is retried at the site at once."""
     site.behave = script(come_back_in(3000))
     await crawl.run(site.pages("a", 1), RETRY_TIMES=0, **cache)
-    spider = await crawl.run(
-        site.pages("a", 1), DOWNLOADER_MIDDLEWARES=middlewares, POLITE_BACKOFF_BASE=100, **cache
-    )
+    spider = await crawl.run(site.pages("a", 1), DOWNLOADER_MIDDLEWARES=middlewares, **cache)
     assert spider.pages == site.pages("a", 1)
+    assert rests(site.hits) == about([SCRAPY_PAUSE])
 
 
 @ensureDeferred
@@ -72,6 +70,6 @@ async def test_a_revalidation_is_a_real_request(site, crawl, cache):
     )
     cache["HTTPCACHE_POLICY"] = "scrapy.extensions.httpcache.RFC2616Policy"
     await crawl.run(site.pages("a", 2), **cache)
-    spider = await crawl.run(site.pages("a", 2), POLITE_EXTRA_REST=0.1, **cache)
+    spider = await crawl.run(site.pages("a", 2), POLITE_EXTRA_REST=10, **cache)
     assert (len(spider.pages), [hit.status for hit in site.hits]) == (2, [200, 200, 304, 304])
-    assert rests(site.hits)[2] >= 0.1
+    assert rests(site.hits)[2] == about(10)

@@ -4,8 +4,8 @@ import pytest
 from pytest_twisted import ensureDeferred
 from scrapy import Request
 
-from tests.support.crawls import RETRY, FileSpider, files_settings
-from tests.support.site import Reply, come_back_in, script
+from tests.support.crawls import RETRY, SCRAPY_PAUSE, FileSpider, files_settings
+from tests.support.site import Reply, about, come_back_in, script
 from tests.support.workers import wait_until
 
 
@@ -20,7 +20,7 @@ from tests.support.workers import wait_until
     ids=["pair", "retry", "robots", "retry-robots"],
 )
 @ensureDeferred
-async def test_closing_ends_every_wait(site, crawl, caplog, settings):
+async def test_closing_ends_every_wait(site, crawl, clock, caplog, settings):
     """Held requests go back unsent with no errback, and one line counts them."""
     site.behave = lambda _: come_back_in(3000)
     crawler, done = crawl.start(site.pages("a", 4), **settings)
@@ -28,54 +28,63 @@ async def test_closing_ends_every_wait(site, crawl, caplog, settings):
     await crawl.until(lambda: crawl.stat(crawler, "retry/count") == failures)
     robots_txt = int("ROBOTSTXT_OBEY" in settings)  # it waits in the downloader too
     await crawl.until(lambda: crawl.in_downloader(crawler) >= 4 + robots_txt)
+    began = clock.now
     crawl.close(crawler)
     assert (await done).failures == []
+    assert clock.now - began == about(0)
     assert len(site.hits) == failures
     assert caplog.text.count("4 requests were left unsent") == 1
 
 
 @pytest.mark.parametrize(
-    "limit", [{"CLOSESPIDER_PAGECOUNT": 1}, {"CLOSESPIDER_TIMEOUT": 0.2}], ids=str
+    ("limit", "lasts"),
+    [({"CLOSESPIDER_PAGECOUNT": 1}, SCRAPY_PAUSE), ({"CLOSESPIDER_TIMEOUT": 20}, 20)],
+    ids=["page count", "timeout"],
 )
 @ensureDeferred
-async def test_closespider_does_not_sit_out_the_line(site, crawl, limit):
+async def test_closespider_does_not_sit_out_the_line(site, crawl, clock, limit, lasts):
     """The crawl closes with that reason although its line is hours long."""
     spider = await crawl.run(site.pages("a", 5), DOWNLOAD_DELAY=3000, **limit)
     assert spider.stats["finish_reason"] == next(iter(limit)).lower()
-    assert len(site.hits) <= 1
+    assert (len(site.hits), clock.now) == (1, about(lasts))
 
 
 @ensureDeferred
-async def test_a_running_transfer_gets_the_grace(site, crawl, caplog):
+async def test_a_running_transfer_gets_the_grace(site, crawl, clock, caplog):
     """It reaches its callback, and nothing is said to be left."""
-    site.behave = script(Reply(latency=0.2))
+    site.behave = script(Reply(latency=100))
     crawler, done = crawl.start(site.pages("a", 1))
     await crawl.until(lambda: site.hits)
     crawl.close(crawler)
     assert (await done).pages == site.pages("a", 1)
+    assert clock.now == about(100 + SCRAPY_PAUSE)
     assert "left unsent" not in caplog.text
 
 
 @pytest.mark.parametrize("settings", [{}, {"DOWNLOADER_MIDDLEWARES": RETRY}], ids=["pair", "retry"])
 @ensureDeferred
-async def test_after_the_grace_only_safe_requests_go_back(site, crawl, tmp_path, settings):
+async def test_after_the_grace_only_safe_requests_go_back(site, crawl, clock, tmp_path, settings):
     """A hanging GET is saved with all its tries, and a hanging POST fails in its errback."""
-    settings = {"JOBDIR": str(tmp_path), "POLITE_SHUTDOWN_GRACE": 0.05, **settings}
+    settings = {"JOBDIR": str(tmp_path), "POLITE_SHUTDOWN_GRACE": 30, **settings}
     site.behave = script(Reply(latency=3000), Reply(latency=3000))
     get, post = site.url("a", "/get"), site.url("b", "/post")
     crawler, done = crawl.start([get, Request(post, method="POST")], **settings)
     await crawl.until(lambda: len(site.hits) == 2)
+    began = clock.now
     crawl.close(crawler)
     (failure,) = (await done).failures
+    assert clock.now - began == about(30 + 3 * SCRAPY_PAUSE)
     assert failure.request.url == post
     assert "POLITE_SHUTDOWN_GRACE" in str(failure.value)
     (response,) = (await crawl.run(**settings)).responses
     assert (response.url, response.meta.get("retry_times")) == (get, None)
 
 
-@pytest.mark.parametrize(("hold", "saved"), [(0.4, 2), (3000, 0)])
+@pytest.mark.parametrize(("hold", "saved"), [(90, 2), (110, 0)])
 @ensureDeferred
-async def test_files_go_if_their_turn_is_within_the_grace(site, crawl, tmp_path, hold, saved):
+async def test_files_go_if_their_turn_is_within_the_grace(
+    site, crawl, clock, tmp_path, hold, saved
+):
     """Direct downloads cannot go back, so they leave in time or else fail with Throttled."""
     site.behave = script(come_back_in(hold))
     crawler, done = crawl.start(
@@ -84,6 +93,10 @@ async def test_files_go_if_their_turn_is_within_the_grace(site, crawl, tmp_path,
     await crawl.until(lambda: crawl.stat(crawler, "retry/count"))
     crawl.close(crawler)
     await done
+    if saved:
+        assert site.gaps() == about([hold, 0])
+    else:  # closing waits only for the retry's backoff, which is one or two seconds
+        assert 1 < clock.monotonic() - site.hits[0].end < 2
     assert len(list(tmp_path.glob("full/*"))) == saved
     assert crawl.stat(crawler, "polite/throttled/reason_count/closing") == 2 - saved
 
@@ -91,13 +104,9 @@ async def test_files_go_if_their_turn_is_within_the_grace(site, crawl, tmp_path,
 @ensureDeferred
 async def test_a_robots_txt_cut_short_allows_nothing(site, crawl, tmp_path):
     """A file whose robots.txt could not be had before closing is not fetched."""
-    site.behave = script(502)
+    site.behave = script(come_back_in(3000))
     crawler, done = crawl.start(
-        site.pages("a", 1),
-        FileSpider,
-        ROBOTSTXT_OBEY=True,
-        POLITE_BACKOFF_BASE=100,
-        **files_settings(tmp_path),
+        site.pages("a", 1), FileSpider, ROBOTSTXT_OBEY=True, **files_settings(tmp_path)
     )
     await crawl.until(lambda: crawl.stat(crawler, "retry/count"))
     crawl.close(crawler)

@@ -36,7 +36,7 @@ async def test_a_resume_that_gives_up_at_once_names_the_key_and_the_time(
     site.behave = lambda _: come_back_in(9000)
     await crawl.run(site.pages("a", 4), **saved)
     caplog.clear()
-    assert (await crawl.run(**saved, POLITE_LEASE=1)).stats["finish_reason"] == "polite_gave_up"
+    assert (await crawl.run(**saved)).stats["finish_reason"] == "polite_gave_up"
     (line,) = endings(caplog)
     until = r"a\.test is given up until [\d:]+ \(max_hold\)\."
     assert re.fullmatch(rf"4 requests were left unsent\. .*the next run: 4\. {until}", line)
@@ -58,12 +58,15 @@ async def test_every_worker_of_a_fleet_names_the_key_and_the_cause(
     """So does one that has never had a request of that key."""
     caplog.set_level(logging.INFO)
     fleet = {"SCHEDULER": "scrapy_polite.RedisScheduler", "REDIS_URL": redis_server.url}
-    first, first_done = crawl.start(site.pages("a", 5), **fleet, DOWNLOAD_DELAY=20)
-    await crawl.until(lambda: crawl.stat(first, "polite/answers"))
-    second, second_done = crawl.start(**fleet, DOWNLOAD_DELAY=20, LOGSTATS_INTERVAL=0.1)
-    await crawl.until(
-        lambda: re.search(r"requests\. a\.test goes at 3/min \(interval\)", caplog.text)
+    # The first worker logs no such line, so the line is the second's.
+    first, first_done = crawl.start(
+        site.pages("a", 9), **fleet, DOWNLOAD_DELAY=600, LOGSTATS_INTERVAL=0
     )
+    await crawl.until(lambda: crawl.stat(first, "polite/answers"))
+    second, second_done = crawl.start(**fleet, DOWNLOAD_DELAY=600)
+    await crawl.sleep(61)
+    assert re.search(r"requests\. a\.test goes at 6/h \(interval\)", caplog.text)
+    assert not crawl.stat(second, "scheduler/dequeued")
     for crawler, done in ((first, first_done), (second, second_done)):
         crawl.close(crawler)
         await done
@@ -93,7 +96,7 @@ async def test_both_paths_take_the_time_and_the_worker(site, crawl, tmp_path):
     stem = f"{tmp_path}/%(name)s_%(time)s_%(worker)s"
     paths = {"POLITE_REPORT_FILE": f"{stem}.html", "POLITE_FAILURES_FILE": f"{stem}.jsonl"}
     for _ in range(2):
-        await crawl.run(site.pages("a", 1), **paths, RETRY_TIMES=0)
+        await crawl.run(site.pages("a", 1), **paths)
     stems = [path.stem for path in tmp_path.iterdir()]
     assert (len(stems), len(set(stems))) == (4, 2)
     assert all(re.fullmatch(r"recorder_\d{4}-\d\d-\d\dT[\d+-]+_[\w.-]+", stem) for stem in stems)
@@ -101,9 +104,7 @@ async def test_both_paths_take_the_time_and_the_worker(site, crawl, tmp_path):
 
 async def fail_once(site, crawl, path, **headers):
     site.behave = lambda _: Reply(502)
-    await crawl.run(
-        [Request(site.url("a", "/"), headers=headers)], POLITE_FAILURES_FILE=path, RETRY_TIMES=0
-    )
+    await crawl.run([Request(site.url("a", "/"), headers=headers)], POLITE_FAILURES_FILE=path)
     site.behave, site.hits[:] = lambda _: Reply(), []
     return {"POLITE_FAILURES_FILE": path, "POLITE_REPLAY_FILE": path}
 

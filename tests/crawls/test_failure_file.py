@@ -18,10 +18,9 @@ from twisted.internet.defer import Deferred
 
 from scrapy_polite.errors import FormatError, SettingError
 from scrapy_polite.reporting.failures import file, values
-from tests.support.crawls import RETRY, Recorder
+from tests.support.crawls import ADDON, RETRY, Recorder
 from tests.support.site import Reply, come_back_in, script
 
-ADDON = {"ADDONS": {"scrapy_polite.Addon": 100}}
 Point = namedtuple("Point", "x y")
 Colour = Enum("Colour", "RED")
 
@@ -98,11 +97,11 @@ async def test_it_tells_no_from_silence_from_never_asked(site, crawl, path):
     flaky = script(500)
     site.behave = lambda hit: replies.get(hit.host) or flaky(hit)
     urls = [site.url(host, "/") for host in (*replies, "flaky")]
-    spider = await crawl.run(urls, POLITE_FAILURES_FILE=path, RETRY_TIMES=1)
+    spider = await crawl.run(urls, POLITE_FAILURES_FILE=path)
     assert {r["key"]: (r["outcome"], r.get("status"), r["tries"]) for r in read(path)} == {
-        "busy.test": ("refused", 503, 2),
+        "busy.test": ("refused", 503, 3),
         "denied.test": ("refused", 403, 1),
-        "mute.test": ("unanswered", None, 2),
+        "mute.test": ("unanswered", None, 3),
         "shut.test": ("unsent", None, 1),
     }
     assert spider.stats["polite/failure/count"] == len(read(path))
@@ -118,8 +117,8 @@ async def test_a_replay_has_the_callbacks_and_their_arguments(site, crawl, path,
         url = site.url("a", "/")
         yield JsonRequest(url, spider.detail, data={"q": 1}, errback=spider.failed, **own)
 
-    settings = {**settings, "RETRY_TIMES": 1, "JOBDIR": str(path.parent / "job")}
-    site.behave = script(502, 502, 502)
+    settings = {**settings, "JOBDIR": str(path.parent / "job")}
+    site.behave = script(502, 502, 502, 502, 502)
     await crawl.run(requests, Maker, POLITE_FAILURES_FILE=path, **settings)
     assert "left_out" not in read(path)[0]
     spider = await crawl.run(None, Maker, POLITE_REPLAY_FILE=path, USER_AGENT="new", **settings)

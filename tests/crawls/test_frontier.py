@@ -6,8 +6,8 @@ from scrapy import Request
 
 from scrapy_polite import Throttle, Throttled
 from tests.support import timers
-from tests.support.crawls import ADDON, AllAtOnce
-from tests.support.site import Reply
+from tests.support.crawls import ADDON, SCRAPY_PAUSE, AllAtOnce
+from tests.support.site import Reply, about
 
 BREADTH_FIRST = {
     "SCHEDULER_MEMORY_QUEUE": "scrapy.squeues.FifoMemoryQueue",
@@ -45,7 +45,7 @@ async def test_free_keys_go_by_priority_and_then_in_turn(site, crawl, addon):
     """With one download place, the most urgent key goes first and equal ones alternate."""
     requests = [Request(url) for host in "ab" for url in site.pages(host, 2)]
     requests.append(Request(site.url("urgent", "/"), priority=9))
-    await crawl.run(requests, AllAtOnce, **addon, CONCURRENT_REQUESTS=1, POLITE_MAX_LOAD=0)
+    await crawl.run(requests, AllAtOnce, **addon, CONCURRENT_REQUESTS=1)
     assert [hit.host for hit in site.hits] == ["urgent", "a", "b", "a", "b"]
 
 
@@ -66,11 +66,11 @@ async def test_a_held_backlog_stays_put_with_no_polling(site, crawl, addon):
     site.behave = lambda hit: Reply(429, {"Retry-After": "600"}) if hit.host == "held" else Reply()
     held, well = site.pages("held", 40), site.pages("well", 10)
     crawler, done = crawl.start(held + well, **addon, POLITE_MAX_PARKED=0, CONCURRENT_REQUESTS=2)
-    await crawl.until(lambda: len(crawler.spider.pages) == len(well))
-    await crawl.until(lambda: not crawler.engine._slot.inprogress)
-    await crawl.settle()
-    # Only the monitor's timers are left, and the ones for the end of the hold.
-    await crawl.until(lambda: min(timers.ours().values()) > 0.5)
+    await crawl.sleep(10.25)
+    assert sorted(crawler.spider.pages) == well
+    assert not crawler.engine._slot.inprogress
+    # Only the monitor's two timers are left, and the ones for the end of the hold.
+    assert [left for left in sorted(timers.ours().values()) if left < 500] == about([0.75, 49.75])
     assert crawler.engine._slot.nextcall._call is None
     assert crawler.stats.get_value("scheduler/dequeued") == len(well) + 1
     site.behave = lambda _: Reply()
@@ -79,13 +79,12 @@ async def test_a_held_backlog_stays_put_with_no_polling(site, crawl, addon):
 
 
 @ensureDeferred
-async def test_the_engine_is_woken_when_a_key_frees_up(site, crawl, addon, monkeypatch):
-    """The interval is kept and its waits counted, and nothing depends on the engine's heartbeat."""
-    monkeypatch.setattr("scrapy.core.engine.ExecutionEngine._SLOT_HEARTBEAT_INTERVAL", 600)
-    spider = await crawl.run(site.pages("a", 4), **addon, DOWNLOAD_DELAY=0.2)
+async def test_the_engine_is_woken_when_a_key_frees_up(site, crawl, addon):
+    """The interval is kept and its waits counted, and nothing waits for the engine's heartbeat."""
+    spider = await crawl.run(site.pages("a", 4), **addon, POLITE_KEYS={"a.test": {"interval": 2}})
     assert len(spider.pages) == 4
-    assert site.hits[-1].start - site.hits[0].start > 0.5
-    assert sum(n for name, n in spider.stats.items() if name.startswith("polite/wait_count/")) >= 3
+    assert site.gaps() == about([2, 2, 2])
+    assert sum(n for name, n in spider.stats.items() if name.startswith("polite/wait_count/")) == 3
 
 
 @ensureDeferred
@@ -94,6 +93,7 @@ async def test_a_delayed_request_does_not_hold_up_its_key(site, crawl, addon):
     late = Request(site.url("a", "/late"), priority=9, meta={"polite_delay": 1})
     spider = await crawl.run([late, *site.pages("a", 2)], **addon)
     assert site.paths()[-1] == "/late"
+    assert site.gaps() == about([0, 1])
     assert not [key for key in spider.responses[-1].meta if "polite" in key]
 
 
@@ -109,12 +109,12 @@ async def test_a_probe_comes_from_beyond_a_run_of_broken_pages(site, crawl, addo
     """After a failure the next request is not their neighbour."""
     site.behave = lambda hit: Reply(502 if int(hit.path.rpartition("/")[2]) < 5 else 200)
     requests = [Request(url, meta={"is_start_request": True}) for url in site.pages("a", 20)]
-    await crawl.run(requests, AllAtOnce, **addon, RETRY_TIMES=0)
+    await crawl.run(requests, AllAtOnce, **addon)
     assert [hit.status for hit in site.hits[:2]] == [502, 200]
 
 
 @ensureDeferred
-async def test_a_cache_hit_does_not_wait_behind_a_hold(site, crawl, tmp_path):
+async def test_a_cache_hit_does_not_wait_behind_a_hold(site, crawl, clock, tmp_path):
     """Cached pages of a held key are served while the rest wait."""
     cached = {**ADDON, "HTTPCACHE_ENABLED": True, "HTTPCACHE_DIR": str(tmp_path)}
     urls = site.pages("a", 3)
@@ -122,7 +122,7 @@ async def test_a_cache_hit_does_not_wait_behind_a_hold(site, crawl, tmp_path):
     site.behave = lambda hit: Reply(headers={"Retry-After": "600"}, body="\n".join(urls))
     spider = await crawl.run([site.url("a", "/new")], **cached)
     assert len(spider.pages) == 4
-    assert len(site.hits) == 4
+    assert (len(site.hits), clock.now) == (4, about(3 * SCRAPY_PAUSE))
 
 
 @ensureDeferred
@@ -135,12 +135,13 @@ async def test_a_given_up_key_fails_loudly_if_the_queue_is_not_saved(site, crawl
 
 
 @ensureDeferred
-async def test_max_wait_counts_from_the_moment_of_queueing(site, crawl):
+async def test_max_wait_counts_from_the_moment_of_queueing(site, crawl, clock):
     """A key with max_wait goes straight to the gate, which refuses what cannot make it."""
     keys = {"a.test": {"interval": 60, "max_wait": 30}}
     spider = await crawl.run(site.pages("a", 4), **ADDON, POLITE_KEYS=keys)
     assert len(spider.pages) == 1
     assert [error.reason for error in spider.errors] == ["max_wait"] * 3
+    assert clock.now == about(SCRAPY_PAUSE)
 
 
 @ensureDeferred

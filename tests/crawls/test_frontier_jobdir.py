@@ -11,14 +11,14 @@ from scrapy import Request, Spider
 from scrapy_polite.errors import FormatError, SettingError
 from scrapy_polite.frontier.disk_queues import DiskQueues
 from scrapy_polite.frontier.order import FIFO, Order
-from tests.support.crawls import Recorder
-from tests.support.site import Reply
+from tests.support.crawls import ADDON, Recorder
+from tests.support.site import Reply, about, come_back_in
 from tests.support.workers import wait_until
 
 
 @pytest.fixture
 def job(tmp_path):
-    return {"ADDONS": {"scrapy_polite.Addon": 100}, "JOBDIR": str(tmp_path / "job")}
+    return {**ADDON, "JOBDIR": str(tmp_path / "job")}
 
 
 class QueuesAndStops(Recorder):
@@ -92,32 +92,35 @@ async def test_priority_holds_between_memory_and_disk(site, crawl, job):
 @pytest.mark.parametrize("meta", [{}, {"polite_key": "named"}])
 @ensureDeferred
 async def test_a_given_up_keys_requests_wait_for_the_next_run(site, crawl, job, robots, meta):
-    """Other hosts finish, the crawl closes with its own reason, and a later run gets the rest."""
-    site.behave = lambda hit: Reply(503, {"Retry-After": "3"}) if hit.host == "sick" else Reply()
+    """Other hosts finish, and the crawl closes with its own reason. A patient run gets the rest."""
+    site.behave = lambda hit: come_back_in(9000, 503) if hit.host == "sick" else Reply()
     sick, well = site.pages("sick", 4), site.pages("well", 3)
     requests = [Request(url, meta=meta) for url in sick] + well
-    first = await crawl.run(requests, **job, ROBOTSTXT_OBEY=robots, POLITE_MAX_HOLD=1)
+    first = await crawl.run(requests, **job, ROBOTSTXT_OBEY=robots)
     assert (sorted(first.pages), first.errors) == (well, [])
     assert first.stats["finish_reason"] == "polite_gave_up"
     site.behave = lambda _: Reply()
-    second = await crawl.run(**job, ROBOTSTXT_OBEY=robots)
+    await crawl.sleep(8900)
+    second = await crawl.run(**job, ROBOTSTXT_OBEY=robots, POLITE_MAX_HOLD=None)
     assert sorted(second.pages) == sick
-    assert site.gaps("sick")[0] > 2.9
+    assert site.gaps("sick")[0] == about(9000)
 
 
 def test_a_killed_crawl_resumes_with_what_it_was_fetching(site, worker, job):
     """A request stays in the file until its callback is done."""
     urls = site.pages("a", 10)
     site.behave = lambda hit: Reply(
-        body="\n".join(urls) if hit.path == "/" else "ok", latency=60 * (len(site.hits) == 4)
+        body="\n".join(urls) if hit.path == "/" else "ok", latency=3000 * (len(site.hits) >= 4)
     )
-    first = worker([site.url("a", "/")], **job)
+    # With one request at a time, the fourth leaves only after the third has been answered.
+    first = worker([site.url("a", "/")], **job, CONCURRENT_REQUESTS=1)
     wait_until(lambda: len(site.hits) == 4 and len(first.pages) == 3)
     first.kill()
+    site.behave = lambda _: Reply()
     second = worker(**job).finish()
-    # The kill may come between the last callback and the write that says it is done.
-    assert sorted({*first.pages[1:], *second.pages}) == urls
-    assert first.pages[1] not in second.pages
+    # The kill may come between a callback and the write that says it is done.
+    assert sorted({*first.pages[1:], *second.pages} - {site.url("a", "/")}) == urls
+    assert site.url("a", site.hits[3].path) in second.pages
     assert len(second.pages) == len(set(second.pages))
 
 

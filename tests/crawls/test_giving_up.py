@@ -4,10 +4,11 @@ import pytest
 from pytest_twisted import ensureDeferred
 from scrapy import Request
 from scrapy.exceptions import IgnoreRequest
+from scrapy.spidermiddlewares.httperror import HttpError
 
 from scrapy_polite import Throttled
 from scrapy_polite.stores.state_file import NAME as STATE_FILE
-from tests.support.site import Reply, come_back_in
+from tests.support.site import Reply, about, come_back_in, rests, script
 
 OBEY = {"ROBOTSTXT_OBEY": True}
 # What the bad host answers, the settings under which that ends it, and the words in the log.
@@ -15,16 +16,15 @@ CASES = {
     "retry-after": (come_back_in(9000), {}, "past max_hold"),
     "on robots.txt": (come_back_in(9000), OBEY, "past max_hold"),
     "crawl-delay": (Reply(body="User-agent: *\nCrawl-delay: 9000"), OBEY, "robots.txt asks"),
-    "down": (
-        Reply(503, {"Retry-After": "0.05"}),
-        {"POLITE_GIVE_UP_AFTER": 0.5, "RETRY_TIMES": 9, "POLITE_BACKOFF_BASE": 0},
-        "down for too long",
-    ),
 }
-each_case = pytest.mark.parametrize(("reply", "settings", "why"), CASES.values(), ids=CASES)
+DOWN = come_back_in(25, 503), {}, "down for too long"
 
 
-@each_case
+def for_each(cases):
+    return pytest.mark.parametrize(("reply", "settings", "why"), cases.values(), ids=cases)
+
+
+@for_each(CASES)
 @ensureDeferred
 async def test_with_no_saved_queue_requests_fail(site, crawl, caplog, reply, settings, why):
     """Each reaches its errback as Throttled, logged and counted, and other hosts are crawled."""
@@ -38,7 +38,21 @@ async def test_with_no_saved_queue_requests_fail(site, crawl, caplog, reply, set
     assert why in caplog.text
 
 
-@each_case
+@ensureDeferred
+async def test_with_no_saved_queue_a_host_that_stays_down_fails_its_requests(site, crawl, caplog):
+    """The page of the last probe goes on to its own last try, and the others get Throttled."""
+    refusal, _, why = DOWN
+    site.behave = lambda hit: refusal if hit.host == "bad" else Reply()
+    spider = await crawl.run(site.pages("bad", 20) + site.pages("good", 3))
+    assert sorted(spider.pages) == site.pages("good", 3)
+    assert [type(error) for error in spider.errors] == [Throttled] * 19 + [HttpError]
+    assert {error.key for error in spider.errors[:-1]} == {"bad.test"}
+    assert spider.stats["polite/throttled/count"] == 19
+    assert spider.stats["finish_reason"] == "polite_gave_up"
+    assert f"Giving up on bad.test: it has been {why}" in caplog.text
+
+
+@for_each({**CASES, "down": DOWN})
 @ensureDeferred
 async def test_a_saved_queue_keeps_them(site, crawl, tmp_path, caplog, reply, settings, why):
     """Other work is finished, the crawl closes with its own reason, and a resume fetches them."""
@@ -64,7 +78,7 @@ async def test_a_saved_queue_keeps_them(site, crawl, tmp_path, caplog, reply, se
 @ensureDeferred
 async def test_a_resume_probes_a_host_that_was_down(site, crawl, tmp_path, failure, runs):
     """Pages that may be at fault are kept for one more run, and others for as long as it takes."""
-    settings = {"JOBDIR": str(tmp_path), "POLITE_GIVE_UP_AFTER": 0.2, "RETRY_TIMES": 3}
+    settings = {"JOBDIR": str(tmp_path)}
     site.behave = lambda _: failure
     for run in range(runs):
         spider = await crawl.run([] if run else site.pages("a", 6), **settings)
@@ -78,12 +92,7 @@ async def test_a_host_that_comes_back_is_taken_up_again(site, crawl, tmp_path):
     """While other work keeps the crawl open, a probe's success releases the kept requests."""
     site.behave = lambda _: Reply(502)
     other_work = Request(site.url("b", "/"), meta={"polite_delay": 3000})
-    crawler, done = crawl.start(
-        [*site.pages("a", 6), other_work],
-        JOBDIR=str(tmp_path),
-        POLITE_GIVE_UP_AFTER=0.2,
-        RETRY_TIMES=9,
-    )
+    crawler, done = crawl.start([*site.pages("a", 6), other_work], JOBDIR=str(tmp_path))
     await crawl.until(lambda: crawl.stat(crawler, "polite/give_up/count"))
     site.behave = lambda _: Reply()
     await crawl.until(lambda: len(crawler.spider.pages) == 6)
@@ -123,11 +132,9 @@ async def test_scrapy_redis_keeps_them_too(site, crawl, redis_server):
 @ensureDeferred
 async def test_max_hold_can_be_switched_off(site, crawl):
     """The key is then held for however long the site asks."""
-    site.behave = lambda _: come_back_in(10**6)
-    crawler, done = crawl.start(site.pages("a", 2), POLITE_MAX_HOLD=0)
-    await crawl.until(lambda: crawl.stat(crawler, "polite/hold/count"))
-    crawl.close(crawler)
-    assert ((await done).errors, len(site.hits)) == ([], 1)
+    site.behave = script(come_back_in(7300))
+    spider = await crawl.run(site.pages("a", 2), POLITE_MAX_HOLD=0)
+    assert (spider.errors, rests(site.hits)) == ([], about([7300, 0]))
 
 
 @ensureDeferred
@@ -138,16 +145,15 @@ async def test_throttled_is_never_retried(site, crawl):
     (error,) = spider.errors
     assert "retry/count" not in spider.stats
     assert not isinstance(error, IgnoreRequest)
-    assert 8900 < pickle.loads(pickle.dumps(error)).retry_in <= 9000
+    assert pickle.loads(pickle.dumps(error)).retry_in == about(9000)
 
 
 @ensureDeferred
 async def test_probes_of_a_silent_host_do_not_drain_a_small_queue(site, crawl, tmp_path):
-    """Three pages with one retry each outlast far more than six probes."""
+    """Two pages with one retry each are sent six times, and both are still in the queue."""
     site.behave = lambda _: Reply(hang_up=True)
-    settings = {"JOBDIR": str(tmp_path), "RETRY_TIMES": 1, "POLITE_MAX_DELAY": 0.05}
-    spider = await crawl.run(site.pages("a", 3), **settings, POLITE_GIVE_UP_AFTER=2)
-    assert len(site.hits) > 6
+    spider = await crawl.run(site.pages("a", 2), JOBDIR=str(tmp_path), RETRY_TIMES=1)
+    assert site.gaps() == about([0, 5, 10, 20, 25])
     assert (spider.stats["finish_reason"], spider.errors) == ("polite_gave_up", [])
 
 
@@ -156,7 +162,7 @@ async def test_a_name_that_never_answered_does_not_change_the_reason(site, crawl
     """It is more likely a dead link. Only the pages that never left are said to be "not sent"."""
     site.behave = lambda hit: Reply(hang_up=hit.host == "bad")
     urls = site.pages("bad", 20)
-    spider = await crawl.run(urls + site.pages("good", 2), POLITE_GIVE_UP_AFTER=0.2)
+    spider = await crawl.run(urls + site.pages("good", 2))
     assert spider.stats["finish_reason"] == "finished"
     sent = {site.url(hit.host, hit.path) for hit in site.hits}
     unsent = {each.request.url for each in spider.failures if "not sent" in str(each.value)}

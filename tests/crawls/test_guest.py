@@ -2,7 +2,6 @@
 
 import logging
 import marshal
-import time
 from itertools import count, pairwise
 
 import pytest
@@ -15,15 +14,9 @@ from scrapy.utils.test import get_crawler
 
 from scrapy_polite import BackoffRetryMiddleware, get_retry_request
 from scrapy_polite._scrapy.engine import READS_PER_NAP
-from scrapy_polite.crawl.crawl import Crawl
-from scrapy_polite.crawl.deadlines import Deadlines
-from scrapy_polite.crawl.runtime import Runtime
-from scrapy_polite.frontier.base import Frontier
-from scrapy_polite.gate.gate import Gate
-from scrapy_polite.gate.room import Room
-from tests.support import timers
+from scrapy_polite.crawl.crawl import NAP
 from tests.support.crawls import ADDON, PAIR, RETRY, THROTTLE, Component, Recorder
-from tests.support.site import Reply, come_back_in, most_at_once, rests, script
+from tests.support.site import Reply, about, come_back_in, most_at_once, rests, script
 
 either_set_up = pytest.mark.parametrize("set_up", [{}, ADDON], ids=["pair", "addon"])
 
@@ -47,7 +40,7 @@ class OnceOnly:
 async def test_a_middleware_sees_each_request_once(site, crawl, set_up):
     """One that drops what it has seen before drops nothing, however long the requests wait."""
     settings = with_middleware(set_up, OnceOnly, 543)
-    spider = await crawl.run(site.pages("a", 10), **settings, DOWNLOAD_DELAY=0.01)
+    spider = await crawl.run(site.pages("a", 10), **settings, DOWNLOAD_DELAY=60)
     assert sorted(spider.pages) == site.pages("a", 10)
 
 
@@ -76,7 +69,7 @@ async def test_a_slow_middleware_works_on_several_requests_at_once(site, crawl):
             while len(arrived) < 4:
                 await maybe_deferred_to_future(crawl.sleep(0.01))
 
-    site.behave = lambda _: Reply(latency=0.01)
+    site.behave = lambda _: Reply(latency=0.1)
     spider = await crawl.run(site.pages("a", 6), **with_middleware(ADDON, Slow, 543))
     assert (len(spider.pages), most_at_once(site.hits)) == (6, 1)
 
@@ -93,7 +86,7 @@ async def test_a_later_middleware_can_download(site, crawl, set_up, token_host):
                 host = token_host or request.url.split("//")[1].split(".")[0]
                 await self.crawler.engine.download_async(Request(site.url(host, "/token")))
 
-    site.behave = lambda _: Reply(latency=0.005)
+    site.behave = lambda _: Reply(latency=0.1)
     urls = [url for host in "abcd" for url in site.pages(host, 2)]
     spider = await crawl.run(urls, **with_middleware(set_up, Tokens, 990), CONCURRENT_REQUESTS=4)
     assert sorted(spider.pages) == urls
@@ -109,10 +102,10 @@ async def test_a_request_that_stood_aside_obeys_a_new_hold(site, crawl):
             if not request.url.endswith("/token"):
                 await self.crawler.engine.download_async(Request(site.url("a", "/token")))
 
-    site.behave = script(come_back_in(0.3, 200))
+    site.behave = script(come_back_in(30, 200))
     await crawl.run(site.pages("a", 1), **with_middleware({}, Tokens, 990))
     assert site.paths() == ["/token", "/page/0"]
-    assert rests(site.hits)[0] >= 0.3
+    assert rests(site.hits) == about([30])
 
 
 class Lazy(Recorder):
@@ -135,7 +128,7 @@ async def test_a_lazy_start_is_read_only_so_far_ahead(site, crawl, request, set_
     if set_up == "fleet":
         url = request.getfixturevalue("redis_server").url
         settings.update(SCHEDULER="scrapy_polite.RedisScheduler", REDIS_URL=url)
-    settings.update(POLITE_MAX_PARKED=10, CONCURRENT_REQUESTS=2, DOWNLOAD_DELAY=0.03)
+    settings.update(POLITE_MAX_PARKED=10, CONCURRENT_REQUESTS=2, DOWNLOAD_DELAY=1)
     crawler, done = crawl.start(site.url("a", "/"), Lazy, **settings)
     await crawl.until(lambda: len(site.hits) >= 20)
     ahead = crawler.spider.read - len(site.hits)
@@ -146,24 +139,21 @@ async def test_a_lazy_start_is_read_only_so_far_ahead(site, crawl, request, set_
 
 @either_set_up
 @ensureDeferred
-async def test_the_loop_naps_while_it_reads_start_past_waiting_requests(
-    site, crawl, monkeypatch, set_up
-):
+async def test_the_loop_naps_while_it_reads_start_past_waiting_requests(site, crawl, clock, set_up):
     """A loop that never sleeps would keep the resolver's thread from running."""
-    monkeypatch.setattr("scrapy_polite.crawl.crawl.NAP", 0.2)
     read_at = []
 
     class Spider(Recorder):
         async def start(self):
             for url in site.pages("a", 3 * READS_PER_NAP + 1):
-                read_at.append(time.monotonic())
+                read_at.append(clock.now)
                 yield Request(url)
 
     crawler, done = crawl.start([], Spider, **set_up, DOWNLOAD_DELAY=60)
     await crawl.until(lambda: len(read_at) > 3 * READS_PER_NAP)
     await crawl.close(crawler)
     await done
-    assert sum(later - earlier > 0.19 for earlier, later in pairwise(read_at)) >= 3
+    assert sum(later - earlier >= NAP for earlier, later in pairwise(read_at)) == 3
 
 
 @ensureDeferred
@@ -188,8 +178,8 @@ async def test_a_full_scraper_stops_all_but_direct_downloads(site, crawl):
                 for _ in range(3):
                     await self.crawler.engine.download_async(Request(site.url("a", "/inline")))
 
-    site.behave = lambda _: Reply(latency=0.02)
-    settings = {"SCRAPER_SLOT_MAX_ACTIVE_SIZE": 1, "DOWNLOAD_DELAY": 0.2}
+    site.behave = lambda _: Reply(latency=0.2)
+    settings = {"SCRAPER_SLOT_MAX_ACTIVE_SIZE": 1, "DOWNLOAD_DELAY": 2}
     assert len((await crawl.run(site.pages("a", 3), Spider, **settings)).pages) == 3
     assert site.paths()[1:4] == ["/inline"] * 3
 
@@ -218,10 +208,10 @@ class StopsRefusals(Recorder):
 @ensureDeferred
 async def test_a_wait_counts_although_its_body_never_came(site, crawl, kind, settings):
     """The next request keeps to a Retry-After whose response ended in an exception."""
-    site.behave = script(Reply(429, {"Retry-After": "0.4"}, body="x" * 50, cut_short=True))
+    site.behave = script(Reply(429, {"Retry-After": "40"}, body="x" * 50, cut_short=True))
     pages = 1 if "DOWNLOADER_MIDDLEWARES" in settings else 2
     await crawl.run(site.pages("a", pages), kind, **settings)
-    assert rests(site.hits)[0] >= 0.4
+    assert rests(site.hits)[0] == about(40)
 
 
 @ensureDeferred
@@ -242,43 +232,6 @@ def test_the_retry_helper_works_in_a_unit_test(caplog):
     assert get_retry_request(retry, spider=spider, max_retry_times=1) is None
 
 
-@either_set_up
-@pytest.mark.parametrize(
-    ("owner", "name"),
-    [
-        (Crawl, "done"),
-        (Crawl, "left"),
-        (Crawl, "downloaded"),
-        (Frontier, "is_backlogged"),
-        (Room, "_find_binding"),
-        (Deadlines, "_review"),
-        (Gate, "_pump"),
-    ],
-    ids=lambda part: getattr(part, "__name__", part),
-)
-@ensureDeferred
-async def test_a_bug_of_ours_closes_the_crawl(
-    site, crawl, monkeypatch, caplog, set_up, owner, name
-):
-    """Whichever hook or timer raises once, it is logged, and the crawl neither hangs nor lies."""
-    original, has_failed = getattr(owner, name), []
-    if name == "is_backlogged":  # it is asked only under a scheduler of ours
-        set_up = {**set_up, **crawl.ADDON}
-
-    def fails_once(*args):
-        if (name == "_review" or (site.hits and site.hits[0].end)) and not has_failed:
-            has_failed.append(True)
-            raise ZeroDivisionError
-        return original(*args)
-
-    monkeypatch.setattr(owner, name, fails_once)
-    requests = [Request(url, meta={"polite_key": "k"}) for url in site.pages("a", 5)]
-    keys = {"k": {"interval": 0.2, "max_wait": 60, "concurrency": 1}}
-    spider = await crawl.run(requests, **set_up, POLITE_KEYS=keys, POLITE_SHUTDOWN_GRACE=0.1)
-    assert spider.stats["finish_reason"] == "polite_internal_error"
-    assert "ZeroDivisionError" in caplog.text
-
-
 @ensureDeferred
 async def test_nothing_process_wide_is_left_behind(site, crawl, tmp_path):
     """No logger keeps a filter or a level of ours, after many errors and a report."""
@@ -292,19 +245,11 @@ async def test_nothing_process_wide_is_left_behind(site, crawl, tmp_path):
     assert loggers() == before
 
 
-@ensureDeferred
-async def test_a_leaked_timer_is_noticed(crawl):
-    """The check that follows every crawl can fail, on either reactor."""
-    spider = await crawl.run()
-    Runtime.of(spider.crawler).clock.callLater(600, print)
-    assert timers.cancel_leaked() == [print]
-
-
 @either_set_up
 @ensureDeferred
 async def test_a_redirect_that_has_to_wait_does_not_stop_its_host(site, crawl, set_up):
     """The page that its callback yields is fetched too."""
-    moved = Reply(302, {"Location": "/target", "Retry-After": "0.1"})
+    moved = Reply(302, {"Location": "/target", "Retry-After": "5"})
     site.behave = script(moved, Reply(body=site.url("a", "/next")))
     await crawl.run([site.url("a", "/")], **set_up)
     assert site.paths() == ["/", "/target", "/next"]

@@ -6,7 +6,7 @@ from scrapy import Request
 
 from scrapy_polite import Throttled
 from tests.support.crawls import PAIR, RETRY, Recorder
-from tests.support.site import Reply, come_back_in, rests, script
+from tests.support.site import Reply, about, come_back_in, rests, script
 
 PATTERN = {"POLITE_KEYS": {"*.test": {}}}
 
@@ -54,13 +54,13 @@ async def test_a_redirect_draws_on_its_new_host(site, crawl, meta, is_refused):
 @ensureDeferred
 async def test_retry_after_delays_a_redirect(site, crawl, middlewares):
     """The redirected request waits as long as the 3xx asked, on another host too."""
-    site.behave = script(Reply(302, {"Location": site.url("b", "/"), "Retry-After": "0.2"}))
+    site.behave = script(Reply(302, {"Location": site.url("b", "/"), "Retry-After": "20"}))
     await crawl.run([site.url("a", "/")], DOWNLOADER_MIDDLEWARES=middlewares)
-    assert rests(site.hits)[0] >= 0.2
+    assert rests(site.hits) == about([20])
 
 
 @ensureDeferred
-async def test_local_urls_and_bypasses_are_not_throttled(site, crawl, tmp_path):
+async def test_local_urls_and_bypasses_are_not_throttled(site, crawl, clock, tmp_path):
     """file: and data: URLs and polite_bypass go by a long interval, and touch no key."""
     (page := tmp_path / "page").write_text("ok")
     urls = [page.as_uri(), "data:,ok"] * 2
@@ -68,6 +68,7 @@ async def test_local_urls_and_bypasses_are_not_throttled(site, crawl, tmp_path):
     requests += [Request(url, meta={"polite_bypass": True}) for url in site.pages("a", 3)]
     spider = await crawl.run([*requests, site.url("a", "/paced")], DOWNLOAD_DELAY=3000)
     assert len(spider.pages) == 8
+    assert clock.now == about(0)
 
 
 @ensureDeferred
@@ -81,7 +82,7 @@ async def test_copied_meta_passes_nothing_of_ours_on(site, crawl):
                 yield Request(site.url("b", "/"), meta=response.meta)
 
     site.behave = script(502, 502, 200, 502, 502)
-    spider = await crawl.run([Request(site.url("a", "/"), meta={"polite_delay": 0.01})], Spider)
+    spider = await crawl.run([Request(site.url("a", "/"), meta={"polite_delay": 10})], Spider)
     assert [response.meta["retry_times"] for response in spider.responses] == [2, 2]
     for response in spider.responses:
         assert not [name for name in response.meta if "polite" in name]

@@ -3,23 +3,26 @@
 import json
 import pickle
 import resource
-import signal
+import shutil
 import sqlite3
-from contextlib import closing
+import sys
+from contextlib import closing, contextmanager
 
 import pytest
 from pytest_twisted import ensureDeferred
 from scrapy import Request
+from scrapy.dupefilters import RFPDupeFilter
 from twisted.internet.task import Clock
 
 from scrapy_polite.errors import FormatError
 from scrapy_polite.frontier.disk_queues import DiskQueues, read_lengths
+from scrapy_polite.frontier.jobdir import RETRY_EVERY
 from scrapy_polite.frontier.order import FIFO, Order
 from scrapy_polite.policy.settling import impose_hold
 from scrapy_polite.stores.memory import MemoryStore
+from tests.support import crawls
 from tests.support.crawls import ADDON, AllAtOnce, Recorder
-from tests.support.site import Reply
-from tests.support.workers import wait_until
+from tests.support.site import Reply, about, script
 
 QUEUE = "polite-queue.sqlite"
 
@@ -31,44 +34,90 @@ def folder(tmp_path):
 
 @pytest.fixture
 def job(folder):
-    return {**ADDON, "JOBDIR": str(folder), "POLITE_MAX_LOAD": 0}
+    return {**ADDON, "JOBDIR": str(folder)}
 
 
-def limit_files(worker, size):
-    resource.prlimit(worker.process.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+@pytest.fixture
+def full_disk(monkeypatch):
+    """Within ``with full_disk(size)``, the system lets no file of this process grow past *size*."""
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # Python would leave such a file torn
+    soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    @contextmanager
+    def limited(size):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, hard))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
+
+    return limited
 
 
-@pytest.mark.parametrize("ending", ["room", "Ctrl-C", "kill", "giving up"])
-def test_a_full_disk_loses_nothing(site, worker, job, ending):
+class Mortal(Recorder):
+    """A kill leaves only what has reached the operating system, and so does a copy of the files.
+
+    A body of "die" kills it in that page's callback, and a body of "item" gives an item.
+    """
+
+    remains = None
+
+    def die(self):
+        folder = self.settings["JOBDIR"]
+        self.remains = shutil.copytree(folder, f"{folder}-killed")
+        crawls.close(self.crawler)
+
+    def parse(self, response):
+        if self.remains:
+            return []
+        if response.text == "die":
+            return self.die()
+        return [*super().parse(response), *[{"url": response.url}] * (response.text == "item")]
+
+
+async def killed(done):
+    """Wait for a Mortal's crawl to end, and put its JOBDIR back as it was at the kill."""
+    spider = await done
+    assert spider.remains
+    shutil.rmtree(spider.settings["JOBDIR"])
+    shutil.move(spider.remains, spider.settings["JOBDIR"])
+    return spider
+
+
+@pytest.mark.parametrize("ending", ["room", "shutdown", "kill", "giving up"])
+@ensureDeferred
+async def test_a_full_disk_loses_nothing(site, crawl, clock, job, full_disk, caplog, ending):
     """No file can grow while a page's links are queued. Whatever comes next, all are fetched."""
-    urls, started = site.pages("a", 100), []
-
-    def behave(hit):
-        if len(site.hits) == 1:
-            wait_until(lambda: started)
-            limit_files(started[0], 40_000)  # the log stays smaller than that
-        return Reply(body="\n".join(urls) if hit.path == "/" else "ok")
-
-    site.behave = behave
-    options = {"LOG_LEVEL": "WARNING", "POLITE_GIVE_UP_AFTER": 0.5 * (ending == "giving up")}
-    started.append(first := worker([site.url("a", "/")], **job, **options))
-    wait_until(lambda: "waits for room" in first.log)
-    if ending == "room":
-        limit_files(first, resource.RLIM_INFINITY)
-    elif ending != "giving up":
-        first.process.send_signal(signal.SIGINT if ending == "Ctrl-C" else signal.SIGKILL)
-    first.finish()
-    if ending != "kill":
-        reasons = {"room": "finished", "Ctrl-C": "shutdown", "giving up": "polite_queue_full"}
-        assert first.summary["reason"] == reasons[ending]
-    second = worker(**job).finish()
-    assert set(first.pages + second.pages) >= set(urls)
-    assert (second.summary["reason"], bool(second.pages)) == ("finished", ending != "room")
+    urls = site.pages("a", 20)
+    links = Reply(latency=0.1, body="\n".join(urls))
+    site.behave = lambda hit: links if hit.path == "/" else Reply()
+    crawler, done = crawl.start([site.url("a", "/")], Mortal, **job)
+    await crawl.until(lambda: site.hits)
+    with full_disk(40_000):
+        await crawl.sleep(60)
+        assert "waits for room" in caplog.text
+        assert len(site.hits) == 1
+        if ending == "shutdown":
+            await crawl.close(crawler, "shutdown")
+        elif ending == "giving up":
+            await done
+            assert 900 < clock.monotonic() - site.hits[0].end < 900 + 2 * RETRY_EVERY
+    if ending == "kill":
+        crawler.spider.die()
+        await killed(done)
+    else:
+        await done
+        reasons = {"room": "finished", "shutdown": "shutdown", "giving up": "polite_queue_full"}
+        assert crawl.stat(crawler, "finish_reason") == reasons[ending]
+    second = await crawl.run(**job)
+    assert set(crawler.spider.pages + second.pages) >= set(urls)
+    assert (second.stats["finish_reason"], bool(second.pages)) == ("finished", ending != "room")
 
 
 async def save_queue(crawl, site, job):
-    crawler, done = crawl.start(site.pages("a", 300), **job, DOWNLOAD_DELAY=0.2)
-    await crawl.until(lambda: crawl.stat(crawler, "scheduler/enqueued") == 300)
+    site.behave = lambda _: Reply(latency=1)
+    crawler, done = crawl.start(map(Request, site.pages("a", 300)), AllAtOnce, **job)
+    await crawl.until(lambda: site.hits)
     crawler.spider.state["page"] = 7
     crawl.close(crawler)
     await done
@@ -118,32 +167,29 @@ async def test_a_refused_start_changes_nothing(site, crawl, job, folder, fault, 
 
 
 @ensureDeferred
-async def test_a_start_on_a_full_disk_leaves_no_stub(site, crawl, job, monkeypatch):
+async def test_a_start_on_a_full_disk_leaves_no_stub(site, crawl, job, full_disk):
     """The next start would take it for a queue that has lost its requests."""
     await crawl.run(site.pages("a", 1), **job)
-    with monkeypatch.context() as patch:
-        patch.setattr(
-            "scrapy_polite.frontier.disk_queues._SCHEMA_1",
-            "PRAGMA query_only = 1; CREATE TABLE t (x);",
-        )
-        with pytest.raises(FormatError, match="cannot be opened"):
-            await crawl.run(**job)
+    with full_disk(0), pytest.raises(FormatError, match="cannot be opened"):
+        await crawl.run(**job)
     assert len((await crawl.run(site.pages("b", 1), **job)).pages) == 1
 
 
-def test_a_resume_on_a_full_disk_waits_for_room(site, worker, job, folder):
+@ensureDeferred
+async def test_a_resume_on_a_full_disk_waits_for_room(site, crawl, job, full_disk, caplog):
     """The killed crawl's journal cannot be merged into the queue file, until there is room."""
-    urls = site.pages("a", 300)
-    site.behave = lambda hit: Reply(body="\n".join(urls) if hit.path == "/" else "ok")
-    first = worker([site.url("a", "/")], **job, DOWNLOAD_DELAY=600, LOGSTATS_INTERVAL=0.2)
-    wait_until(lambda: "Waiting: 300 requests" in first.log)
-    first.kill()
-    (folder / "polite-state.jsonl").unlink()
-    second = worker(**job, LOG_LEVEL="WARNING")
-    limit_files(second, 60_000)  # in good time, since the worker has yet to import Scrapy
-    wait_until(lambda: "waits for room" in second.log)
-    limit_files(second, resource.RLIM_INFINITY)
-    assert set(second.finish().pages) >= set(urls)
+    urls = site.pages("a", 20)
+    site.behave = script(Reply(headers={"Retry-After": "10"}, body="\n".join(urls)))
+    crawler, done = crawl.start([site.url("a", "/")], Mortal, **job)
+    await crawl.sleep(5)
+    crawler.spider.die()
+    await killed(done)
+    with full_disk(4096):
+        _, done = crawl.start(**job)
+        await crawl.sleep(60)
+    assert "waits for room" in caplog.text
+    assert len(site.hits) == 1
+    assert sorted((await done).pages) == sorted(urls)
 
 
 @ensureDeferred
@@ -171,43 +217,56 @@ async def test_an_unreadable_request_is_not_finished(site, crawl, job, folder, c
     assert (await crawl.run([], Old, **job)).pages == [site.url("a", "/old")]
 
 
+@pytest.mark.parametrize("rows", ["TRUE", "id % 2 = 0"], ids=["all", "some"])
 @ensureDeferred
-async def test_damage_during_the_crawl_closes_it(site, crawl, job, caplog):
-    """The queue's rows vanish under the running crawl."""
-    crawler, done = crawl.start(site.pages("a", 50), **job, DOWNLOAD_DELAY=0.1)
-    await crawl.until(lambda: crawl.stat(crawler, "scheduler/enqueued") == 50)
-    crawl.scheduler(crawler)._jobdir.queues._db.execute("DELETE FROM requests")
+async def test_damage_during_the_crawl_closes_it(site, crawl, job, caplog, monkeypatch, rows):
+    """Rows of the queue vanish under the running crawl."""
+    # The crawl locks its file and caches the pages, so only its own connection can reach the rows.
+    connect, opened = sqlite3.connect, []
+
+    def connect_and_note(*args, **options):
+        opened.append(connect(*args, **options))
+        return opened[-1]
+
+    monkeypatch.setattr(sqlite3, "connect", connect_and_note)
+    site.behave = lambda _: Reply(latency=1)
+    _, done = crawl.start(map(Request, site.pages("a", 10)), AllAtOnce, **job)
+    await crawl.until(lambda: site.hits)
+    (queue,) = opened
+    queue.execute(f"DELETE FROM requests WHERE {rows}")
     assert (await done).stats["finish_reason"] == "polite_queue_lost"
     assert "is damaged" in caplog.text
 
 
-def resume_and_kill(site, worker, job):
+async def resume_and_kill(site, crawl, job):
     """A resumed crawl queues links, and is killed before it has fetched them. Returns those."""
     links = site.pages("late", 5)
     bodies = {"/": site.url("a", "/more"), "/more": "\n".join(links)}
     site.behave = lambda hit: Reply(body=bodies.get(hit.path, "die"))
     start = [site.url("a", "/")]
-    assert worker(start, **job, CLOSESPIDER_PAGECOUNT=1).finish().pages == start
-    assert worker(**job).finish().pages == [site.url("a", "/more")]
+    assert (await crawl.run(start, **job, CLOSESPIDER_PAGECOUNT=1)).pages == start
+    assert (await killed(crawl.run([], Mortal, **job))).pages == [site.url("a", "/more")]
     site.behave = lambda hit: Reply(body=bodies.get(hit.path, "ok"))
     return links
 
 
-def test_a_journal_that_was_not_lost_raises_no_alarm(site, worker, job, folder):
+@ensureDeferred
+async def test_a_journal_that_was_not_lost_raises_no_alarm(site, crawl, job, folder):
     """Any SQLite client merges the journal and deletes it."""
-    links = resume_and_kill(site, worker, job)
+    links = await resume_and_kill(site, crawl, job)
     assert read_lengths(folder / QUEUE) == {"late.test": len(links)}
     assert not (folder / f"{QUEUE}-wal").exists()
-    assert sorted(worker(**job).finish().pages) == links
+    assert sorted((await crawl.run(**job)).pages) == links
 
 
 @pytest.mark.parametrize("left", [100, None], ids=["cut short", "deleted"])
 @pytest.mark.parametrize("enabled", [True, False], ids=["resumed", "handed back"])
-def test_a_lost_journal_loses_no_page(site, worker, job, folder, enabled, left):
+@ensureDeferred
+async def test_a_lost_journal_loses_no_page(site, crawl, job, folder, enabled, left):
     """The links and their marks are lost together, so the links are found and queued again."""
-    links, journal = resume_and_kill(site, worker, job), folder / f"{QUEUE}-wal"
+    links, journal = await resume_and_kill(site, crawl, job), folder / f"{QUEUE}-wal"
     journal.write_bytes(journal.read_bytes()[:left]) if left else journal.unlink()
-    resumed = worker(**job, POLITE_ENABLED=enabled).finish()
+    resumed = await crawl.run(**job, POLITE_ENABLED=enabled)
     assert sorted(resumed.pages) == [site.url("a", "/more"), *links]
 
 
@@ -220,9 +279,8 @@ async def test_scrapy_gets_the_marks_with_the_jobdir(site, crawl, job, folder, e
     if ending == "finished":
         await crawl.run(site.pages("a", 5), **job)
     else:
-        await crawl.run(
-            site.pages("a", 5), AllAtOnce, **job, DOWNLOAD_DELAY=9, CLOSESPIDER_PAGECOUNT=1
-        )
+        await crawl.run(map(Request, site.pages("a", 5)), AllAtOnce, **job, CLOSESPIDER_PAGECOUNT=1)
+        assert (folder / QUEUE).exists()
         await crawl.run(**job, POLITE_ENABLED=False)
     await crawl.run(site.pages("a", 6), **plain)
     assert sorted(site.paths()) == [f"/page/{n}" for n in range(6)]
@@ -230,35 +288,46 @@ async def test_scrapy_gets_the_marks_with_the_jobdir(site, crawl, job, folder, e
 
 
 @pytest.mark.parametrize("queue", ["ScrapyPriorityQueue", "DownloaderAwarePriorityQueue"])
-def test_plain_scrapy_fails_on_our_queue_and_says_what_to_do(site, worker, job, folder, queue):
+@ensureDeferred
+async def test_plain_scrapy_fails_on_our_queue_and_says_what_to_do(site, crawl, job, folder, queue):
     """Once the add-on is back, the crawl goes on with its requests and its spider.state."""
     urls = site.pages("a", 20)
-    first = worker(urls, **job, DOWNLOAD_DELAY=0.05, CLOSESPIDER_PAGECOUNT=3).finish()
+    first = await crawl.run(map(Request, urls), AllAtOnce, **job, CLOSESPIDER_PAGECOUNT=3)
     state = (folder / "spider.state").read_bytes()
-    plain = {"ADDONS": {}, "DOWNLOADER_MIDDLEWARES": {}, "JOBDIR": job["JOBDIR"]}
-    second = worker(**plain, SCHEDULER_PRIORITY_QUEUE=f"scrapy.pqueues.{queue}")
-    second.process.wait(30)
-    assert "put scrapy_polite.Addon back in ADDONS" in second.log
-    assert "(finished)" not in second.log
-    assert sorted(first.pages + worker(**job).finish().pages) == sorted(urls)
+    filters = []
+
+    class Noted(RFPDupeFilter):
+        def __init__(self, *args, **options):
+            super().__init__(*args, **options)
+            filters.append(self)
+
+    plain = {"DOWNLOADER_MIDDLEWARES": {}, "JOBDIR": job["JOBDIR"], "DUPEFILTER_CLASS": Noted}
+    with pytest.raises(OSError, match=r"put scrapy_polite\.Addon back in ADDONS"):
+        await crawl.run(**plain, SCHEDULER_PRIORITY_QUEUE=f"scrapy.pqueues.{queue}")
+    filters.pop().close("failed")  # after a failed start, Scrapy leaves requests.seen open
+    assert sorted(first.pages + (await crawl.run(**job)).pages) == sorted(urls)
     assert (folder / "spider.state").read_bytes() == state
 
 
-def test_a_killed_crawl_remembers_its_last_departure(site, worker, job):
-    """The next run does not send before the delay is over."""
-    site.behave = lambda _: Reply(body="die" if len(site.hits) == 1 else "ok")
-    worker(site.pages("a", 1), **job, DOWNLOAD_DELAY=600).finish()
-    second = worker(**job, DOWNLOAD_DELAY=600, LOGSTATS_INTERVAL=0.2)
-    wait_until(lambda: "Waiting: 1 request" in second.log)
-    assert len(site.hits) == 1
+@ensureDeferred
+async def test_a_killed_crawl_remembers_its_last_departure(site, crawl, job):
+    """The next run sends when the delay is over."""
+    site.behave = script(Reply(body="die"))
+    paced = {**job, "POLITE_KEYS": {"a.test": {"interval": 600}}}
+    await killed(crawl.run(site.pages("a", 1), Mortal, **paced))
+    await crawl.sleep(100)
+    await crawl.run(**paced)
+    assert site.gaps() == about([600])
 
 
-def test_a_killed_crawl_has_the_items_of_its_finished_pages(site, worker, job, tmp_path):
+@ensureDeferred
+async def test_a_killed_crawl_has_the_items_of_its_finished_pages(site, crawl, job, folder):
     """The feed's buffer is flushed before a page counts as done."""
-    urls, feed = site.pages("a", 30), tmp_path / "items.jsonl"
+    urls, feed = site.pages("a", 30), folder / "items.jsonl"
     site.behave = lambda _: Reply(body="die" if len(site.hits) == 20 else "item")
-    for _ in range(2):
-        worker(urls, **job, FEEDS={str(feed): {"format": "jsonl"}}).finish()
+    job["FEEDS"] = {str(feed): {"format": "jsonl"}}
+    await killed(crawl.run(urls, Mortal, **job))
+    assert len((await crawl.run(urls, Mortal, **job)).pages) < len(urls)
     assert {json.loads(line)["url"] for line in feed.read_text().splitlines()} == set(urls)
 
 

@@ -2,27 +2,28 @@
 
 import logging
 import re
+import sqlite3
 import threading
+from functools import partial
 
 import pytest
 from pytest_twisted import ensureDeferred
 from scrapy import Request, Spider
+from scrapy.core.scheduler import Scheduler
 from scrapy.utils.test import get_crawler
 from twisted.internet.task import Clock
 
 from scrapy_polite import Throttle, signals
+from scrapy_polite.config import Config
 from scrapy_polite.config.keys import Keys
-from scrapy_polite.crawl.snapshots import Snapshots
 from scrapy_polite.policy.answers import Answer, Kind, Reading
 from scrapy_polite.policy.settling import Notice
 from scrapy_polite.reporting import board, log, tally
 from scrapy_polite.reporting.journal import MAX_THROTTLED_LINES, Journal
 from scrapy_polite.reporting.text import duration
 from scrapy_polite.stores.memory import MemoryStore
-from tests.support.crawls import Recorder
+from tests.support.crawls import ADDON, Recorder
 from tests.support.site import Reply, come_back_in, script
-
-ADDON = {"ADDONS": {"scrapy_polite.Addon": 100}}
 
 
 @pytest.fixture
@@ -52,13 +53,14 @@ class Listener(Recorder):
 @ensureDeferred
 async def test_each_hold_has_a_line_at_both_ends(site, crawl, lines):
     """Two holds give four lines in order, two signals, their stats and a row at close."""
-    site.behave = script(come_back_in(0.2), 200, come_back_in(0.1, 503))
+    site.behave = script(come_back_in(20), 200, come_back_in(10, 503))
     spider = await crawl.run(site.pages("a", 3), Listener)
-    assert [line.split(" after ")[0][:14] for line in lines("^Holding|^The hold")] == [
-        "Holding a.test",
-        "The hold on a.",
-    ] * 2
-    assert re.search(r"for \d+\.\d s after status 429 \(retry-after\)$", lines("^Holding")[0])
+    assert lines("^Holding|^The hold") == [
+        "Holding a.test for 20.0 s after status 429 (retry-after)",
+        "The hold on a.test is over after 20 s",
+        "Holding a.test for 10.0 s after status 503 (retry-after)",
+        "The hold on a.test is over after 10 s",
+    ]
     assert [(name, e.key, e.cause, e.status) for name, e in spider.events] == [
         ("hold", "a.test", "retry-after", 429),
         ("hold", "a.test", "retry-after", 503),
@@ -66,14 +68,14 @@ async def test_each_hold_has_a_line_at_both_ends(site, crawl, lines):
     assert spider.stats["polite/hold/cause_count/retry-after"] == 2
     assert spider.stats["polite/refusal/status_count/429"] == 1
     (table,) = lines("^Sent 5 requests to 1 key")
-    assert re.search(r"\na\.test +5 .* m?s +2 +0 +2 ", table)
+    assert re.search(r"\na\.test +5 .* m?s +2 +0 +2 +30 s ", table)
 
 
 @ensureDeferred
 async def test_an_outage_has_a_line_and_a_signal_at_both_ends(site, crawl, lines):
     """A site that goes down and comes back is reported once each way."""
     site.behave = script(200, 502, 502)
-    spider = await crawl.run(site.pages("a", 4), Listener, POLITE_BACKOFF_BASE=0.3)
+    spider = await crawl.run(site.pages("a", 4), Listener)
     assert [line[:14] for line in lines("is down|is back")] == ["a.test is down", "a.test is back"]
     assert [name for name, _ in spider.events if name != "hold"] == ["outage", "recovery"]
 
@@ -82,10 +84,10 @@ async def test_an_outage_has_a_line_and_a_signal_at_both_ends(site, crawl, lines
 async def test_a_lockout_has_a_line_at_both_ends(site, crawl, lines):
     """An exit's lockout is logged when it begins and ends, and its signal names the exit."""
     site.behave = script(200, 403)
-    spider = await crawl.run(site.pages("a", 3), Listener, POLITE_LOCK_BASE=0.1)
+    spider = await crawl.run(site.pages("a", 3), Listener, POLITE_LOCK_BASE=30)
     began, ended = lines("lock")
-    assert began.startswith("Exit direct is locked out of a.test")
-    assert ended.startswith("The lockout of direct from a.test is over")
+    assert began == "Exit direct is locked out of a.test for 30 s after status 403"
+    assert ended == "The lockout of direct from a.test is over after 30 s"
     assert [(name, event.exit) for name, event in spider.events] == [("lockout", "direct")]
 
 
@@ -94,9 +96,13 @@ async def test_a_lockout_has_a_line_at_both_ends(site, crawl, lines):
 async def test_the_periodic_line_names_the_key_the_cause_and_the_time(site, crawl, lines, settings):
     """During a long hold the line says who waits for what, and a forget ends the hold's story."""
     site.behave = script(come_back_in(3000))
-    crawler, done = crawl.start(site.pages("a", 5), LOGSTATS_INTERVAL=0.05, **settings)
-    waiting = r"^Waiting: 5 requests\. a\.test \(5\) is held for \d+ min.*, until "
-    await crawl.until(lambda: lines(waiting + r"[\d:]+ \(retry-after, status 429\)$"))
+    crawler, done = crawl.start(site.pages("a", 5), **settings)
+    await crawl.sleep(121)
+    assert [re.sub(r"until [\d:]+", "until T", line) for line in lines("^Waiting")] == [
+        f"Waiting: 5 requests. a.test (5) is held for {left} min more, until T "
+        "(retry-after, status 429)"
+        for left in (49, 48)
+    ]
     await Throttle.from_crawler(crawler, "a.test").forget()
     assert len((await done).pages) == 5
     assert len(lines("^Holding a.test .*, until")) == len(lines("^The hold on a.test is")) == 1
@@ -109,11 +115,9 @@ async def test_a_hold_from_elsewhere_is_logged(site, crawl, lines, tmp_path):
     store = {"POLITE_STORE": f"sqlite:///{tmp_path}/store.db"}
     with Throttle.from_settings(store, "a.test") as throttle:
         throttle.hold(600)
-    crawler, done = crawl.start(site.pages("a", 1), **store)
-    await crawl.until(lambda: lines(r"^a\.test is held for another .* \(operator\)$"))
-    await crawl.close(crawler)
-    await done
-    assert len(lines("held for another")) == 1
+    await crawl.run(site.pages("a", 1), **store)
+    (line,) = lines("held for another")
+    assert re.fullmatch(r"a\.test is held for another 9 min 59 s, until [\d:]+ \(operator\)", line)
 
 
 @ensureDeferred
@@ -149,28 +153,27 @@ def test_time_on_hold_ends_with_the_hold_or_with_the_crawl(lines):
 @ensureDeferred
 async def test_the_board_is_opened_off_the_loop(site, crawl, monkeypatch, tmp_path):
     """Opening a SQLite file waits for as long as another process has it locked."""
-    original, threads = board._open, []
+    connect, threads = sqlite3.connect, []
 
-    def note_thread(*args):
+    def note_thread(*args, **options):
         threads.append(threading.current_thread())
-        return original(*args)
+        return connect(*args, **options)
 
-    monkeypatch.setattr(board, "_open", note_thread)
-    store = f"sqlite:///{tmp_path}/store.db"
-    crawler, done = crawl.start(site.pages("a", 2), DOWNLOAD_DELAY=600, POLITE_STORE=store)
-    await crawl.until(lambda: threads)
-    crawl.close(crawler)
+    site.behave = script(Reply(latency=5))
+    _, done = crawl.start(site.pages("a", 1), POLITE_STORE=f"sqlite:///{tmp_path}/store.db")
+    await crawl.until(lambda: site.hits)  # the store is open by now, and the board is not
+    monkeypatch.setattr(sqlite3, "connect", note_thread)
     await done
-    assert threading.current_thread() not in threads
+    (thread,) = threads
+    assert thread is not threading.current_thread()
 
 
-def test_many_keys_cost_bounded_lines_stats_and_memory(lines, monkeypatch):
+def test_many_keys_cost_bounded_lines_stats_and_memory(lines):
     """However many hosts are held, the totals stay exact and the busiest key stays in the table."""
-    monkeypatch.setattr(tally, "MAX_KEYS", 100)
     crawler, clock = get_crawler(Spider, {"TWISTED_REACTOR": None}), Clock()
     journal = Journal(crawler, clock, Keys(crawler.settings))
     answer = Answer(Reading(Kind.OVERLOADED, 429), "", 0, 0.1)
-    for key in ["busy", "busy", *map(str, range(2000))]:
+    for key in ["busy", "busy", *map(str, range(tally.MAX_KEYS + 100))]:
         journal.answered(key, answer, None)
         journal.notice(key, Notice("hold", "overload", 5, 429))
     clock.advance(5)
@@ -178,16 +181,16 @@ def test_many_keys_cost_bounded_lines_stats_and_memory(lines, monkeypatch):
     journal.log.flush()
     assert len(lines("")) <= 2 * log.MAX_LINES + 2
     assert sum(name.startswith("polite/") for name in crawler.stats.get_stats()) == 5
-    assert len(journal.tallies) <= 100
+    assert len(journal.tallies) <= tally.MAX_KEYS
     title, _, first, *others = journal.tallies.closing_table().splitlines()
-    assert title.startswith("Sent 2002 requests to over 100 keys")
+    assert title.startswith("Sent 10102 requests to over 10000 keys")
     assert (first.split()[0], len(others)) == ("busy", tally.ROWS - 1)
 
 
 @ensureDeferred
 async def test_a_strangers_text_stays_text_and_logins_stay_out(site, crawl, lines):
     """No line of ours holds a key's control characters or a URL's login."""
-    site.behave = script(come_back_in(0.05), Reply(429, {"Retry-After": "99999"}))
+    site.behave = script(come_back_in(5), Reply(429, {"Retry-After": "99999"}))
     url = site.url("a", "/").replace("//", "//ann:hunter2@")
     meta = {"polite_key": "x\x1b[2J\n%s", "proxy": f"http://127.0.0.1:{site.ports[0]}"}
     await crawl.run([Request(url, meta=meta)])
@@ -203,24 +206,51 @@ def test_durations_have_two_units_at_most():
     ]
 
 
-@pytest.mark.parametrize("part", ["monitor", "board"])
 @ensureDeferred
-async def test_an_error_in_reporting_is_logged_and_ends_nothing(
-    site, crawl, monkeypatch, caplog, tmp_path, part
+async def test_an_error_in_the_monitor_is_logged_and_ends_nothing(site, crawl, lines, caplog):
+    """Its timer goes on, and so still finds the end of a hold. The crawl goes on too."""
+
+    class CannotBeCountedOnce(Scheduler):
+        has_failed = False
+
+        def has_pending_requests(self):
+            return super().__len__() > 0
+
+        def __len__(self):
+            if site.hits and not self.has_failed:
+                self.has_failed = True
+                raise ZeroDivisionError
+            return super().__len__()
+
+    site.behave = script(come_back_in(10), Reply(latency=10))
+    _, done = crawl.start(site.pages("a", 1), SCHEDULER=CannotBeCountedOnce)
+    await crawl.sleep(15)
+    assert lines("An error in scrapy-polite's reporting")
+    assert "ZeroDivisionError" in caplog.text
+    assert lines("^The hold on a.test is over")
+    assert (await done).pages == site.pages("a", 1)
+
+
+@ensureDeferred
+async def test_an_error_in_a_post_is_logged_and_ends_nothing(
+    site, crawl, monkeypatch, lines, caplog, tmp_path
 ):
-    """The timer or the thread goes on, and so does the crawl."""
-    owner, name = (Snapshots, "take_touched_keys") if part == "monitor" else (board, "_write")
-    original, calls = getattr(owner, name), []
+    """The board's thread goes on, and so does the crawl."""
+    errors = [ZeroDivisionError()]
 
-    def fails_once(*args):
-        calls.append(args)
-        return original(*args) if len(calls) > 1 else 1 / 0
+    class FailsOnce(sqlite3.Connection):
+        def executemany(self, *args):
+            if errors:
+                raise errors.pop()
+            return super().executemany(*args)
 
-    monkeypatch.setattr(owner, name, fails_once)
-    monkeypatch.setattr("scrapy_polite.reporting.monitor.LOOK_EVERY", 0.02)
-    store = f"sqlite:///{tmp_path}/store.db"
-    crawler, done = crawl.start(site.pages("a", 2), DOWNLOAD_DELAY=600, POLITE_STORE=store)
-    await crawl.until(lambda: len(calls) > 1)
-    crawl.close(crawler)
-    assert (await done).stats["finish_reason"] == "cancelled"
-    assert "division by zero" in caplog.text
+    site.behave = script(Reply(latency=10))
+    crawler, done = crawl.start(site.pages("a", 2), POLITE_STORE=f"sqlite:///{tmp_path}/store.db")
+    await crawl.until(lambda: site.hits)  # the store is open by now, and the board is not
+    monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=FailsOnce))
+    await crawl.sleep(5)
+    assert lines("may miss this worker")
+    assert "ZeroDivisionError" in caplog.text
+    (post,) = board.read_posts(crawler.settings, Config.from_settings(crawler.settings))
+    assert post.waiting == {"a.test": 1}
+    assert len((await done).pages) == 2

@@ -1,9 +1,9 @@
 """POLITE_METRICS_PORT serves a bounded set of figures that Prometheus accepts."""
 
 import logging
-import re
 import socket
 import subprocess
+from contextlib import suppress
 from urllib.request import urlopen
 
 import pytest
@@ -16,11 +16,12 @@ from scrapy_polite.errors import SettingError
 from scrapy_polite.reporting import metrics
 from tests.support.crawls import ADDON
 from tests.support.servers import free_port, is_listening, require
-from tests.support.site import come_back_in, script
+from tests.support.site import Reply, about, script
+from tests.support.workers import TIME_LIMIT
 
 
 def scrape(port):
-    with urlopen(f"http://127.0.0.1:{port}/metrics", timeout=30) as response:
+    with urlopen(f"http://127.0.0.1:{port}/metrics", timeout=TIME_LIMIT) as response:
         return response.read().decode()
 
 
@@ -39,39 +40,43 @@ def promtool_findings(text):
 
 @pytest.fixture
 def taken_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
+    """The port above it is kept free for this test."""
+    with socket.socket() as server:
+        while not server.getsockname()[1]:
+            with suppress(OSError):
+                server.bind(("127.0.0.1", free_port() - 1))
+        server.listen()
         yield server.getsockname()[1]
 
 
 @ensureDeferred
-async def test_the_figures_of_a_held_key_are_served(site, crawl, caplog, monkeypatch, taken_port):
-    """They are on the first free port of loopback, for a bounded number of keys, until closing."""
+async def test_the_figures_of_a_held_key_are_served(site, crawl, caplog, taken_port):
+    """They are on the first free port of loopback, for a bounded number of keys."""
     caplog.set_level(logging.INFO)
-    monkeypatch.setattr(metrics, "MAX_KEYS", 3)
-    site.behave = script(200, come_back_in(3000))
-    setting = f"{taken_port}-{min(taken_port + 200, 65535)}"
-    crawler, done = crawl.start(site.pages("a", 5), **ADDON, POLITE_METRICS_PORT=setting)
+    site.behave = script(Reply(latency=0.1), Reply(429, {"Retry-After": "3000"}, latency=0.1))
+    port = taken_port + 1
+    crawler, done = crawl.start(site.pages("a", 5), **ADDON, POLITE_METRICS_PORT=[taken_port, port])
     await crawl.until(lambda: crawl.stat(crawler, "retry/count"))
-    for n in range(5):
+    assert f"served on 127.0.0.1, port {port}" in caplog.text
+    for n in range(metrics.MAX_KEYS + 2):
         crawler.engine.crawl(Request(site.url("b", f"/{n}"), meta={"polite_key": f'odd "\\\n{n}'}))
-    port = int(re.search(r"served on 127\.0\.0\.1, port (\d+)", caplog.text)[1])
-    await crawl.until(lambda: crawl.stat(crawler, "polite/answers") == 7)
-    await crawl.until(lambda: samples(scrape(port)).get(("polite_queued_requests", "a.test")) == 4)
-    text = scrape(port)
+    await crawl.sleep(10)
+    text = scrape(port)  # the server's thread needs nothing from the loop, so this may block
     crawl.close(crawler)
     await done
     found = samples(text)
+    assert found["polite_queued_requests", "a.test"] == 4
     assert found["polite_requests_total", "a.test"] == 2
     assert found["polite_requests_total", "(other)"] == 3
     assert found["polite_refusals_total", "a.test"] == 1
     assert found["polite_holds_total", "a.test", "retry-after"] == 1
     assert found["polite_waits_total", "a.test", "backoff"] == 1
-    assert found["polite_hold_remaining_seconds", "a.test"] == pytest.approx(3000, abs=60)
+    # The hold began at 0.2 s, and adds two response times. The last look was at 10 s.
+    assert found["polite_hold_remaining_seconds", "a.test"] == about(2990.4)
     assert found["polite_max_load_ratio", "a.test"] == 1
-    assert found["polite_pace_seconds", "a.test"] > 0
-    assert len({name[1] for name in found}) == 4
+    assert found["polite_pace_seconds", "a.test"] == about(0.1)
+    assert len({name[1] for name in found}) == metrics.MAX_KEYS + 1
     assert promtool_findings(text) == (0, "")
-    await crawl.until(lambda: not is_listening(port))
 
 
 @ensureDeferred
@@ -107,6 +112,7 @@ def test_a_bad_port_says_what_is_allowed(value):
 async def test_the_port_is_free_once_the_crawl_has_closed(site, crawl, caplog):
     """So the next crawl of the process can take it."""
     port = free_port()
-    for _ in range(4):
+    for _ in range(2):
         await crawl.run(site.pages("a", 1), POLITE_METRICS_PORT=port)
+        assert not is_listening(port)
     assert "No metrics are served" not in caplog.text

@@ -1,6 +1,7 @@
 """Switched off or only observing, the package leaves a project as stock Scrapy would run it."""
 
 import logging
+import random
 import re
 
 import pytest
@@ -14,7 +15,7 @@ from scrapy_polite.config import Config
 from scrapy_polite.crawl.runtime import Runtime
 from scrapy_polite.errors import FormatError, SettingError
 from tests.support.crawls import ADDON, PAIR, Recorder
-from tests.support.site import Reply, come_back_in, script
+from tests.support.site import Reply, about, come_back_in, script
 
 OFF, OBSERVING = {"POLITE_ENABLED": "False"}, {"POLITE_OBSERVE_ONLY": "1"}
 STOCK = {"DOWNLOADER_MIDDLEWARES": {}}
@@ -47,10 +48,18 @@ async def test_it_behaves_as_stock(site, crawl, mode, set_up, redis_server):
 @either_mode
 @ensureDeferred
 async def test_autothrottle_stays_in_charge(site, crawl, mode):
-    """Its start delay binds."""
-    options = {"AUTOTHROTTLE_ENABLED": True, "AUTOTHROTTLE_START_DELAY": 0.8}
-    await crawl.run(site.pages("a", 2), **mode, **options)
-    assert site.gaps()[0] > 0.1
+    """Its start delay binds, just as in stock Scrapy."""
+    site.behave = lambda _: Reply(404)  # after which AutoThrottle does not lower its delay
+
+    async def gaps_with(settings):
+        site.hits.clear()
+        random.seed(0)
+        await crawl.run(site.pages("a", 3), **settings, AUTOTHROTTLE_ENABLED=True)
+        return site.gaps()
+
+    stock = await gaps_with(STOCK)
+    assert await gaps_with(mode) == about(stock)
+    assert min(stock) >= 2.5  # the start delay is 5 s, and Scrapy varies it by half
 
 
 @ensureDeferred
@@ -119,13 +128,14 @@ async def test_a_queue_that_cannot_be_read_is_not_handed_back(site, crawl, tmp_p
 async def test_a_fleets_queue_is_not_stranded(site, crawl, redis_server, mode):
     """Its scheduler goes on as a plain shared queue, and keeps no limit."""
     fleet = {"SCHEDULER": "scrapy_polite.RedisScheduler", "REDIS_URL": redis_server.url}
-    fleet.update(SCHEDULER_PERSIST=True, POLITE_KEYS={"a.test": {"interval": 0.5}})
+    fleet.update(SCHEDULER_PERSIST=True, POLITE_KEYS={"a.test": {"interval": 60}})
     crawler, done = crawl.start(site.pages("a", 8), **fleet)
     await crawl.until(lambda: crawl.stat(crawler, "scheduler/enqueued") == 8)
     crawl.close(crawler)
     pages = (await done).pages
     redis_server.client.delete("polite:key:a.test")
     assert sorted(pages + (await crawl.run(**fleet, **mode)).pages) == site.pages("a", 8)
+    assert max(site.gaps()) < 60
     assert not redis_server.client.keys("polite:key:*")
 
 
@@ -160,12 +170,13 @@ async def test_the_table_and_the_report_say_what_would_have_differed(site, crawl
     rows = observed(caplog)
     busy, slow, plain = rows["busy.test"], rows["slow.test"], rows["plain.test"]
     assert (busy["requests"], busy["refusals"], busy["pages lost"]) == ("8", "6", "2")
-    assert busy["early"] in ("5", "6")  # the good page may have been asked for after a refusal
+    assert busy["early"] == "5"
     assert (slow["early"], slow["we would allow"]) == ("3", "36/h (crawl-delay)")
     assert rows["ruled.test"]["we would allow"] == "6/min (interval)"
     assert (plain["early"], plain["pages lost"]) == ("0", "0")
     assert plain["we would allow"].endswith("(load)")
-    assert 0 < float(plain["in flight"]) <= 1
+    first, *_, last = [hit for hit in site.hits if hit.host == "plain"]
+    assert plain["in flight"] == f"{4 * 0.05 / (last.end - first.start):.1f}"
     page = (tmp_path / "report.html").read_text("utf-8")
     assert "only looked on" in page
     assert "<dt>Pages lost to refusals</dt><dd>2</dd>" in page

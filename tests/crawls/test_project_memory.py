@@ -2,14 +2,15 @@
 
 import json
 import sqlite3
-import subprocess
-import sys
 from contextlib import closing
 
 import pytest
 from pytest_twisted import ensureDeferred
+from scrapy.cmdline import execute
 
-from tests.support.site import Reply, come_back_in, most_at_once, script
+from scrapy_polite.stores.memory import budgets_of_the_process
+from tests.support.crawls import SCRAPY_PAUSE
+from tests.support.site import Reply, about, come_back_in, rests, script
 
 
 @pytest.fixture
@@ -21,9 +22,20 @@ def project(tmp_path, monkeypatch):
     return tmp_path / ".scrapy" / "polite.sqlite"
 
 
-def polite(*arguments):
-    command = [sys.executable, "-m", "scrapy", "polite", *arguments]
-    return subprocess.check_output(command, text=True, timeout=60)
+@pytest.fixture
+def polite(capsys):
+    """Runs the command on the test's clock. As in a new process, it knows only what files say."""
+
+    def run(*arguments):
+        budgets_of_the_process.cache_clear()
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            execute(["scrapy", "polite", *arguments])
+        printed = capsys.readouterr()
+        assert ended.value.code == 0, printed
+        return printed.out
+
+    return run
 
 
 def remembered_keys(path):
@@ -44,15 +56,17 @@ async def test_a_wait_asked_of_one_crawler_binds_the_others(site, crawl, store, 
 @ensureDeferred
 async def test_crawlers_of_one_process_take_turns(site, crawl):
     """Together they keep the concurrency, and each is woken by the others' answers."""
-    site.behave = lambda _: Reply(latency=0.02)
+    site.behave = lambda _: Reply(latency=0.2)
     urls, one = site.pages("a", 5), {"CONCURRENT_REQUESTS_PER_DOMAIN": 1}
     crawls = [crawl.run(urls, **one, is_same_process=n > 0) for n in range(3)]
     assert [len((await done).pages) for done in crawls] == [5, 5, 5]
-    assert most_at_once(site.hits) == 1
+    assert rests(site.hits) == about([0] * 14)
 
 
 @ensureDeferred
-async def test_the_next_run_obeys_a_hold_until_it_is_forgotten(site, crawl, project, caplog):
+async def test_the_next_run_obeys_a_hold_until_it_is_forgotten(
+    site, crawl, project, polite, caplog
+):
     """The log says how to forget it, and the commands need no flag."""
     caplog.set_level("INFO")
     site.behave = script(come_back_in(9999))
@@ -72,11 +86,11 @@ async def test_the_next_run_obeys_a_hold_until_it_is_forgotten(site, crawl, proj
 async def test_the_next_run_starts_at_the_load_that_was_found(site, crawl, project):
     """Only its first request goes alone. A host that was asked once is not worth a row."""
     site.behave = lambda _: Reply(latency=0.15)
-    await crawl.run([*site.pages("a", 24), *site.pages("b", 1)], CONCURRENT_REQUESTS_PER_DOMAIN=2)
+    await crawl.run([*site.pages("a", 24), *site.pages("b", 1)])
     assert remembered_keys(project) == ["polite:key:a.test"]
     site.hits.clear()
-    await crawl.run(site.pages("a", 4), CONCURRENT_REQUESTS_PER_DOMAIN=2)
-    assert most_at_once(site.hits) == 2
+    await crawl.run(site.pages("a", 4))
+    assert [hit.start - site.hits[0].start for hit in site.hits] == about([0, 0.15, 0.15, 0.15])
 
 
 @ensureDeferred
@@ -95,7 +109,7 @@ async def test_an_unfit_folder_costs_one_line(site, crawl, project, caplog, trou
     in_the_way = project if trouble == "damaged" else project.parent
     in_the_way.parent.mkdir(exist_ok=True)
     in_the_way.write_text("not a database, " * 20)
-    site.behave = script(come_back_in(0.1))
+    site.behave = script(come_back_in(10))
     assert len((await crawl.run(site.pages("a", 3))).pages) == 3
     assert caplog.text.count("goes on without the project's memory") == 1
     assert in_the_way.read_text() == "not a database, " * 20
@@ -116,7 +130,7 @@ async def test_nothing_is_written_outside_a_project_or_with_memory(
 
 @pytest.mark.parametrize("by", ["another run", "an operator"])
 @ensureDeferred
-async def test_a_jobdir_hides_no_later_hold(site, crawl, project, by):
+async def test_a_jobdir_hides_no_later_hold(site, crawl, project, polite, by):
     """The resumed crawl knows the host, and must still hear what has happened since."""
     await crawl.run(site.pages("a", 1), JOBDIR="job")
     if by == "an operator":
@@ -130,9 +144,10 @@ async def test_a_jobdir_hides_no_later_hold(site, crawl, project, by):
 
 
 @ensureDeferred
-async def test_a_hold_that_is_forgotten_in_a_jobdir_stays_forgotten(site, crawl, project):
+async def test_a_hold_that_is_forgotten_in_a_jobdir_stays_forgotten(site, crawl, project, polite):
     """The project's memory has the same hold, from the same run."""
     site.behave = script(come_back_in(3000))
     await crawl.run(site.pages("a", 1), JOBDIR="job", RETRY_TIMES=0)
     polite("forget", "a.test", "-sJOBDIR=job")
     assert len((await crawl.run([site.url("a", "/new")], JOBDIR="job")).pages) == 1
+    assert rests(site.hits) == about([SCRAPY_PAUSE])

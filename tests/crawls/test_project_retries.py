@@ -7,9 +7,8 @@ from scrapy.utils.defer import maybe_deferred_to_future
 
 from tests.support import crawls
 from tests.support.crawls import ADDON, THROTTLE, FileSpider, Recorder, files_settings
-from tests.support.site import Reply, rests, script
+from tests.support.site import Reply, about, rests, script
 
-WAITS = {"POLITE_BACKOFF_BASE": 0.2, "POLITE_BACKOFF_JITTER": "none", "POLITE_OVERLOAD_PAUSE": 0}
 EMPTY = Reply(body="")
 
 
@@ -37,9 +36,9 @@ async def test_a_retry_by_scrapys_own_function(site, crawl, set_up, query):
     """The waits grow, even if the callback changes the URL."""
     site.behave = script(EMPTY, EMPTY)
     spider = type("Spider", (RetriesEmptyPages,), {"query": query})
-    await crawl.run(site.pages("a", 1), spider, **set_up, **WAITS)
+    await crawl.run(site.pages("a", 1), spider, **set_up)
     first, second = rests(site.hits)
-    assert (first >= 0.2, second >= 0.4) == (True, True)
+    assert (1 < first < 2, 2 < second < 3) == (True, True)
 
 
 @pytest.mark.parametrize("spider", [Recorder, FileSpider], ids=["page", "file"])
@@ -51,17 +50,18 @@ async def test_a_retry_by_the_projects_middleware(site, crawl, tmp_path, set_up,
     settings = {"DOWNLOADER_MIDDLEWARES": {**THROTTLE, OwnRetry: 550}, **files_settings(tmp_path)}
     if set_up == "addon":
         settings |= {"DOWNLOADER_MIDDLEWARES": {OwnRetry: 550}, **ADDON}
-    await crawl.run(site.pages("a", 1), spider, **settings, **WAITS)
-    assert [rest >= 0.2 for rest in rests(site.hits)] == [True]
+    await crawl.run(site.pages("a", 1), spider, **settings)
+    assert [1 < rest < 2 for rest in rests(site.hits)] == [True]
 
 
 @ensureDeferred
 async def test_time_that_the_project_has_slept_counts(site, crawl):
     """The retry of a callback that has waited longer than the backoff does not wait again."""
     site.behave = script(EMPTY)
-    napping = type("Napping", (RetriesEmptyPages,), {"nap": 0.3})
-    spider = await crawl.run(site.pages("a", 1), napping, **WAITS)
-    assert (len(site.hits), spider.stats.get("polite/wait_count/backoff")) == (2, None)
+    napping = type("Napping", (RetriesEmptyPages,), {"nap": 3})
+    spider = await crawl.run(site.pages("a", 1), napping)
+    assert rests(site.hits) == about([3])
+    assert "polite/wait_count/backoff" not in spider.stats
 
 
 @ensureDeferred
@@ -71,7 +71,7 @@ async def test_a_changed_retry_keeps_its_count_beside_other_pages(site, crawl):
 
     class Changes(Recorder):
         async def parse(self, response):
-            await maybe_deferred_to_future(crawls.sleep(0.1 + 0.1 * int(response.url[-1])))
+            await maybe_deferred_to_future(crawls.sleep(5 + 5 * int(response.url[-1])))
             if retry := get_retry_request(response.request, spider=self):
                 yield retry.replace(url=retry.url.replace("/page", "/again/page"))
 

@@ -14,7 +14,8 @@ from tests.support.site import Reply, Site
 LOGINS = [("anna", "first-secret"), ("bob", "second-secret"), ("carl", "third-secret")]
 TOKENS = [b64encode(f"{user}:{password}".encode()).decode() for user, password in LOGINS]
 # A 5xx could be the proxy's own, and would set a good one aside in some orders of the requests.
-RETRIES = {"RETRY_HTTP_CODES": [409]}
+# The backoff is short, since tinyproxy keeps these crawls on the wall clock.
+RETRIES = {"RETRY_HTTP_CODES": [409], "POLITE_BACKOFF_BASE": 0.02}
 HAS_AIOHTTP_HANDLER = find_spec("scrapy.core.downloader.handlers._aiohttp") is not None
 
 # Scrapy 2.14 sets up TLS in a way that Twisted has deprecated.
@@ -71,6 +72,7 @@ def check_sites(sites):
     assert not leaks(plain.hits, secure.hits)
 
 
+@pytest.mark.wall_clock
 @ensureDeferred
 async def test_logins_reach_a_real_proxy_and_nothing_else(sites, proxies, crawl, caplog, tmp_path):
     """HTTP and HTTPS pass through retries and redirects, and leave no login anywhere."""
@@ -118,6 +120,7 @@ if HAS_AIOHTTP_HANDLER:
         assert not leaks(done.log, done.summary)
 
 
+@pytest.mark.wall_clock
 @ensureDeferred
 async def test_a_tunnel_with_a_wrong_login_is_the_proxys_fault(
     sites, proxies, crawl, caplog, monkeypatch
@@ -153,7 +156,6 @@ async def test_a_saved_queue_has_no_login(crawl, tmp_path):
             [site.url(host, "/saved") for host in replies],
             POLITE_PROXIES=[f"127.0.0.1:{site.ports[1]}:anna:first-secret"],
             JOBDIR=str(tmp_path),
-            POLITE_BACKOFF_BASE=100,
             POLITE_SHUTDOWN_GRACE=0,
         )
         await crawl.until(lambda: len(site.hits) == 2 and crawler.stats.get_value("retry/count"))

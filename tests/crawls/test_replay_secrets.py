@@ -22,7 +22,7 @@ def path(tmp_path):
 
 async def fail(site, crawl, path, requests, **settings):
     site.behave = lambda _: Reply(502)
-    await crawl.run(requests, POLITE_FAILURES_FILE=path, RETRY_TIMES=0, **settings)
+    await crawl.run(requests, POLITE_FAILURES_FILE=path, **settings)
     site.behave, site.hits[:] = lambda _: Reply(), []
     return {"POLITE_FAILURES_FILE": path, "POLITE_REPLAY_FILE": path, **settings}
 
@@ -138,6 +138,6 @@ async def test_own_cookies_are_known_after_a_redirect(site, crawl, path):
     replies = {"/old": Reply(301, {"Location": "/new"}), "/new": Reply(502)}
     site.behave = lambda hit: replies[hit.path]
     request = Request(site.url("a", "/old"), cookies={"c": "EUR"})
-    spider = await crawl.run([request], POLITE_FAILURES_FILE=path, POLITE_OVERLOAD_PAUSE=0)
+    spider = await crawl.run([request], POLITE_FAILURES_FILE=path)
     assert "cookies" in records(path)[0]["left_out"]
     assert not [name for name in spider.failures[0].request.meta if "polite" in name]

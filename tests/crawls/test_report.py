@@ -3,7 +3,7 @@
 import os
 import re
 import subprocess
-import threading
+import sys
 
 import pytest
 from pytest_twisted import ensureDeferred
@@ -11,9 +11,9 @@ from scrapy import Request
 
 from scrapy_polite.errors import SettingError
 from scrapy_polite.reporting import timeline
-from scrapy_polite.reporting.report import writer
 from tests.support.servers import require
-from tests.support.site import come_back_in, script
+from tests.support.site import about, come_back_in, script
+from tests.support.workers import TIME_LIMIT
 
 OFFLINE = [
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
@@ -31,7 +31,7 @@ VIEWER = """<iframe src="recorder.html" width="1000" onload="
 async def test_a_browser_shows_the_figures_and_charts(site, crawl, tmp_path):
     """Chromium draws the chart with no network, and shows a key that looks like HTML as text."""
     require("chromium", "chromium")
-    site.behave = script(200, come_back_in(0.1), 502)
+    site.behave = script(200, come_back_in(10), 502)
     key = '<b>$\\x$"{{ 1 }}</b>'
     requests = [Request(url, meta={"polite_key": key}) for url in site.pages("a", 4)]
     await crawl.run(requests, POLITE_REPORT_FILE=str(tmp_path / "%(name)s.html"))
@@ -44,37 +44,35 @@ async def test_a_browser_shows_the_figures_and_charts(site, crawl, tmp_path):
     command = ["chromium", *options, "--dump-dom", viewer.as_uri()]
     shown = " ".join(run(command).split())
     assert "charts 1 of 1, bold 0," in shown
-    assert re.search(r"Requests 6 Mean response time .* Refusals 1 Time on hold", shown)
+    assert re.search(r"Requests 6 Mean response time .* Refusals 1 Time on hold 20 s", shown)
     assert '&lt;b&gt;$\\x$"{{ 1 }}&lt;/b&gt;' in shown
 
 
 def run(command):
-    return subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+    return subprocess.check_output(command, text=True, timeout=TIME_LIMIT)
 
 
 @ensureDeferred
-async def test_the_loop_runs_while_it_is_drawn(crawl, tmp_path, monkeypatch, caplog):
+async def test_the_loop_runs_while_it_is_drawn(crawl, clock, tmp_path, monkeypatch, caplog):
     """Closing waits for the drawing without blocking, and survives its failure."""
-    began, may_end = threading.Event(), threading.Event()
 
-    def write(*_):
-        began.set()
-        may_end.wait(30)
+    def fail_slowly(_descriptor):
+        clock.sleep(60)  # on the loop's own thread, this would stop every timer
         raise OSError("the disk is full")
 
-    monkeypatch.setattr(writer.Report, "_write", write)
+    monkeypatch.setattr(os, "fsync", fail_slowly)
     _, done = crawl.start(POLITE_REPORT_FILE=tmp_path / "report.html")
-    await crawl.until(began.is_set)
-    assert "could not be written" not in caplog.text
-    may_end.set()
+    await crawl.sleep(30)
+    assert clock.now == about(30)
     assert (await done).stats["finish_reason"] == "finished"
+    assert clock.now == about(60)
     assert "The report could not be written" in caplog.text
 
 
 @ensureDeferred
 async def test_a_missing_extra_is_an_error_at_start(site, crawl, tmp_path, monkeypatch):
     """The message names the extra, and nothing is sent."""
-    monkeypatch.setattr("scrapy_polite.config.find_spec", lambda _: None)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)  # so Python cannot find it
     with pytest.raises(SettingError, match=re.escape("scrapy-polite[report]")):
         await crawl.run(site.pages("a", 1), POLITE_REPORT_FILE=tmp_path / "report.html")
     assert not site.hits

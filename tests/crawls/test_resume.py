@@ -1,7 +1,7 @@
 import json
+import logging
+import re
 from codecs import BOM_UTF8
-from time import monotonic, time
-from types import SimpleNamespace
 
 import pytest
 from pytest_twisted import ensureDeferred
@@ -15,40 +15,46 @@ from scrapy_polite.policy.settling import impose_hold
 from scrapy_polite.stores.memory import MemoryStore
 from scrapy_polite.stores.state_file import NAME as STATE_FILE
 from tests.support.crawls import PAIR, RETRY
-from tests.support.site import Reply, rests, script
+from tests.support.site import Reply, about, rests, script
 
 
 @pytest.mark.parametrize("middlewares", [PAIR, RETRY], ids=["pair", "alone"])
 @ensureDeferred
-async def test_a_retry_resumes_with_its_tries_and_its_wait(site, crawl, tmp_path, middlewares):
+async def test_a_retry_resumes_with_its_tries_and_its_wait(
+    site, crawl, tmp_path, caplog, middlewares
+):
     """The next run waits for what is left, and gives only the tries that are left."""
-    settings = {"JOBDIR": str(tmp_path), "DOWNLOADER_MIDDLEWARES": middlewares, "RETRY_TIMES": 1}
+    caplog.set_level(logging.DEBUG, "scrapy_polite")
+    settings = {"JOBDIR": str(tmp_path), "DOWNLOADER_MIDDLEWARES": middlewares}
     site.behave = lambda _: Reply(502)
-    crawler, done = crawl.start(site.pages("a", 1), POLITE_BACKOFF_BASE=0.6, **settings)
-    await crawl.until(lambda: crawl.stat(crawler, "scheduler/dequeued") == 2)
+    crawler, done = crawl.start(site.pages("a", 1), **settings)
+    await crawl.sleep(0.5)
     crawl.close(crawler)
     errors = (await done).errors + (await crawl.run(**settings)).errors
-    (rest,) = rests(site.hits)
-    assert rest >= 0.6
+    # Each backoff has a random part, which the log gives to a hundredth of a second.
+    drawn = [float(wait) for wait in re.findall(r"Backing off: .* waits (\S+) s", caplog.text)]
+    assert len(drawn) == 2
+    assert rests(site.hits) == pytest.approx(drawn, abs=0.01)
     assert len(errors) == 1
 
 
 @ensureDeferred
 async def test_every_request_resumes_under_the_hold(site, crawl, tmp_path):
     """The line comes back whole and as it was, and none of it leaves before the hold ends."""
-    site.behave = script(Reply(200, {"Retry-After": "1"}, 0.05, "\n".join(site.pages("a", 5))))
+    site.behave = script(Reply(200, {"Retry-After": "600"}, 0.05, "\n".join(site.pages("a", 5))))
     crawler, done = crawl.start([site.url("a", "/")], JOBDIR=str(tmp_path))
     await crawl.until(lambda: crawl.stat(crawler, "scheduler/dequeued") == 6)
     crawl.close(crawler)
     first = await done
+    await crawl.sleep(100)
     second = await crawl.run(JOBDIR=str(tmp_path))
     assert sorted(first.pages[1:] + second.pages) == site.pages("a", 5)
-    assert rests(site.hits)[0] >= 1
+    assert rests(site.hits)[0] == about(600)
     assert not any(response.request.dont_filter for response in second.responses)
 
 
 @ensureDeferred
-async def test_a_resume_does_not_repeat_polite_delay(site, crawl, tmp_path, monkeypatch):
+async def test_a_resume_does_not_repeat_polite_delay(site, crawl, clock, tmp_path):
     """A delay that ran out between the runs is not waited again."""
     crawler, done = crawl.start(
         [Request(site.url("a", "/"), meta={"polite_delay": 3000})], JOBDIR=str(tmp_path)
@@ -56,9 +62,10 @@ async def test_a_resume_does_not_repeat_polite_delay(site, crawl, tmp_path, monk
     await crawl.until(lambda: crawl.parked(crawler))
     crawl.close(crawler)
     await done
-    later = SimpleNamespace(time=lambda: time() + 3000, monotonic=monotonic)
-    monkeypatch.setattr("scrapy_polite._util.clock.time", later)
+    await crawl.sleep(3600)
+    resumed_at = clock.monotonic()
     assert (await crawl.run(JOBDIR=str(tmp_path))).pages == [site.url("a", "/")]
+    assert site.hits[0].start == about(resumed_at)
 
 
 @pytest.fixture

@@ -95,7 +95,6 @@ async def test_no_response_raises(site, crawl, middlewares):
         [site.url(f"h{n}", "/") for n in range(len(replies))],
         DOWNLOADER_MIDDLEWARES=middlewares,
         HTTPERROR_ALLOW_ALL=True,
-        POLITE_MAX_HOLD=1,
-        RETRY_TIMES=0,
+        RETRY_TIMES=0,  # or a retry would be turned away for the absurd wait
     )
     assert (len(spider.responses), spider.errors) == (len(replies), [])

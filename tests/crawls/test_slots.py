@@ -2,7 +2,7 @@ import pytest
 from pytest_twisted import ensureDeferred
 
 from tests.support.crawls import Recorder
-from tests.support.site import Reply, come_back_in, script
+from tests.support.site import Reply, about, come_back_in, script
 
 
 class Onlooker(Recorder):
@@ -14,11 +14,11 @@ class Onlooker(Recorder):
 @ensureDeferred
 async def test_the_slot_shows_the_load_aware_pace(site, crawl):
     """Its delay is the response time plus the rest."""
-    site.behave = lambda _: Reply(latency=0.05)
+    site.behave = lambda _: Reply(latency=0.5)
     spider = await crawl.run(
         site.pages("a", 1), Onlooker, POLITE_MAX_LOAD=50, POLITE_EXTRA_REST=100
     )
-    assert 100.1 <= spider.delay < 130
+    assert spider.delay == about(101)
 
 
 @ensureDeferred
@@ -40,3 +40,4 @@ async def test_the_slot_adds_no_wait(site, crawl, delay):
         **{delay: 3000},
     )
     assert len(spider.pages) == 4
+    assert site.gaps() == about([0] * 3)

@@ -5,7 +5,7 @@ from pytest_twisted import ensureDeferred
 
 from scrapy_polite import Verdict
 from tests.support.crawls import PAIR, RETRY, Recorder
-from tests.support.site import Reply, rests, script
+from tests.support.site import Reply, about, rests, script
 
 either = pytest.mark.parametrize("middlewares", [PAIR, RETRY], ids=["pair", "alone"])
 
@@ -23,7 +23,7 @@ async def test_a_200_can_say_slow_down(site, crawl, middlewares, is_zipped):
 
     def judge(response):
         seen.append((response.text, response.meta.get("retry_times", 0)))
-        return Verdict("overloaded", wait=0.2) if "slow" in response.text else None
+        return Verdict("overloaded", wait=20) if "slow" in response.text else None
 
     zipped = Reply(headers={"Content-Encoding": "gzip"}, body=gzip.compress(b"slow down"))
     site.behave = script(zipped if is_zipped else Reply(body="slow down"))
@@ -32,16 +32,15 @@ async def test_a_200_can_say_slow_down(site, crawl, middlewares, is_zipped):
     )
     assert [response.text for response in spider.responses] == ["ok"]
     assert seen == [("slow down", 0), ("ok", 1)]
-    assert rests(site.hits)[0] >= 0.2
+    assert rests(site.hits) == about([20])
 
 
 @ensureDeferred
 async def test_overloaded_holds_the_whole_key(site, crawl):
     """A plain string will do, and earns the overload pause for the key's other pages."""
     spider = judged_by(lambda _: "overloaded" if len(site.hits) == 1 else None)
-    await crawl.run(site.pages("a", 2), spider, POLITE_OVERLOAD_PAUSE=0.2)
-    assert len(site.hits) == 3
-    assert rests(site.hits)[0] >= 0.2
+    await crawl.run(site.pages("a", 2), spider)
+    assert rests(site.hits) == about([5, 0])
 
 
 @pytest.mark.parametrize(("status", "verdict"), [(503, "fine"), (200, "refused")])
@@ -50,8 +49,9 @@ async def test_fine_and_refused_are_final(site, crawl, status, verdict):
     """Neither is retried or holds the key, whatever the status."""
     site.behave = lambda _: Reply(status)
     spider = judged_by(lambda _: verdict)
-    await crawl.run(site.pages("a", 2), spider, POLITE_OVERLOAD_PAUSE=3000)
+    await crawl.run(site.pages("a", 2), spider)
     assert sorted(site.paths()) == ["/page/0", "/page/1"]
+    assert rests(site.hits) == about([0])
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from scrapy.utils.defer import deferred_from_coro, maybe_deferred_to_future
 from twisted.internet.defer import gatherResults
 
 from tests.support.crawls import PAIR, RETRY, THROTTLE, Recorder
-from tests.support.site import Reply, come_back_in, most_at_once, script
+from tests.support.site import Reply, about, come_back_in, most_at_once, script
 
 
 @pytest.mark.parametrize(
@@ -29,6 +29,7 @@ async def test_waiting_requests_block_no_other_host(site, crawl, settings):
     await crawl.until(lambda: len(crawler.spider.pages) == 5)
     crawl.close(crawler)
     assert sorted((await done).pages) == site.pages("well", 5)
+    assert site.hits[-1].start == about(site.hits[0].start)
 
 
 @ensureDeferred
@@ -37,11 +38,10 @@ async def test_max_parked_bounds_what_leaves_the_scheduler(site, crawl):
     crawler, done = crawl.start(
         site.pages("a", 30), DOWNLOAD_DELAY=3000, POLITE_MAX_PARKED=5, CONCURRENT_REQUESTS=2
     )
-    await crawl.until(
-        lambda: crawler.spider.pages and crawl.stat(crawler, "scheduler/enqueued") == 30
-    )
-    await crawl.until(lambda: crawler.engine.needs_backout() and crawl.parked(crawler) == 7)
-    assert crawl.in_downloader(crawler) == 7
+    await crawl.sleep(60)
+    assert crawl.stat(crawler, "scheduler/enqueued") == 30
+    assert crawler.engine.needs_backout()
+    assert crawl.in_downloader(crawler) == crawl.parked(crawler) == 7
     crawl.close(crawler)
     await done
 
@@ -54,9 +54,9 @@ async def test_max_parked_bounds_what_leaves_the_scheduler(site, crawl):
 @ensureDeferred
 async def test_waking_keeps_to_concurrent_requests(site, crawl, middlewares, bypass_every):
     """Requests to many hosts that wake together, beside fresh ones, fill only the places."""
-    site.behave = lambda _: Reply(latency=0.04)
+    site.behave = lambda _: Reply(latency=0.4)
     metas = [
-        {"polite_delay": 0.1 * (n < 10), "polite_bypass": not (n + 1) % bypass_every}
+        {"polite_delay": int(n < 10), "polite_bypass": not (n + 1) % bypass_every}
         for n in range(20)
     ]
     requests = [
@@ -64,7 +64,7 @@ async def test_waking_keeps_to_concurrent_requests(site, crawl, middlewares, byp
     ]
     spider = await crawl.run(requests, DOWNLOADER_MIDDLEWARES=middlewares, CONCURRENT_REQUESTS=3)
     assert len(spider.pages) == 20
-    assert most_at_once(site.hits) <= 3
+    assert most_at_once(site.hits) == 3
 
 
 @pytest.mark.parametrize(
@@ -75,18 +75,18 @@ async def test_waking_keeps_to_concurrent_requests(site, crawl, middlewares, byp
 @ensureDeferred
 async def test_waking_keeps_to_the_slots_concurrency(site, crawl, settings):
     """When a hold ends, its line leaves two at a time."""
-    site.behave = lambda _: come_back_in(0.1) if len(site.hits) == 1 else Reply(latency=0.05)
+    site.behave = lambda _: come_back_in(10) if len(site.hits) == 1 else Reply(latency=0.5)
     settings = {"CONCURRENT_REQUESTS_PER_DOMAIN": 8, "POLITE_MAX_LOAD": 0, **settings}
     spider = await crawl.run(site.pages("a", 10), **settings)
     assert len(spider.pages) == 10
-    assert most_at_once(site.hits) <= 2
+    assert most_at_once(site.hits) == 2
 
 
 @ensureDeferred
 async def test_a_parked_request_leaves_with_fresh_cookies(site, crawl):
     """Each request carries the cookie that the answer just before it set."""
     site.behave = lambda _: Reply(headers={"Set-Cookie": f"n={len(site.hits)}; Path=/"})
-    await crawl.run(site.pages("a", 5), DOWNLOAD_DELAY=0.03)
+    await crawl.run(site.pages("a", 5), DOWNLOAD_DELAY=3)
     assert [hit.headers.get("cookie") for hit in site.hits] == [None, "n=1", "n=2", "n=3", "n=4"]
 
 
@@ -120,7 +120,7 @@ async def test_a_wait_for_a_place_comes_before_the_middlewares_too(site, crawl):
             yield
 
     urls = [site.url("a", "/"), site.url("b", "/")]
-    site.behave = script(Reply(latency=0.05))
+    site.behave = script(Reply(latency=0.5))
     await crawl.run(
         urls, Spider, DOWNLOADER_MIDDLEWARES={**PAIR, Signer: 310}, CONCURRENT_REQUESTS=1
     )
@@ -178,13 +178,11 @@ async def test_no_worker_hoards_a_scrapy_redis_queue(site, crawl, redis_server):
         SCHEDULER_PERSIST=True,
         REDIS_URL=redis_server.url,
     )
-    await crawl.until(lambda: crawler.spider.pages)
-    await crawl.until(lambda: crawl.stat(crawler, "scheduler/enqueued/redis") == 20)
-    await crawl.until(lambda: crawler.engine.needs_backout() and crawl.parked(crawler) >= 4)
+    await crawl.sleep(60)
     taken = crawl.in_downloader(crawler)
     crawl.close(crawler)
     await done
-    assert taken <= 4
+    assert taken == 4
     assert redis_server.client.zcard("recorder:requests") == 19
 
 
@@ -200,12 +198,12 @@ async def test_a_redirect_goes_before_the_parked_pages_though_they_fill_every_pl
 ):
     def redirect(hit):
         if len(site.hits) == 1:  # so that all the other pages are parked
-            return come_back_in(0.3)
+            return come_back_in(30)
         is_source = hit.path.startswith("/page")
         return Reply(302, {"Location": f"/signed{hit.path}"}) if is_source else Reply()
 
     site.behave = redirect
-    settings = {"CONCURRENT_REQUESTS": places, "POLITE_MAX_LOAD": 0, **set_up}
+    settings = {"CONCURRENT_REQUESTS": places, **set_up}
     spider = await crawl.run(site.pages("a", 40), **settings)
 
     assert len(spider.pages) == 40
@@ -224,8 +222,8 @@ async def test_a_higher_priority_goes_before_the_parked_pages_too(site, crawl, s
                 self.sent_before = len(site.hits)
                 yield Request(site.url("a", "/urgent"), priority=1)
 
-    site.behave = lambda hit: come_back_in(0.3) if len(site.hits) == 1 else Reply(latency=0.02)
-    settings = {"CONCURRENT_REQUESTS": 1, "POLITE_MAX_LOAD": 0, **set_up}
+    site.behave = lambda hit: come_back_in(30) if len(site.hits) == 1 else Reply(latency=0.2)
+    settings = {"CONCURRENT_REQUESTS": 1, **set_up}
     spider = await crawl.run(site.pages("a", 40), Urgent, **settings)
     assert site.paths().index("/urgent") <= spider.sent_before + 10 < 40
 
@@ -241,8 +239,8 @@ async def test_many_of_a_higher_priority_keep_to_max_parked(site, crawl):
             if len(self.responses) == 1:
                 yield from (Request(url, priority=1) for url in site.pages("b", 30))
 
-    site.behave = lambda hit: come_back_in(0.3) if len(site.hits) == 1 else Reply()
-    settings = {"CONCURRENT_REQUESTS": 2, "POLITE_MAX_PARKED": 5, "POLITE_MAX_LOAD": 0}
+    site.behave = lambda hit: come_back_in(30) if len(site.hits) == 1 else Reply()
+    settings = {"CONCURRENT_REQUESTS": 2, "POLITE_MAX_PARKED": 5}
     spider = await crawl.run(site.pages("a", 10), Urgent, **settings)
     assert len(spider.pages) == 40
     assert spider.most <= 7

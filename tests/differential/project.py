@@ -30,7 +30,7 @@ class World:
 class Project(scrapy.Spider):
     """Fetches an index, follows its ``links``, and yields an item for each page.
 
-    It is also the site: ``serve`` answers every host, from the site's thread.
+    It is also the site: ``serve`` answers every host.
     """
 
     name = "project"

@@ -1,6 +1,5 @@
 """Runs a project on a set-up, and compares what it got with what stock Scrapy gave it."""
 
-import os
 import re
 from collections import Counter
 from contextlib import suppress
@@ -10,6 +9,7 @@ from functools import wraps
 import pytest
 from pytest_twisted import ensureDeferred
 from scrapy import signals
+from scrapy.settings import default_settings
 from twisted.internet.defer import CancelledError
 
 from tests.differential.project import BEFORE, Project, World
@@ -17,8 +17,8 @@ from tests.support.crawls import PAIR
 from tests.support.site import Site
 
 SET_UPS = ("pair", "addon", "fleet")
-# The seconds after which a run counts as hung. Lower it while working on a hang.
-TIME_LIMIT = float(os.environ.get("DIFFERENTIAL_TIME_LIMIT", "20"))
+# These are ordinary projects, so they do not get the lean value of the other tests.
+ORDINARY = {"CONCURRENT_ITEMS": default_settings.CONCURRENT_ITEMS}
 HUNG = "hung"
 
 
@@ -39,6 +39,9 @@ class Row:
     has_same_traffic: bool = True
     set_ups: tuple[str, ...] = SET_UPS
     deprecated: bool = False
+    # Virtual seconds after which a run counts as hung. With a limit of hours, a deadlock would
+    # pass as soon as some timeout broke it. A row that has a reason to wait longer says so.
+    time_limit: float = 20
 
 
 @dataclass
@@ -114,7 +117,7 @@ async def _run(crawl, row, set_up, folder):
         project.world, project.crashes = world, crashes
         while len(endings) < len(row.endings) and HUNG not in endings:
             settings = {**project.configure(), **set_up, "DOWNLOADER_MIDDLEWARES": middlewares}
-            endings.append(await _run_once(crawl, project, settings))
+            endings.append(await _run_once(crawl, project, ORDINARY | settings, row.time_limit))
             world.run += 1
     served = [(hit.host, hit.path) for hit in site.hits if 200 <= hit.status < 400]
     tallies = map(_tally, (world.items, world.errbacks, crashes, served, calls))
@@ -139,7 +142,7 @@ def _counted(kind, calls):
     return type(kind.__name__, (kind,), {"process_request": process_request})
 
 
-async def _run_once(crawl, project, settings):
+async def _run_once(crawl, project, settings, time_limit):
     """Return the reason why the crawl closed."""
     from twisted.internet import reactor
 
@@ -149,7 +152,7 @@ async def _run_once(crawl, project, settings):
         crawl.close(crawler, HUNG)
         timers.append(reactor.callLater(1, done.cancel))
 
-    timers = [reactor.callLater(TIME_LIMIT, give_up)]
+    timers = [reactor.callLater(time_limit, give_up)]
     try:
         await done
     except Exception:

@@ -12,8 +12,8 @@ from tests.differential.table import Table
 from tests.support.site import Reply
 
 table = Table()
-# A key's last page that keeps failing is waited for, by default for a minute.
-SHORT_PATIENCE = {"POLITE_GIVE_UP_AFTER": 2}
+# A key's last page that keeps failing is waited for, for a minute.
+WAITS_A_MINUTE = {"time_limit": 80}
 
 
 @table.row(items=7, shows="session=1")
@@ -207,12 +207,11 @@ class StopInTheBody(StopAtTheHeaders):
     signal = signals.bytes_received
 
 
-@table.row(items=7, errbacks=1, shows="dataloss", has_same_traffic=False)
+@table.row(items=7, errbacks=1, shows="dataloss", has_same_traffic=False, **WAITS_A_MINUTE)
 class CutBodies(Project):
     """Two bodies end early, and the project accepts one of them."""
 
     links = [*PAGES, "/cut/accepted", "/cut/refused"]
-    config = SHORT_PATIENCE
 
     def serve(self, hit):
         if "cut" in hit.path:
@@ -234,12 +233,11 @@ class ErrorStatuses(Project):
     links += [f"host{status}:/once/{status}" for status in (408, 429, 502, 503)]
 
 
-@table.row(items=6, errbacks=3, has_same_traffic=False)
+@table.row(items=6, errbacks=3, has_same_traffic=False, time_limit=1000)
 class DeadEnds(Project):
-    """One page times out, one host hangs up, and one link has an unknown scheme."""
+    """One page outlasts its own timeout, one host hangs up, and one link has an unknown scheme."""
 
     links = [*PAGES, "/slow", "dead:/page/0", "gopher://a.test/"]
-    config = SHORT_PATIENCE
 
     def serve(self, hit):
         if hit.host == "dead":
@@ -247,7 +245,7 @@ class DeadEnds(Project):
         return Reply(latency=60) if hit.path == "/slow" else super().serve(hit)
 
     def follow(self, link):
-        return self.request(link, meta={"download_timeout": 0.05} if "slow" in link else {})
+        return self.request(link, meta={"download_timeout": 10} if "slow" in link else {})
 
 
 @table.row(items=9, shows="'status': 429")
@@ -291,11 +289,11 @@ class FallsBackInTheErrback(Project):
         yield self.request("mirror:/copy")
 
 
-@table.row(items=5, errbacks=2, shows="IgnoreRequest", has_same_traffic=False)
+@table.row(items=5, errbacks=2, shows="IgnoreRequest", has_same_traffic=False, **WAITS_A_MINUTE)
 class RobotsTxt(Project):
     """robots.txt forbids a page, is missing, is broken, fails once, or is on another host."""
 
-    config = {"ROBOTSTXT_OBEY": True, **SHORT_PATIENCE}
+    config = {"ROBOTSTXT_OBEY": True}
     links = ["/page/0", "/private", "missing:/private", "broken:/private"]
     links += ["flaky:/page/0", "moved:/page/0", "moved:/private"]
 
@@ -318,12 +316,12 @@ class RobotsTxtOfManyHosts(RobotsTxt):
     links = on_hosts(20)
 
 
-@table.row(items=40)
+@table.row(items=40, time_limit=60)
 class RedirectsToLinksThatExpire(Project):
     """A quick host redirects to a slower one, with links that last for twenty of its requests."""
 
     links = [f"/page/{n}" for n in range(40)]
-    config = {"CONCURRENT_REQUESTS": 4, "DOWNLOAD_SLOTS": {"files.test": {"delay": 0.02}}}
+    config = {"CONCURRENT_REQUESTS": 4, "DOWNLOAD_SLOTS": {"files.test": {"delay": 1}}}
 
     def serve(self, hit):
         made = [each.path for each in self.world.site.hits if each.host == "a"]

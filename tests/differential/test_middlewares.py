@@ -376,7 +376,7 @@ class NumbersRequests(Project):
     """A middleware gives each request the next number, and none is skipped."""
 
     echoes = ["x-number"]
-    config = {"DOWNLOAD_DELAY": 0.01}
+    config = {"DOWNLOAD_DELAY": 1}
 
     def item(self, response):
         return {"number": response.text.split()[1]}

@@ -20,14 +20,14 @@ class Interrupted(Project):
     Stock Scrapy ignores the pause. Our set-ups have requests waiting for that host when they close.
     """
 
-    pausing_host = "a"
+    pausing_host, pause = "a", 5
     has_paused = has_stopped = False
 
     def serve(self, hit):
         reply = super().serve(hit)
         if hit.host == self.pausing_host and hit.path != "/" and not self.world.run:
             if not self.has_paused:
-                reply.headers["Retry-After"] = "0.4"
+                reply.headers["Retry-After"] = str(self.pause)
             self.has_paused = True
         return reply
 
@@ -94,14 +94,14 @@ class CallbacksYieldRequests(Interrupted):
         yield self.item(response)
 
 
+# The second run waits for the rest of the pause.
+cut_short = partial(row, items=6, at_least_once=True, time_limit=90)
+
+
 class CutShort(Interrupted):
-    """The first run closes without waiting for the host's pause to end."""
+    """The host's pause is over a minute, so the first run closes without waiting for its end."""
 
-    pausing_host = "files"
-
-    @classmethod
-    def configure(cls):
-        return {**super().configure(), "POLITE_SHUTDOWN_GRACE": 0.1}
+    pausing_host, pause = "files", 70
 
     def serve(self, hit):
         reply = super().serve(hit)
@@ -110,7 +110,7 @@ class CutShort(Interrupted):
         return reply
 
 
-@row(items=6, at_least_once=True, shows="/price/5")
+@cut_short(shows="/price/5")
 class CallbacksAwaitDownloads(CutShort):
     """A callback whose download is cut off runs again, so items are compared as sets."""
 
@@ -120,7 +120,15 @@ class CallbacksAwaitDownloads(CutShort):
         )
 
 
-@row(items=6, at_least_once=True, shows="/price/5")
+@cut_short(shows="/price/5")
+class GraceEndsWhileCallbacksAwaitDownloads(CallbacksAwaitDownloads):
+    """The pause is short, and the project's grace is shorter still."""
+
+    pause = 5
+    config = {"POLITE_SHUTDOWN_GRACE": 1}
+
+
+@cut_short(shows="/price/5")
 class CallbacksCatchDownloadErrors(CallbacksAwaitDownloads):
     """Such a callback catches the error and yields nothing. Items are compared as sets."""
 
@@ -132,7 +140,7 @@ class CallbacksCatchDownloadErrors(CallbacksAwaitDownloads):
             self.logger.warning("No price for %s", response.url)
 
 
-@row(items=6, at_least_once=True, shows="files.test/5.pdf")
+@cut_short(shows="files.test/5.pdf")
 class PipelineAwaitsFiles(CutShort, WithFiles):
     """A page whose file is cut off is fetched again, so items are compared as sets."""
 
@@ -144,7 +152,7 @@ class AddPrice(Middleware):
             request.headers["X-Price"] = price.body
 
 
-@row(items=6, at_least_once=True, shows="/price/5")
+@cut_short(shows="/price/5")
 class MiddlewareAwaitsDownloads(CutShort):
     """A page whose middleware's download is cut off is kept. Items are compared as sets."""
 
@@ -255,7 +263,7 @@ class BlocklistIsAddedLater(Interrupted):
     def page(self, response):
         yield self.item(response)
         for link in PAGES[:3]:
-            yield self.request(link, meta={"polite_delay": 0.3})
+            yield self.request(link, meta={"polite_delay": 5})
 
     def scraped(self):
         self.crawler.engine.pause()

@@ -382,15 +382,11 @@ class Pauses(Project):
         yield self.item(response)
 
 
-@table.row(items=8)
+@table.row(items=8, time_limit=30)
 class AutoThrottle(Varied):
     """AutoThrottle is on, with one request at a time."""
 
-    config = {
-        "AUTOTHROTTLE_ENABLED": True,
-        "AUTOTHROTTLE_START_DELAY": 0.01,
-        "CONCURRENT_REQUESTS": 1,
-    }
+    config = {"AUTOTHROTTLE_ENABLED": True, "CONCURRENT_REQUESTS": 1}
 
 
 @table.row(items=9, errbacks=1, shows="'retry/count': 1")

@@ -5,14 +5,11 @@ import pytest
 
 from tests.support.crawls import ADDON, PAIR
 
-# One request at a time, and no rest after a slow one, which a busy machine would stretch.
-NO_REST = {"POLITE_MAX_LOAD": 100}
-
 
 @pytest.fixture(params=[{"DOWNLOADER_MIDDLEWARES": PAIR}, ADDON], ids=["pair", "addon"])
 def set_up(request):
     """The settings that install the package, in each of the two ways."""
-    return {**request.param, **NO_REST}
+    return request.param
 
 
 def dump(database):

@@ -2,17 +2,15 @@
 
 import json
 import logging
-import threading
-from contextlib import contextmanager
 
 import flask
 import pytest
 from flask_limiter import Limiter
 from pytest_twisted import ensureDeferred
 from scrapy import Request
-from werkzeug.serving import make_server
 
 from tests.plugins.conftest import dump
+from tests.support.site import Reply
 
 ANNA, BOB = "annas-secret-key", "bobs-secret-key"
 PER_KEY = {"per": "header:X-Api-Key"}
@@ -22,7 +20,7 @@ ADVICE = "set POLITE_KEYS = "
 class Api:
     """Has two routes, and counts the requests of each API key on each route apart."""
 
-    def __init__(self, search, details):
+    def __init__(self, site, search, details):
         self.answers = []  # (route, API key, status)
         app = flask.Flask(__name__)
         self._limiter = Limiter(
@@ -40,10 +38,11 @@ class Api:
             return f"details {number}"
 
         app.after_request(self._record)
-        self.server = make_server("127.0.0.1", 0, app)
+        self._client, self._site = app.test_client(), site
+        site.behave = self._answer
 
     def requests(self, route, count, key=ANNA):
-        base = f"http://api.test:{self.server.port}/{route}"
+        base = self._site.url("api", f"/{route}")
         headers = {"X-Api-Key": key}
         return [Request(f"{base}/{n}", headers=headers, dont_filter=True) for n in range(count)]
 
@@ -54,6 +53,11 @@ class Api:
     def refusals(self):
         return [answer for answer in self.answers if answer[2] != 200]
 
+    def _answer(self, hit):
+        """The limiter reads `time.time`, so its windows are on the test's clock."""
+        with self._client.get(hit.path, headers=hit.headers) as response:
+            return Reply(response.status_code, dict(response.headers), 0.05, response.data)
+
     def _caller(self):
         return flask.request.headers["X-Api-Key"]
 
@@ -63,24 +67,9 @@ class Api:
         return response
 
 
-@contextmanager
-def serving(search, details):
-    api = Api(search, details)
-    thread = threading.Thread(target=api.server.serve_forever, args=[0.02])
-    thread.start()
-    try:
-        yield api
-    finally:
-        api.server.shutdown()
-        thread.join()
-
-
-async def run_until(crawl, condition, requests, **settings):
+async def run_for_ten_minutes(crawl, requests, **settings):
     """For a crawl that would go on to wait an hour."""
-    crawler, done = crawl.start(requests, **settings)
-    await crawl.until(condition)
-    crawl.close(crawler)
-    return await done
+    return await crawl.run(requests, CLOSESPIDER_TIMEOUT=600, **settings)
 
 
 def advice_in(caplog):
@@ -88,21 +77,21 @@ def advice_in(caplog):
 
 
 @ensureDeferred
-async def test_rules_get_everything_with_no_refusal(crawl, set_up, caplog, tmp_path):
+async def test_rules_get_everything_with_no_refusal(site, crawl, set_up, caplog, tmp_path):
     """Each route and API key waits for its own reset, and no API key is written anywhere."""
     caplog.set_level(logging.DEBUG)
-    with serving(search="2/second", details="4/second") as api:
-        requests = [
-            request
-            for key in (ANNA, BOB)
-            for request in api.requests("search", 4, key) + api.requests("details", 8, key)
-        ]
-        spider = await crawl.run(
-            requests,
-            POLITE_KEYS={"api.test/search*": PER_KEY, "api.test/details*": PER_KEY},
-            POLITE_STORE=f"sqlite:///{tmp_path}/polite.db",
-            **set_up,
-        )
+    api = Api(site, search="2/minute", details="4/minute")
+    requests = [
+        request
+        for key in (ANNA, BOB)
+        for request in api.requests("search", 4, key) + api.requests("details", 8, key)
+    ]
+    spider = await crawl.run(
+        requests,
+        POLITE_KEYS={"api.test/search*": PER_KEY, "api.test/details*": PER_KEY},
+        POLITE_STORE=f"sqlite:///{tmp_path}/polite.db",
+        **set_up,
+    )
     assert len(spider.pages) == 24
     assert not api.refusals
     assert not advice_in(caplog)
@@ -112,33 +101,31 @@ async def test_rules_get_everything_with_no_refusal(crawl, set_up, caplog, tmp_p
 
 
 @ensureDeferred
-async def test_an_empty_quota_does_not_stop_its_siblings(crawl, set_up):
+async def test_an_empty_quota_does_not_stop_its_siblings(site, crawl, set_up):
     """While one API key's searches wait an hour, its details and another's searches go on."""
-    with serving(search="2/hour", details="100/hour") as api:
-        siblings = api.requests("search", 2, BOB) + api.requests("details", 20)
-        await run_until(
-            crawl,
-            lambda: len(api.answers) >= 24,
-            api.requests("search", 30) + siblings,
-            POLITE_KEYS={"api.test/search*": PER_KEY},
-            **set_up,
-        )
+    api = Api(site, search="2/hour", details="100/hour")
+    siblings = api.requests("search", 2, BOB) + api.requests("details", 20)
+    await run_for_ten_minutes(
+        crawl,
+        api.requests("search", 30) + siblings,
+        POLITE_KEYS={"api.test/search*": PER_KEY},
+        **set_up,
+    )
     assert (api.count("search"), api.count("search", BOB), api.count("details")) == (2, 2, 20)
     assert not api.refusals
 
 
 @ensureDeferred
-async def test_a_quota_in_the_rule_stops_short_of_the_sites(crawl, set_up):
+async def test_a_quota_in_the_rule_stops_short_of_the_sites(site, crawl, set_up):
     """A rule can leave part of each API key's quota unspent."""
-    with serving(search="10/hour", details="100/hour") as api:
-        searches = api.requests("search", 8) + api.requests("search", 8, BOB)
-        await run_until(
-            crawl,
-            lambda: len(api.answers) >= 26,
-            searches + api.requests("details", 20),
-            POLITE_KEYS={"api.test/search*": {**PER_KEY, "quota": "3/hour"}},
-            **set_up,
-        )
+    api = Api(site, search="10/hour", details="100/hour")
+    searches = api.requests("search", 8) + api.requests("search", 8, BOB)
+    await run_for_ten_minutes(
+        crawl,
+        searches + api.requests("details", 20),
+        POLITE_KEYS={"api.test/search*": {**PER_KEY, "quota": "3/hour"}},
+        **set_up,
+    )
     assert (api.count("search"), api.count("search", BOB), api.count("details")) == (3, 3, 20)
 
 
@@ -151,25 +138,25 @@ async def test_a_quota_in_the_rule_stops_short_of_the_sites(crawl, set_up):
     ids=["route", "api-key"],
 )
 @ensureDeferred
-async def test_the_advised_setting_works_when_pasted(crawl, set_up, caplog, sibling, advised):
+async def test_the_advised_setting_works_when_pasted(site, crawl, set_up, caplog, sibling, advised):
     """One line names the missing rule, and with that rule an empty quota stops only itself."""
     route, key = sibling
-    with serving(search="6/hour", details="100/hour") as api:
-        requests = api.requests("search", 4) + api.requests(route, 3, key)
-        for position, request in enumerate(requests):
-            request.priority = -position
-        await crawl.run(requests, crawl.AllAtOnce, **set_up)
+    api = Api(site, search="12/hour", details="100/hour")
+    # Answers can overtake each other, so a count must rise by eight to show a second quota.
+    requests = api.requests("search", 9) + api.requests(route, 3, key)
+    for position, request in enumerate(requests):
+        request.priority = -position
+    await crawl.run(requests, crawl.AllAtOnce, **set_up)
     assert advice_in(caplog) == [advised]
     assert "secret-key" not in caplog.text
 
-    with serving(search="6/hour", details="100/hour") as api:
-        await run_until(
-            crawl,
-            lambda: len(api.answers) >= 12,
-            api.requests("search", 20) + api.requests(route, 6, key),
-            POLITE_KEYS=advice_in(caplog)[0],
-            **set_up,
-        )
-    assert (api.count("search"), api.count(route, key)) == (6, 6)
+    api = Api(site, search="12/hour", details="100/hour")
+    await run_for_ten_minutes(
+        crawl,
+        api.requests("search", 20) + api.requests(route, 12, key),
+        POLITE_KEYS=advice_in(caplog)[0],
+        **set_up,
+    )
+    assert (api.count("search"), api.count(route, key)) == (12, 12)
     assert not api.refusals
     assert len(advice_in(caplog)) == 1

@@ -1,53 +1,27 @@
-"""A pool under scrapy-playwright and Chromium. It needs asyncio, so workers run the crawls."""
+"""A pool under scrapy-playwright and Chromium. Workers run the crawls that need the browser."""
 
 import json
-import logging
-import random
 import shutil
 from base64 import b64decode, b64encode
 
 import pytest
+from pytest_twisted import ensureDeferred
+from scrapy import Request
+from scrapy.exceptions import NotSupported
 
 from tests.crawls.test_report import OFFLINE
-from tests.plugins.conftest import NO_REST
-from tests.support.crawls import ADDON
+from tests.plugins.browser_worker import SEEN
+from tests.support.crawls import ADDON, PAIR
 from tests.support.servers import Tinyproxy, TlsSite, free_port, require
 from tests.support.site import Reply, Site
+from tests.support.workers import TIME_LIMIT
 
 LOGINS = [("anna", "first-secret"), ("bob", "second-secret")]
 TOKENS = [b64encode(f"{user}:{password}".encode()).decode() for user, password in LOGINS]
+IN_WORKER = "tests.plugins.browser_worker"
 HANDLER = "scrapy_playwright.handler.ScrapyPlaywrightDownloadHandler"
 # The last of two equal flags counts, and the proxies' address has to resolve.
 FLAGS = [*OFFLINE, "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-SEEN = "The spider saw "
-
-
-class Witness:
-    """A worker's middleware, outside all others. It logs what the spider is about to get."""
-
-    @classmethod
-    def from_crawler(cls, crawler):
-        random.random = lambda: 0.0  # the first usable exit
-        return cls()
-
-    async def process_response(self, request, response):
-        seen = {"meta": repr(request.meta), "status": response.status}
-        if page := request.meta.get("playwright_page"):
-            pages = [each for context in page.context.browser.contexts for each in context.pages]
-            for other in pages:  # the page of an earlier try must not stay open
-                if other is not page and not other.is_closed():
-                    await other.wait_for_event("close")
-            seen["text"] = await page.inner_text("body")
-        logging.getLogger(__name__).info("%s%s", SEEN, json.dumps(seen))
-        return response
-
-    def process_exception(self, request, exception):
-        seen = {"meta": repr(request.meta), "error": str(exception)}
-        logging.getLogger(__name__).info("%s%s", SEEN, json.dumps(seen))
-
-
-async def mark_page(page, request):
-    logging.getLogger(__name__).info("The page is marked")
 
 
 @pytest.fixture
@@ -55,13 +29,14 @@ def browse(worker):
     require("chromium", "chromium")
 
     def run(requests, pool, set_up=ADDON, **settings):
-        middlewares = {**set_up.get("DOWNLOADER_MIDDLEWARES", {}), f"{__name__}.Witness": 1}
+        middlewares = {**set_up.get("DOWNLOADER_MIDDLEWARES", {}), f"{IN_WORKER}.Witness": 1}
         done = worker(
             requests,
-            **{**set_up, **NO_REST, "DOWNLOADER_MIDDLEWARES": middlewares},
+            **{**set_up, "DOWNLOADER_MIDDLEWARES": middlewares},
             POLITE_PROXIES=pool,
             DOWNLOAD_HANDLERS={"http": HANDLER, "https": HANDLER},
             PLAYWRIGHT_LAUNCH_OPTIONS={"executable_path": shutil.which("chromium"), "args": FLAGS},
+            PLAYWRIGHT_DEFAULT_NAVIGATION_TIMEOUT=TIME_LIMIT * 1000,
             **settings,
         ).finish()
         shown = done.log + repr(done.summary)
@@ -104,13 +79,13 @@ def page_hits(site):
     return [hit for hit in site.hits if hit.path.startswith("/page") and hit.status != 407]
 
 
-def test_a_403_is_retried_through_the_other_exit(site, browse, set_up):
+def test_a_403_is_retried_through_the_other_exit(site, browse):
     """The refused exit is locked out, and its cookie and its open page do not follow the retry."""
     first, second = site.ports[1:]
     refusal = Reply(403, {"Set-Cookie": "marked=1"}, body="refused")
     site.answer = lambda hit: refusal if hit.port == first else Reply(body="welcome")
     requests = [in_browser(url, playwright_include_page=True) for url in site.pages("a", 1)]
-    done = browse(requests, site.pool, set_up, COOKIES_ENABLED=False)
+    done = browse(requests, site.pool, {"DOWNLOADER_MIDDLEWARES": PAIR}, COOKIES_ENABLED=False)
     assert [(hit.port, hit.status) for hit in page_hits(site)] == [(first, 403), (second, 200)]
     assert "cookie" not in page_hits(site)[1].headers
     assert [seen["text"] for seen in seen_by(done)] == ["welcome"]
@@ -160,7 +135,7 @@ def test_a_sites_own_401_is_not_about_the_proxy(site, browse):
     """The site is not given the exit's login, and the exit is not set aside."""
     challenge = Reply(401, {"WWW-Authenticate": 'Basic realm="site"'})
     site.answer = lambda hit: challenge if hit.path == "/page/1" else Reply()
-    callback = f"{__name__}.mark_page"
+    callback = f"{IN_WORKER}.mark_page"
     requests = [
         in_browser(url, playwright_page_init_callback=callback) for url in site.pages("a", 2)
     ]
@@ -200,11 +175,14 @@ def test_logins_that_differ_only_in_password_get_a_context_each(site, browse):
     ],
     ids=["context", "profile", "limit"],
 )
-def test_a_request_that_cannot_have_an_exits_context_is_refused(
-    site, browse, meta, settings, reason
+@ensureDeferred
+async def test_a_request_that_cannot_have_an_exits_context_is_refused(
+    site, crawl, meta, settings, reason
 ):
-    """Its errback gets the reason, and nothing is sent."""
-    done = browse([in_browser(site.url("a", "/page"), **meta)], site.pool, **settings)
-    assert [error["type"] for error in done.events("error")] == ["NotSupported"]
-    assert reason in seen_by(done)[0]["error"]
+    """Its errback gets the reason, and it never reaches a download handler."""
+    request = Request(**in_browser(site.url("a", "/page"), **meta))
+    [error] = (await crawl.run([request], POLITE_PROXIES=site.pool, **ADDON, **settings)).errors
+    assert isinstance(error, NotSupported)
+    assert reason in str(error)
+    assert not [password for _, password in LOGINS if password in str(error)]
     assert not site.hits

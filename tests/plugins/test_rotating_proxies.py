@@ -8,7 +8,7 @@ import pytest
 from pytest_twisted import ensureDeferred
 
 from tests.plugins.conftest import dump
-from tests.support.site import Site, come_back_in, keeps_interval, script
+from tests.support.site import Site, about, come_back_in, script
 
 MIDDLEWARES = {
     "rotating_proxies.middlewares.RotatingProxyMiddleware": 610,
@@ -43,29 +43,29 @@ def settings(site, set_up, monkeypatch):
 @ensureDeferred
 async def test_a_rule_for_the_host_binds_over_all_proxies(site, crawl, settings, caplog, name):
     """Three proxies together keep the rate that the rule gives to the site."""
-    spider = await crawl.run(site.pages("a", 7), POLITE_KEYS={name: {"rate": "10/s"}}, **settings)
+    spider = await crawl.run(site.pages("a", 7), POLITE_KEYS={name: {"rate": "1/s"}}, **settings)
     assert len(spider.pages) == 7
     assert {hit.port for hit in site.hits} == set(site.ports[1:])
-    assert keeps_interval(site.hits, 0.1)
+    assert site.gaps() == about([1] * 6)
     assert "No request of this run used" not in caplog.text
 
 
 @ensureDeferred
 async def test_retry_after_holds_every_proxy(site, crawl, settings):
     """With no rule at all, a wait that one proxy was told to keep is kept by the others too."""
-    site.behave = script(come_back_in(0.5))
+    site.behave = script(come_back_in(30))
     spider = await crawl.run(site.pages("a", 6), **settings)
     refused, *later = site.hits
     assert len(spider.pages) == 6
     assert {hit.port for hit in later} - {refused.port}
-    assert all(hit.start - refused.end >= 0.5 for hit in later)
+    assert later[0].start - refused.end == about(30)
 
 
 @ensureDeferred
 async def test_no_proxy_password_is_kept_or_shown(site, crawl, settings, caplog, tmp_path):
     """The proxies get the login, and our keys, log lines, stats and store do not."""
     caplog.set_level(logging.DEBUG)
-    site.behave = script(200, come_back_in(0.1))
+    site.behave = script(200, come_back_in(30))
     store = f"sqlite:///{tmp_path}/polite.db"
     spider = await crawl.run(site.pages("a", 6), POLITE_STORE=store, **settings)
     assert len(spider.pages) == 6

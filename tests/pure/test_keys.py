@@ -1,12 +1,14 @@
 """Which keys a request draws on, by its URL, its headers and its meta."""
 
+from cProfile import Profile
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scrapy import Request
 from scrapy.settings import Settings
 
-from scrapy_polite.config import names, patterns
+from scrapy_polite.config import names
 from scrapy_polite.config.keys import Keys
 from scrapy_polite.errors import SettingError
 
@@ -231,14 +233,20 @@ def test_robots_txt_draws_on_no_inner_key():
         ("api.test/v1/*/thing{}/*", "http://api.test/v1/a/thing{}/b"),
     ],
 )
-def test_few_of_many_rules_are_tried(monkeypatch, name, url):
-    """So matching against 10,000 rules costs about what 10 do."""
-    keys, tried = keys_with({name.format(n): {} for n in range(10_000)}), []
-    is_match = patterns._is_match
-    monkeypatch.setattr(patterns, "_is_match", lambda *args: tried.append(0) or is_match(*args))
-    for n in range(0, 10_000, 101):
-        assert keys.route(Request(url.format(n))).key == name.format(n)
-    assert len(tried) <= 100 * 10
+def test_few_of_many_rules_are_tried(name, url):
+    """So matching against 10,000 rules costs about what 100 do. The cost is counted in calls."""
+    asked = range(0, 10_000, 101)
+
+    def calls_with(numbers):
+        keys = keys_with({name.format(n): {} for n in numbers})
+        requests = [Request(url.format(n)) for n in asked]
+        with Profile() as profile:
+            found = [keys.route(request).key for request in requests]
+        assert found == [name.format(n) for n in asked]
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls_with(asked)  # which compiles the patterns
+    assert calls_with(range(10_000)) < 2 * calls_with(asked)
 
 
 @pytest.mark.parametrize(

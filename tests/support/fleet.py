@@ -1,207 +1,157 @@
-"""Real gates and swappers that share one store, with a simulated site, on a virtual clock."""
+"""Real crawls in this process that share a real Redis, and one site in memory.
 
-import random
+A plain test gets a fleet from the ``start_fleet`` fixture. It gives the workers requests, lets time
+pass with `Fleet.run`, and looks at the flights. The fixture closes the workers afterwards.
+"""
+
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from itertools import count, pairwise
-from math import inf
-from types import SimpleNamespace
 
-from scrapy import Request
-from scrapy.settings import Settings
-from twisted.internet.task import Clock
+from pytest_twisted import blockon
+from twisted.internet.defer import Deferred, ensureDeferred, gatherResults
 
+from benchmarks import virtual_time
 from scrapy_polite import Throttle
-from scrapy_polite._util.clock import Timers
-from scrapy_polite.config import Config
-from scrapy_polite.gate.gate import Gate
-from scrapy_polite.gate.line import Permit, Ticket
-from scrapy_polite.hints import NO_HINTS
-from scrapy_polite.policy.answers import Answer, read
-from scrapy_polite.stores import swapping
-from scrapy_polite.stores.base import Store
-from scrapy_polite.stores.swapping import Swapped, Swapper
+from tests.support import crawls
+from tests.support.site import most_at_once
+from tests.support.world import Flight, Outcome, World
 
-EPOCH = 1_000_000.0
-ROUND_TRIP = 0.001
 KEY = "a.test"
+OK = Outcome(took=0.01)
 
 
 @dataclass
-class Visit:
-    worker: int
-    key: str
-    page: int
-    exit: str | None
-    start: float
-    end: float = inf
+class Visit(Flight):
+    """A flight, with the number of the worker that sent it."""
 
-
-class Backend:
-    name = "virtual"
-
-    def __init__(self, clock):
-        self.texts, self.calls, self.is_frozen = {}, 0, False
-        self._clock = clock
-
-    def swap(self, swaps, earliest, latest):
-        self.calls += 1
-        now, found = EPOCH + self._clock.seconds(), [self.texts.get(s.key, "") for s in swaps]
-        if not earliest <= now <= latest or found != [swap.expected for swap in swaps]:
-            return Swapped(now, found)
-        self.texts.update((swap.key, swap.new) for swap in swaps if swap.new)
-        return Swapped(now, None)
-
-
-class _Store(Store):
-    """SharedStore without the thread."""
-
-    name, is_shared = "virtual", True
-
-    def __init__(self, backend, clock, trip):
-        """With a *trip*, an update takes half of it to arrive, and its reply the other half."""
-        self._swapper, self._clock, self._pending = Swapper(backend), clock, []
-        self._trip = trip
-
-    def round_trip(self):
-        return self._trip
-
-    delay = round_trip
-
-    def update(self, keys, change, then):
-        if not self._pending:
-            self._clock.callLater(self._trip / 2 or ROUND_TRIP, self._apply)
-        self._pending.append(((keys, change), then))
-
-    def _apply(self):
-        if self._swapper.backend.is_frozen:
-            self._clock.callLater(0.25, self._apply)
-            return
-        batch, self._pending = self._pending, []
-        results = self._swapper.apply([update for update, _ in batch])
-        if self._trip:
-            self._clock.callLater(self._trip / 2, self._reply, batch, results)
-        else:
-            self._reply(batch, results)
-
-    def _reply(self, batch, results):
-        for (_, then), result in zip(batch, results, strict=True):
-            then(result)
-
-    def peek(self, key):
-        return self._swapper.seen.get(key)
-
-    def now(self):
-        return self._swapper.now()
-
-    async def close(self):
-        pass
-
-
-class _Silent:
-    def __getattr__(self, _name):
-        return lambda *args, **kwargs: None
-
-
-class Member:
-    """One worker. It is also its own clock, which may be wrong, and which stops if it is killed."""
-
-    def __init__(self, fleet, number, skew, trip=0.0):
-        self.is_killed = False
-        self._fleet, self._number, self._skew = fleet, number, skew
-        self.gate = Gate(
-            fleet.config, _Store(fleet.backend, self, trip), Timers(self), _Silent(), lambda: 16
-        )
-
-    def seconds(self):
-        return EPOCH + self._fleet.clock.seconds() + self._skew
-
-    def callLater(self, delay, function, *args):
-        return self._fleet.clock.callLater(delay, lambda: self.is_killed or function(*args))
-
-    def send(self, how_many=1, key=KEY, page=None, **options):
-        """*key* is a host, with a path if need be. The options are the request's."""
-        route, tickets = self._fleet.config.keys.route(Request(f"http://{key}", **options)), []
-        for _ in range(how_many):
-            ticket = Ticket(route, route.key, exits=route.terms.exits)
-            if route.terms.rule.max_wait:
-                ticket.deadline = self.seconds() + route.terms.rule.max_wait
-            self.gate.enter(ticket, partial(self._leave, ticket, page or next(self._fleet.pages)))
-            tickets.append(ticket)
-        return tickets
-
-    def _leave(self, ticket, page, permit):
-        fleet = self._fleet
-        if not isinstance(permit, Permit):
-            fleet.errors[ticket] = permit
-        else:
-            fleet.permits[ticket] = permit
-            self.gate.lanes.note_sending(permit)
-            visit = Visit(self._number, ticket.key, page, permit.go.exit, fleet.now)
-            fleet.visits.append(visit)
-            took = fleet.latency(visit)
-            self.callLater(took, self._come_back, permit, visit, took)
-
-    def _come_back(self, permit, visit, took):
-        visit.end = self._fleet.now
-        answer, config = self._fleet.answer(visit), self._fleet.config
-        status, hints = answer if isinstance(answer, tuple) else (answer, NO_HINTS)
-        reading = read(status, hints, config.overload_codes, config.retry_codes)
-        gate = self.gate
-        answer = Answer(
-            reading,
-            permit.lane,
-            permit.go.departed,
-            took,
-            visit.page,
-            exit=visit.exit,
-            waiting=len(gate.lines.get(visit.key, ())),
-            uptime=gate.uptime(),
-        )
-        gate.release(permit, answer)
+    worker: int = 0
 
 
 class Fleet:
-    """Set ``latency`` and ``answer`` (a status, or one with hints) to functions of a Visit."""
+    """Set ``behave`` to a function that gives each Visit its Outcome.
 
-    def __init__(self, monkeypatch, size, skews=None, trips=None, **settings):
-        self.permits, self.errors = {}, {}  # by ticket
-        self.clock, self.visits, self.pages = Clock(), [], count(1)
-        self.latency, self.answer = lambda _: 0.01, lambda _: 200
-        self.config = Config.from_settings(Settings({"POLITE_MAX_LOAD": 50, **settings}))
-        self.backend = Backend(self.clock)
-        # No clock of a worker's is anywhere near the store's.
-        time = SimpleNamespace(monotonic=self.clock.seconds, time=lambda: 3 * EPOCH)
-        monkeypatch.setattr(swapping, "time", time)
-        monkeypatch.setattr("scrapy_polite.gate.lanes.random", random.Random(1))
-        self.workers = [
-            Member(self, n, skews[n] if skews else 0, trips[n] if trips else 0) for n in range(size)
-        ]
+    *skews* are the errors of the workers' clocks, and *trips* their round trips to Redis. The
+    settings are as for a World. Times are seconds from the moment when all workers were open.
+    """
 
-    def handle(self, key=KEY):
-        return Throttle(Swapper(self.backend), key, self.config.keys)
+    def __init__(self, redis_server, virtual_redis, size, skews=(), trips=(), **settings):
+        self.behave = lambda _: OK
+        self.flights, self.workers = [], []
+        self.redis = redis_server.client
+        self._settings = {**settings, "POLITE_STORE": redis_server.url}
+        self._virtual_redis = virtual_redis
+        self._clock = virtual_time.running
+        self._began, self._pages, self._handles = 0.0, count(1), ExitStack()
+        for number in range(size):
+            self.add_worker(skews[number] if skews else 0, trips[number] if trips else None)
+        self._began = self._clock.now
 
     def __getitem__(self, number):
         return self.workers[number]
 
     @property
     def now(self):
-        return self.clock.seconds()
+        return self._clock.now - self._began
 
-    def send_each(self, how_many):
-        return [ticket for worker in self.workers for ticket in worker.send(how_many)]
+    @property
+    def starts(self):
+        return [flight.start for flight in self.flights]
+
+    @property
+    def gaps(self):
+        return [later - earlier for earlier, later in pairwise(self.starts)]
+
+    @property
+    def most_in_flight(self):
+        return most_at_once(self.flights)
+
+    def add_worker(self, skew=0, round_trip=None):
+        cable = self._virtual_redis.cable(self._settings["POLITE_STORE"])
+        cable.round_trip = round_trip or cable.round_trip
+        worker = Member(self, len(self.workers), cable, self._settings)
+        self.workers.append(worker)
+        # A crawl reads the time of day as it opens, and goes by the monotonic clock from then on.
+        self._clock.clock_error = skew
+        worker.open()
+        return worker
+
+    def handle(self, key=KEY):
+        """As an operator's, in another process."""
+        return self._handles.enter_context(Throttle.from_settings(self._settings, key))
+
+    def new_page(self):
+        return next(self._pages)
+
+    def send_each(self, how_many, key=KEY):
+        for worker in self.workers:
+            worker.send_pages(how_many, key)
 
     def run(self, seconds):
-        end = self.now + seconds
-        while self.clock.calls and (due := self.clock.calls[0].getTime()) <= end:
-            self.clock.advance(max(due - self.now, 0))
-        self.clock.advance(max(end - self.now, 0))
+        blockon(crawls.sleep(seconds))
 
-    def starts(self):
-        return [visit.start for visit in self.visits]
+    def close(self):
+        self._handles.close()
+        for worker in self.workers:
+            worker.close()
+        blockon(gatherResults([worker.done for worker in self.workers]))
 
-    def gaps(self):
-        return [round(later - earlier, 6) for earlier, later in pairwise(self.starts())]
 
-    def most_in_flight(self):
-        return max(sum(v.start <= start < v.end for v in self.visits) for start in self.starts())
+class Member(World):
+    """One worker of a fleet. It stays open until it is closed, and takes requests at any time."""
+
+    def __init__(self, fleet, number, cable, settings):
+        super().__init__(self._visit, **{**settings, "POLITE_STORE": cable.url})
+        self.cable = cable
+        self._fleet, self._number = fleet, number
+        self._opened = Deferred()
+        self._is_closed = self._is_killed = False
+
+    @property
+    def now(self):
+        return self._fleet.now
+
+    def open(self):
+        self.done = self.start()
+        self.done.addErrback(lambda error: error if self._opened.called else self._fail(error))
+        blockon(self._opened)
+        blockon(ensureDeferred(crawls.settle()))
+
+    def send_pages(self, how_many=1, key=KEY, **options):
+        """As `send`, for pages that no worker has been given before."""
+        for _ in range(how_many):
+            self.send(self._fleet.new_page(), key, **options)
+
+    def at(self, moment, function, *args):
+        assert moment <= self.now, "let the time pass with Fleet.run"
+        function(*args)
+        return self
+
+    def close(self):
+        if not self._is_closed:
+            self._is_closed = True
+            super().close()
+
+    def kill(self):
+        """From now on, neither Redis nor the site hears from this worker."""
+        self.cable.is_cut = self._is_killed = True
+        self.close()
+
+    def follow_plan(self):
+        self._opened.callback(None)
+        return Deferred()
+
+    def drop_plan(self):
+        self._is_closed = True
+
+    def _fail(self, error):
+        self._is_closed = True
+        self._opened.errback(error)
+
+    def _visit(self, flight):
+        if self._is_killed:
+            return OK
+        visit = Visit(**vars(flight), worker=self._number)
+        self._fleet.flights.append(visit)
+        visit.outcome = self._fleet.behave(visit)
+        return visit.outcome

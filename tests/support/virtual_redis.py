@@ -31,6 +31,7 @@ class Cable:
     url: str = ""
     round_trip: float = 0.0002
     is_cut: bool = False  # calls time out, and never reach Redis
+    calls: int = 0
 
 
 class VirtualRedis:
@@ -63,6 +64,7 @@ class VirtualRedis:
         if cable.is_cut:
             clock.sleep(options.get("socket_timeout") or 0)
             raise redis.TimeoutError("Timeout reading from socket")
+        cable.calls += 1
         if args[0] == "EVALSHA" and args[1] in self._scripts:
             # Redis is another machine, so an error of this one's clock does not reach it.
             args = (*args, round((clock.time() - clock.clock_error) * 1e6))

@@ -4,17 +4,21 @@ from collections import Counter
 from email.utils import formatdate
 
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.virtual import START, Outcome, World
+from benchmarks.virtual_time.machine import EPOCH
+from tests.support.examples import crawls_given
+from tests.support.site import about
+from tests.support.world import Outcome, World
 
 OK = Outcome()
 RESET = "X-RateLimit-Reset-After"
 
 
 def starts(*outcomes, count=2, **settings):
-    return World([*outcomes, OK], **settings).send_many(count).run().starts
+    """When each page first left."""
+    world = World([*outcomes, OK], **settings).send_many(count).run()
+    return [flight.start for flight in world.flights if not flight.tries]
 
 
 @pytest.mark.parametrize(
@@ -42,7 +46,7 @@ def starts(*outcomes, count=2, **settings):
 )
 def test_how_long_the_key_waits(outcome, wait):
     """Another page of the key leaves that many seconds later."""
-    assert starts(outcome) == [0, wait]
+    assert starts(outcome) == about([0, wait])
 
 
 @pytest.mark.parametrize(
@@ -58,25 +62,26 @@ def test_how_long_the_key_waits(outcome, wait):
 )
 def test_only_a_rate_limit_is_retried(outcome, is_retried):
     """None of these statuses is in RETRY_HTTP_CODES."""
-    assert len(starts(outcome, count=1, RETRY_TIMES=2)) == 1 + is_retried
+    assert len(World([outcome, OK]).send(0).run().flights) == 1 + is_retried
 
 
 def test_the_reset_decides_once_retry_after_has_failed():
     """The second refusal in a row is waited out until the quota is refilled."""
     refusal = Outcome(429, retry_after=3, quota=(0, 60))
-    assert starts(refusal, refusal, count=3) == [0, 3, 63]
+    assert starts(refusal, refusal, count=3) == about([0, 3, 63])
 
 
 def test_a_wait_for_one_url_binds_that_url():
     """A job that is polled again waits, and other pages go."""
     world = World([Outcome(202, retry_after=20), OK]).send(0).send(0, at=1).send(1, at=2).run()
-    assert [(flight.page, flight.start) for flight in world.flights] == [(0, 0), (1, 2), (0, 20)]
+    assert [flight.page for flight in world.flights] == [0, 1, 0]
+    assert world.starts == about([0, 2, 20])
 
 
 def dated(status, skew, retry_at=None):
-    headers = {"Date": formatdate(START + 1e9 + skew, usegmt=True)}
+    headers = {"Date": formatdate(EPOCH + skew, usegmt=True)}
     if retry_at is not None:
-        headers["Retry-After"] = formatdate(START + 1e9 + retry_at, usegmt=True)
+        headers["Retry-After"] = formatdate(EPOCH + retry_at, usegmt=True)
     return Outcome(status, headers=headers)
 
 
@@ -87,10 +92,11 @@ def dated(status, skew, retry_at=None):
 )
 def test_an_odd_date_is_measured_against_earlier_ones(skew, retry_at, wait):
     """The key is neither given up nor let go early."""
-    assert starts(dated(200, 0), dated(429, skew, retry_at), count=3) == [0, 0, wait]
+    assert starts(dated(200, 0), dated(429, skew, retry_at), count=3) == about([0, 0, wait])
 
 
-@given(
+@crawls_given(
+    20,
     st.sampled_from(
         [
             {"X-Rate-Limit-Limit": "5", "X-Rate-Limit-Interval": "10s"},
@@ -99,7 +105,7 @@ def test_an_odd_date_is_measured_against_earlier_ones(skew, retry_at, wait):
         ]
     ),
     st.lists(st.floats(0.01, 1), min_size=1, max_size=5),
-    st.sampled_from([0, 50]),
+    st.sampled_from(["auto", 0, 50]),
 )
 def test_a_stated_rate_is_counted_by_us(headers, latencies, max_load):
     """No ten seconds hold more than five requests, and most of that is used."""
@@ -116,7 +122,7 @@ def test_a_count_of_requests_is_one_whatever_its_name_holds():
     """Linear's header has "endpoint" in its name, and does not count points."""
     name = "X-RateLimit-Endpoint-Requests-"
     last = Outcome(took=1, headers={f"{name}Remaining": "1", f"{name}Reset": "30"})
-    assert starts(last, Outcome(took=1), count=3, POLITE_MAX_LOAD=0) == [0, 1, 32]
+    assert starts(last, Outcome(took=1), count=3, POLITE_MAX_LOAD=0) == about([0, 1, 32])
 
 
 @pytest.mark.parametrize(
@@ -144,7 +150,7 @@ def test_a_count_with_a_window_and_no_reset(forms):
     def left(count):
         return Outcome(headers={name: form.format(count) for name, form in forms.items()})
 
-    assert starts(left(0)) == [0, 10]
+    assert starts(left(0)) == about([0, 10])
     sent = World([left(4)]).send_many(16).run().starts
     assert min(later - earlier for earlier, later in zip(sent, sent[5:], strict=False)) >= 10
     assert sent[-1] < 35
