@@ -1,19 +1,24 @@
-"""What a user sees of max_load "auto"."""
+"""How max_load "auto" finds a load, and what a user sees of it."""
 
 import html
 import json
 import re
-import signal
 import subprocess
 import sys
-import time
 
 import pytest
 from pytest_twisted import ensureDeferred
 
+from scrapy_polite.policy.state import KeyState
 from scrapy_polite.reporting.tally import describe_load
-from tests.support.site import Reply, most_at_once
-from tests.support.workers import wait_until
+from tests.support.site import Reply, about, most_at_once
+from tests.support.world import Outcome, World
+
+OK = Outcome(took=0.1)
+
+
+def found(world):
+    return world.state_of("a").capacity
 
 
 @ensureDeferred
@@ -49,13 +54,54 @@ async def test_a_slow_body_is_load_only_under_a_number(site, crawl, load, at_onc
     assert most_at_once(site.hits) == at_once
 
 
-def test_a_suspended_process_earns_no_rest(site, worker):
+def test_a_suspended_process_earns_no_rest(clock):
     """At this ceiling, two seconds of the site's own time would earn a rest of over a minute."""
-    site.behave = lambda hit: Reply(latency=0.5 if len(site.hits) == 2 else 0)
     gentle = {"AUTOTHROTTLE_ENABLED": True, "AUTOTHROTTLE_TARGET_CONCURRENCY": 0.02}
-    crawl = worker(site.pages("a", 3), **gentle)
-    wait_until(lambda: len(site.hits) == 2)
-    crawl.process.send_signal(signal.SIGSTOP)
-    time.sleep(2)
-    crawl.process.send_signal(signal.SIGCONT)
-    assert len(crawl.finish().pages) == 3
+    world = World([Outcome(), Outcome(took=0.5), Outcome()], **gentle)
+    world.send(0).send(1, at=10).at(10.01, clock.sleep, 2).send(2, at=11)
+    assert 12 < world.run().starts[2] < 30
+
+
+def test_lucky_answers_and_heavier_pages_do_not_pin_it():
+    """Neither a remembered minimum nor an old average is what a spell is compared with."""
+
+    def behave(flight):
+        return Outcome(took=0.001 if flight.page == 30 else 0.1 if flight.page < 150 else 0.5)
+
+    world = World(behave).send_many(900).run()
+    assert (found(world).load, found(world).limit) == (800, "concurrency")
+
+
+def test_it_starts_with_one_in_flight_and_keeps_to_the_concurrency():
+    """The first requests go one at a time, and the rule's ceiling is reached."""
+    rules = {"a": {"concurrency": 3}}
+    world = World([OK], POLITE_KEYS=rules).send_many(300).run()
+    assert world.starts[:5] == about([0, 0.1, 0.2, 0.3, 0.4])
+    assert most_at_once(world.flights) == 3
+
+
+def test_it_does_not_rise_while_another_limit_binds():
+    """The interval leaves nothing to measure, and is never broken."""
+    world = World([OK], DOWNLOAD_DELAY=0.19).send_many(300).run()
+    assert found(world).load <= 200
+    assert world.starts[-1] >= 299 * 0.19
+
+
+def test_a_hold_halves_it():
+    """It grows back only to well under the load at which the site refused us."""
+    world = World(lambda flight: Outcome(429, 0.1) if flight.page == 599 else OK)
+    assert (found(world.send_many(600).run()).load, found(world).safe) == (400, 800 / 1.5)
+
+
+def test_a_key_that_is_asked_a_few_times_gets_no_record():
+    """A broad crawl has many such keys, which all share one empty value."""
+    assert found(World([OK]).send_many(4).run()) is KeyState().capacity
+
+
+@pytest.mark.parametrize("cause", ["a busy loop", "a CDN"])
+def test_it_does_not_rise_on_times_that_are_not_the_sites(clock, cause):
+    """Our own busy loop, or a CDN's cache, may hide how the site is doing."""
+    world = World([Outcome(took=0.1, headers={"Age": "9"} if cause == "a CDN" else {})])
+    for stall in range(600 if cause == "a busy loop" else 0):
+        world.at(stall * 0.06, clock.sleep, 0.05)
+    assert most_at_once(world.send_many(250).run().flights) <= 2

@@ -9,6 +9,7 @@ from scrapy.exceptions import NotSupported
 from scrapy_polite.errors import SettingError
 from tests.support.servers import free_port
 from tests.support.site import Reply, Site
+from tests.support.world import Outcome, World
 
 
 @pytest.fixture
@@ -26,9 +27,7 @@ async def test_a_faulty_proxy_is_set_aside_for_all_keys(site, crawl, fault):
     bad = f"127.0.0.1:{free_port()}" if fault == "dead" else site.pool[0]
     links = "\n".join(site.pages("b", 2))
     site.behave = lambda hit: Reply(407) if hit.port == site.ports[1] else Reply(body=links)
-    spider = await crawl.run(
-        site.pages("a", 2), POLITE_PROXIES=[bad, site.pool[1]], RETRY_TIMES=0, DOWNLOAD_TIMEOUT=20
-    )
+    spider = await crawl.run(site.pages("a", 2), POLITE_PROXIES=[bad, site.pool[1]], RETRY_TIMES=0)
     assert len(spider.pages) == 4
     assert spider.stats["downloader/request_count"] == 5
     assert spider.stats["polite/exit_set_aside/count"] == 1
@@ -49,14 +48,19 @@ async def test_a_proxy_that_hangs_up_is_set_aside(site, crawl):
 
 
 @ensureDeferred
-async def test_a_dead_pool_fails_visibly(site, crawl, monkeypatch):
+async def test_a_dead_pool_fails_visibly(site, crawl):
     """Every request ends in an errback, none goes direct, and the site is not blamed."""
-    monkeypatch.setattr("scrapy_polite.exits.health.FIRST_PROBE_AFTER", 0.05)
     pool = [f"127.0.0.1:{free_port()}" for _ in range(2)]
-    spider = await crawl.run(site.pages("a", 5), POLITE_PROXIES=pool, POLITE_GIVE_UP_AFTER=0.2)
+    spider = await crawl.run(site.pages("a", 5), POLITE_PROXIES=pool)
     assert [error.reason for error in spider.errors] == ["no_exit"] * 5
     assert "polite/outage/count" not in spider.stats
     assert not site.hits
+
+
+def test_a_dead_pool_is_probed_early():
+    """With no other exit left, a proxy is tried again after a second and not after lock_base."""
+    world = World([Outcome(407), Outcome()], POLITE_PROXIES=["p.test:1"]).send(0).run()
+    assert world.starts == pytest.approx([0, 1], abs=0.1)
 
 
 class OwnHandler(HTTP11DownloadHandler):

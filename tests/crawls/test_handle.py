@@ -53,15 +53,14 @@ async def test_a_spider_steers_its_own_key(site, crawl, tmp_path, store):
     """A handle made before the settings were final sees the lockout, and its forget ends it."""
     site.behave = lambda _: Reply(403 if len(site.hits) == 1 else 200)
     spider = await crawl.run(site.pages("a", 1), Steering, POLITE_STORE=store.format(tmp_path))
-    about_900 = pytest.approx(900, abs=30)
-    assert spider.seen == [{"direct": pytest.approx(600, abs=30)}, False, about_900, about_900]
+    about_900 = pytest.approx(900, abs=1)
+    assert spider.seen == [{"direct": pytest.approx(600, abs=1)}, False, about_900, about_900]
     assert len(spider.pages) == 1
 
 
 @ensureDeferred
-async def test_a_spider_never_waits_for_good(crawl, monkeypatch):
+async def test_a_spider_never_waits_for_good(crawl):
     """A call fails while the store is away, and once the crawl has closed it."""
-    monkeypatch.setattr("scrapy_polite.handle.STORE_TIMEOUT", 0.1)
 
     class Asking(Recorder):
         async def start(self):

@@ -4,24 +4,7 @@ import pytest
 from pytest_twisted import ensureDeferred
 from scrapy import Request
 
-from tests.support.fleet import Fleet
 from tests.support.site import Reply, Site
-
-POOL = ["p.test:1", "p.test:2", "p.test:3"]
-
-
-@pytest.mark.parametrize(("pages", "locked"), [((999, 999), 0), ((998, 999), 2)])
-def test_a_page_refused_through_two_good_exits_is_forbidden(monkeypatch, pages, locked):
-    """It is not tried again and both lockouts are lifted, which two different pages do not earn."""
-    fleet = Fleet(monkeypatch, 2, POLITE_PROXIES=POOL)
-    fleet.answer = lambda visit: 403 if visit.page in pages else 200
-    fleet.send_each(15)
-    fleet.run(5)
-    for worker, page in zip(fleet.workers, pages, strict=True):
-        (ticket,) = worker.send(page=page)
-        fleet.run(1)
-    assert len(fleet.handle().locked_out()) == locked
-    assert fleet.permits[ticket].settlement.try_another_exit == bool(locked)
 
 
 @pytest.fixture

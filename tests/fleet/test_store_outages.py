@@ -8,9 +8,12 @@ import redis
 from pytest_twisted import ensureDeferred
 from scrapy import Request
 
+from scrapy_polite import Throttle
+from tests.support.fleet import KEY
 from tests.support.servers import free_port
 from tests.support.shared_queue import start_again
 from tests.support.site import about, keeps_interval
+from tests.support.world import Outcome
 
 
 @pytest.mark.parametrize("mishap", ["cut off", "restart", "flush"])
@@ -89,3 +92,94 @@ async def test_a_bypass_needs_no_store(site, crawl):
     request = Request(site.url("a", "/"), meta={"polite_bypass": True})
     spider = await crawl.run([request], POLITE_STORE=f"redis://127.0.0.1:{free_port()}/0")
     assert spider.pages == [request.url]
+
+
+def take_snapshot(client):
+    return {name: client.get(name) for name in client.keys("polite:key:*")}
+
+
+@pytest.fixture(params=["emptied", "older snapshot"])
+def lose(request):
+    """Makes Redis lose all that it took since the snapshot, or all that it has."""
+
+    def lose(client, snapshot):
+        client.flushall()
+        if request.param == "older snapshot":
+            client.mset(snapshot)
+
+    return lose
+
+
+def test_a_loss_causes_no_burst(start_fleet, lose):
+    """The interval holds across the loss, and every request still leaves."""
+    fleet = start_fleet(4, DOWNLOAD_DELAY=1)
+    fleet.send_each(4)
+    fleet.run(1.5)
+    snapshot = take_snapshot(fleet.redis)
+    fleet.run(4.6)
+    lose(fleet.redis, snapshot)
+    fleet.run(25)
+    assert len(fleet.flights) == 16
+    assert min(fleet.gaps) >= 1
+
+
+def test_a_hold_survives_a_loss(start_fleet, lose):
+    """Workers put back a hold that the store has lost, so that it binds a newcomer too."""
+    fleet = start_fleet(2, DOWNLOAD_DELAY=1)
+    fleet[0].send_pages(2)
+    fleet.run(0.5)
+    snapshot = take_snapshot(fleet.redis)
+    fleet.handle().hold(60)
+    fleet.run(5)
+    lose(fleet.redis, snapshot)
+    fleet.run(2)
+    fleet[1].send_pages()
+    fleet.run(60)
+    assert len(fleet.flights) == 3
+    assert fleet.starts[1] >= 60
+
+
+def test_a_lane_that_was_lost_counts_again(start_fleet):
+    """A transfer that a newcomer found no trace of is back in the store at its next renewal."""
+    fleet = start_fleet(2, POLITE_MAX_LOAD=100, POLITE_LEASE=3)
+    fleet.behave = lambda visit: Outcome(took=0.1 if visit.worker else 20)
+    fleet[0].send_pages()
+    fleet.run(0.1)
+    fleet.redis.flushall()
+    fleet[1].send_pages()
+    fleet.run(2)
+    fleet[1].send_pages()
+    fleet.run(30)
+    assert fleet.starts[2] >= 20
+
+
+def test_a_lane_that_was_given_back_does_not_return(start_fleet):
+    """A worker frees its own lane if another one put it back from an older memory."""
+    fleet = start_fleet(2, POLITE_MAX_LOAD=100)
+    fleet.behave = lambda _: Outcome(took=1)
+    fleet[0].send_pages()
+    fleet.run(0.5)
+    Throttle.from_crawler(fleet[1].crawler, KEY).next_free_in()
+    fleet.run(1)
+    fleet.redis.flushall()
+    Throttle.from_crawler(fleet[1].crawler, KEY).next_free_in()
+    fleet.run(0.5)
+    fleet[0].send_pages()
+    fleet.run(1)
+    assert len(fleet.flights) == 2
+
+
+def test_turns_that_passed_in_a_freeze_are_not_made_up(start_fleet):
+    """Nothing leaves while the store is frozen, and the interval holds once it thaws."""
+    fleet = start_fleet(4, DOWNLOAD_DELAY=1)
+    fleet.send_each(3)
+    fleet.run(2.5)
+    for worker in fleet.workers:
+        worker.cable.is_cut = True
+    fleet.run(100)
+    assert len(fleet.flights) == 3
+    for worker in fleet.workers:
+        worker.cable.is_cut = False
+    fleet.run(20)
+    assert len(fleet.flights) == 12
+    assert min(fleet.gaps) >= 1

@@ -1,6 +1,7 @@
 """A real crawl in this process, at the shipped defaults, on the test's reactor and clock."""
 
 import scrapy
+from pytest_twisted import blockon
 from scrapy.crawler import CrawlerRunner
 from scrapy.utils.defer import deferred_from_coro
 from twisted.internet.defer import Deferred
@@ -117,6 +118,11 @@ def start(requests=(), spider=Recorder, *, is_same_process=False, **settings):
 
 def run(requests=(), spider=Recorder, **settings):
     return start(requests, spider, **settings)[1]
+
+
+def finish(coroutine):
+    """For plain tests: run the loop until the coroutine has its result."""
+    return blockon(Deferred.fromCoroutine(coroutine))
 
 
 def close(crawler, reason="cancelled"):

@@ -2,12 +2,15 @@
 
 from functools import wraps
 
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from pytest_twisted import blockon
 from twisted.internet.defer import ensureDeferred
 
 from benchmarks import virtual_time
 from tests.support import crawls, timers
+
+# To shrink a failure takes minutes of crawls, so it is reported as it was found.
+_PHASES = [Phase.explicit, Phase.generate]
 
 
 def crawls_given(count, *strategies):
@@ -30,6 +33,6 @@ def crawls_given(count, *strategies):
                 leaked = timers.cancel_all()
             assert not leaked
 
-        return settings(max_examples=count)(given(*strategies)(run_example))
+        return settings(max_examples=count, phases=_PHASES)(given(*strategies)(run_example))
 
     return decorate

@@ -21,6 +21,10 @@ KEY = "a.test"
 OK = Outcome(took=0.01)
 
 
+def answer(status, **fields):
+    return Outcome(status, OK.took, **fields)
+
+
 @dataclass
 class Visit(Flight):
     """A flight, with the number of the worker that sent it."""
@@ -89,6 +93,9 @@ class Fleet:
 
     def run(self, seconds):
         blockon(crawls.sleep(seconds))
+
+    def run_until(self, condition):
+        crawls.finish(crawls.until(condition))
 
     def close(self):
         self._handles.close()

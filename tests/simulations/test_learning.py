@@ -1,14 +1,13 @@
 """Finding a hidden limit: the real policy against models of limiters, on a virtual clock."""
 
-from __future__ import annotations
-
 import json
 
 import pytest
 
-from benchmarks.simulation.crawl import HOUR, Crawl, Site
 from benchmarks.simulation.hidden_limits import LIMITERS, crawl_nginx, limited_site, meets_target
-from benchmarks.simulation.limiters import TokenBucket, Unlimited
+from benchmarks.simulation.limiters import FixedWindow, TokenBucket, Unlimited
+from benchmarks.simulation.policy_loop import Crawl
+from benchmarks.simulation.site import HOUR, Site
 from scrapy_polite.hints import NO_HINTS, Hints, Quota
 from scrapy_polite.policy.answers import Answer, Kind, Reading
 from scrapy_polite.policy.curve import Curve
@@ -16,24 +15,25 @@ from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.settling import settle
 from scrapy_polite.policy.state import KeyState
 from scrapy_polite.stores import codec
+from tests.support.crawls import finish
 
 MINUTE = 60.0
 ONE_OF_EACH = ["bucket, no burst", "bucket, burst 5", "fixed window, 10 s", "sliding window, 60 s"]
 
 
-def unlimited_site() -> Site:
+def unlimited_site():
     """The default rule sends it about one request a second."""
     return Site(limiter=Unlimited(), latency=0.5)
 
 
-def settled_crawl(limiter: str = "sliding window, 10 s") -> Crawl:
+def settled_crawl(limiter="sliding window, 10 s"):
     """A crawl that has found a limit of one request a second."""
     crawl = Crawl(limited_site(limiter, 1))
     crawl.run(12 * MINUTE)
     return crawl
 
 
-def fail_for(crawl: Crawl, seconds: float) -> None:
+def fail_for(crawl, seconds):
     """Answer only 503s for that long, and go on to the first success."""
     crawl.site.down_until = crawl.now + seconds
     assert crawl.run(seconds).refused
@@ -44,7 +44,7 @@ def fail_for(crawl: Crawl, seconds: float) -> None:
     ("limiter", "rate"),
     [*((limiter, 0.2) for limiter in LIMITERS), *((limiter, 1) for limiter in ONE_OF_EACH)],
 )
-def test_limit_is_found(limiter: str, rate: float) -> None:
+def test_limit_is_found(limiter, rate):
     """An hour's crawl runs near the limit and is seldom refused."""
     tally = Crawl(limited_site(limiter, rate)).run(HOUR)
     assert meets_target(tally, rate), tally
@@ -53,9 +53,9 @@ def test_limit_is_found(limiter: str, rate: float) -> None:
 @pytest.mark.parametrize(
     ("rate", "burst", "status"), [(10, 10, 429), (20, 5, 503), (10, 0, 503), (50, 0, 429)]
 )
-def test_short_crawl_of_nginx(rate: int, burst: int, status: int) -> None:
+def test_short_crawl_of_nginx(rate, burst, status):
     """With a short pause, half a minute is enough to find the limit and use most of it."""
-    tally = crawl_nginx(rate, burst, seed=0, status=status)
+    tally = finish(crawl_nginx(rate, burst, status, seed=0))
     assert tally.rate > 0.8 * rate
     assert tally.refused <= (12 if status == 429 else 40)  # it takes several 503s to ring the alarm
 
@@ -70,7 +70,7 @@ def test_short_crawl_of_nginx(rate: int, burst: int, status: int) -> None:
         Reading(Kind.OVERLOADED, 429, Hints(quotas=(Quota(remaining=0, reset=30),))),
     ],
 )
-def test_other_answers_teach_nothing(reading: Reading) -> None:
+def test_other_answers_teach_nothing(reading):
     """Until a 429 or 503 that states no quota, nothing is noted."""
     state, _ = settle(Rule(), KeyState(), Answer(reading, "lane", 1.0, 0.1), 1.1)
     state, _ = settle(Rule(), state, Answer(Reading(Kind.FINE, 200), "next", 40.0, 0.1), 40.1)
@@ -78,7 +78,7 @@ def test_other_answers_teach_nothing(reading: Reading) -> None:
 
 
 @pytest.mark.parametrize("seconds", [2, 5 * MINUTE])
-def test_one_stray_or_outage_sets_no_interval(seconds: float) -> None:
+def test_one_stray_or_outage_sets_no_interval(seconds):
     """One spell of 503s from a site with no limit costs only its holds."""
     crawl = Crawl(unlimited_site())
     crawl.run(MINUTE)
@@ -89,7 +89,7 @@ def test_one_stray_or_outage_sets_no_interval(seconds: float) -> None:
 
 
 @pytest.mark.parametrize("seconds", [2, 5 * MINUTE])
-def test_one_stray_or_outage_keeps_a_learned_interval(seconds: float) -> None:
+def test_one_stray_or_outage_keeps_a_learned_interval(seconds):
     """One spell of 503s leaves a pace that has long been accepted as it was."""
     crawl = settled_crawl()
     interval = crawl.state.breaker.curve.interval
@@ -97,7 +97,7 @@ def test_one_stray_or_outage_keeps_a_learned_interval(seconds: float) -> None:
     assert crawl.state.breaker.curve.interval == pytest.approx(interval, rel=0.01)
 
 
-def test_flapping_outage_is_got_over() -> None:
+def test_flapping_outage_is_got_over():
     """Two outages with a few pages between look like a slow limit, but not for long."""
     crawl = Crawl(unlimited_site())
     usual = crawl.run(2 * MINUTE).rate
@@ -109,7 +109,7 @@ def test_flapping_outage_is_got_over() -> None:
 
 
 @pytest.mark.parametrize("share", [0.01, 0.02])
-def test_chance_refusals_do_not_stall_the_crawl(share: float) -> None:
+def test_chance_refusals_do_not_stall_the_crawl(share):
     """503s that come at any rate leave a good part of the speed."""
     crawl = Crawl(unlimited_site())
     usual = crawl.run(2 * MINUTE).rate
@@ -120,7 +120,7 @@ def test_chance_refusals_do_not_stall_the_crawl(share: float) -> None:
 
 @pytest.mark.parametrize("limiter", ["bucket, burst 5", "sliding window, 10 s"])
 @pytest.mark.parametrize(("rate", "minutes"), [(0.3, 3), (2, 20)])
-def test_changed_limit_is_followed(limiter: str, rate: float, minutes: int) -> None:
+def test_changed_limit_is_followed(limiter, rate, minutes):
     """Minutes after a limit is lowered or raised, the crawl runs just under the new one."""
     crawl = settled_crawl(limiter)
     crawl.site.limiter.rate = rate
@@ -130,7 +130,7 @@ def test_changed_limit_is_followed(limiter: str, rate: float, minutes: int) -> N
     assert tally.refused <= 3
 
 
-def test_raised_limit_of_a_slow_window_is_followed() -> None:
+def test_raised_limit_of_a_slow_window_is_followed():
     """A probe that overshoots a raised limit by several holds does not fall back to the old one."""
     crawl = Crawl(limited_site("fixed window, 60 s", 1))
     crawl.run(20 * MINUTE)
@@ -139,9 +139,9 @@ def test_raised_limit_of_a_slow_window_is_followed() -> None:
     assert crawl.run(5 * MINUTE).rate > 0.85 * 3
 
 
-def test_lifted_limit_is_forgotten() -> None:
+def test_lifted_limit_is_forgotten():
     """A probe that meets no limit, however fast it goes, leaves nothing in the state."""
-    crawl = Crawl(Site(limiter=TokenBucket(100, 5), latency=0.0001), Rule(overload_pause=0.05))
+    crawl = Crawl(Site(limiter=TokenBucket(100, 5), latency=0.0001), POLITE_OVERLOAD_PAUSE=0.05)
     crawl.run(1)
     assert crawl.state.breaker.curve.interval
     crawl.site.limiter = Unlimited()
@@ -150,7 +150,7 @@ def test_lifted_limit_is_forgotten() -> None:
 
 
 @pytest.mark.parametrize("seconds", [2, 7, 20])
-def test_idle_time_is_not_taken_for_a_slow_limit(seconds: float) -> None:
+def test_idle_time_is_not_taken_for_a_slow_limit(seconds):
     """Hours with nothing to send, even straight after a refusal, hardly change the estimate."""
     crawl = Crawl(limited_site("bucket, burst 5", 1))
     for _ in range(3):
@@ -159,11 +159,11 @@ def test_idle_time_is_not_taken_for_a_slow_limit(seconds: float) -> None:
     assert crawl.run(10 * MINUTE).rate > 0.9
 
 
-@pytest.mark.parametrize("max_load", [None, 400])
+@pytest.mark.parametrize("max_load", [0, 400])
 @pytest.mark.parametrize("limiter", ["bucket, no burst", "fixed window, 10 s"])
-def test_several_lanes(limiter: str, max_load: float | None) -> None:
+def test_several_lanes(limiter, max_load):
     """The limit is found though requests leave together and are answered in any order."""
-    crawl = Crawl(limited_site(limiter, 1), Rule(max_load=max_load))
+    crawl = Crawl(limited_site(limiter, 1), POLITE_MAX_LOAD=max_load)
     crawl.run(5 * MINUTE)
     tally = crawl.run(10 * MINUTE)
     assert tally.rate > 0.9
@@ -171,7 +171,7 @@ def test_several_lanes(limiter: str, max_load: float | None) -> None:
 
 
 @pytest.mark.parametrize("limiter", ["bucket, burst 5", "fixed window, 60 s"])
-def test_retry_after(limiter: str) -> None:
+def test_retry_after(limiter):
     """The limit is found when the site, and not the rule, sets the holds."""
     site = limited_site(limiter, 0.5)
     site.states_retry_after = True
@@ -179,9 +179,9 @@ def test_retry_after(limiter: str) -> None:
     assert meets_target(tally, 0.5), tally
 
 
-def test_interval_stops_at_max_delay() -> None:
+def test_interval_stops_at_max_delay():
     """A limit slower than max_delay is learned as max_delay."""
-    crawl = Crawl(limited_site("bucket, no burst", 0.05), Rule(max_delay=8))
+    crawl = Crawl(limited_site("bucket, no burst", 0.05), POLITE_MAX_DELAY=8)
     intervals = []
     for _ in range(50):
         crawl.run(pages=1)
@@ -190,22 +190,41 @@ def test_interval_stops_at_max_delay() -> None:
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.05, 0.025])
-def test_a_limit_slower_than_the_first_holds_is_found(rate: float) -> None:
+def test_a_limit_slower_than_the_first_holds_is_found(rate):
     """Its refusals outlast several holds, and the next one comes straight after a success."""
     tally = Crawl(limited_site("bucket, no burst", rate)).run(HOUR)
     assert tally.rate > 0.8 * rate
     assert tally.refused <= 20
 
 
-def test_state_survives_json() -> None:
+def test_state_survives_json():
     """What was learned can be stored as strict JSON."""
     state = settled_crawl().state._replace(lanes=())
     text = json.dumps(json.loads(codec.encode(state)), allow_nan=False)
     assert codec.decode(text, "The state").breaker == state.breaker
 
 
-def test_a_limit_that_answers_503_does_not_become_the_usual_share() -> None:
+def test_a_limit_that_answers_503_does_not_become_the_usual_share():
     """Its refusals rise slowly with the rate, so the alarm must not get used to them."""
     site = limited_site("bucket, burst 1", 5)
     site.status = 503
     assert Crawl(site).run(HOUR / 2).refused_share < 0.05
+
+
+def test_a_limit_that_format_1_learned_wrongly_is_unlearned():
+    """It binds at first, and is dropped once a faster rate meets no refusal."""
+    crawl = Crawl(Site(latency=0.025))
+    learning = '{"interval":3.5,"goal":3.4,"average":9,"memory":60,"patience":300,"departed":1}'
+    saved = f'{{"format":1,"departed":1,"health":{{"answered":true}},"learning":{learning}}}'
+    crawl.state = codec.decode(saved, "The state")
+    assert crawl.run(30).rate < 0.4
+    crawl.run(300)
+    assert crawl.run(30).rate > 15
+
+
+def test_a_migrated_limit_outlives_a_refusal_of_its_first_request():
+    """The curve goes on from where the earlier format left it."""
+    crawl = Crawl(Site(limiter=FixedWindow(1, 1), latency=0.025, error=429))
+    saved = '{"format":2,"departed":1,"health":{"answered":true},"learning":{"interval":2}}'
+    crawl.state, crawl.site.down_until = codec.decode(saved, "The state"), crawl.now + 1
+    assert crawl.run(pages=10).refused == 1

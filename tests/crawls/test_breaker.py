@@ -3,18 +3,13 @@
 from itertools import accumulate
 
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.simulation import blame
-from benchmarks.simulation.crawl import Crawl, Site
-from benchmarks.simulation.limiters import FixedWindow
-from scrapy_polite.stores import codec
+from tests.support.examples import crawls_given
 from tests.support.site import most_at_once
-from tests.support.virtual import CANARY, DROPPED, TIMEOUT, UNREACHABLE, Outcome, World
+from tests.support.world import DROPPED, TIMEOUT, UNASKED, UNREACHABLE, Outcome, World
 
 OK = Outcome(took=0.02)
-RETRIES = {"RETRY_TIMES": 2}
 
 
 def last_start(world):
@@ -31,7 +26,6 @@ def test_dead_pages_spend_their_own_tries(status, dead):
     """Each ends with its real error, every other page is fetched, and little time is lost."""
     world = World(
         lambda flight: Outcome(status, 0.02) if flight.page in dead else OK,
-        **RETRIES,
         RETRY_HTTP_CODES=[status or 500],
     ).send_many(200)
     assert (failed_pages(world.run()), world.refusals) == (list(dead), [])
@@ -42,16 +36,16 @@ def test_dead_pages_spend_their_own_tries(status, dead):
 @pytest.mark.parametrize("dead", [range(10, 200, 20), range(1, 21), range(50, 53)], ids=str)
 def test_pages_that_always_answer_429_come_to_an_end(dead):
     """They pass for a limit at first, but none is left once the other pages are through."""
-    world = World(lambda flight: Outcome(429, 0.02) if flight.page in dead else OK, **RETRIES)
+    world = World(lambda flight: Outcome(429, 0.02) if flight.page in dead else OK)
     assert failed_pages(world.send_many(200).run()) == list(dead)
-    assert world.crawl.gate.store.peek("a").breaker.curve.interval == 0
+    assert world.state_of("a").breaker.curve.interval == 0
     assert last_start(world) < 400
 
 
 @pytest.mark.parametrize("status", [500, 503, 403])
 def test_a_site_of_mostly_dead_ids_yields_its_good_ones(status):
     """Once the patience is spent, each page gets its tries and ends with its real answer."""
-    world = World(lambda flight: Outcome(status, 0.02) if flight.page % 20 else OK, **RETRIES)
+    world = World(lambda flight: Outcome(status, 0.02) if flight.page % 20 else OK)
     assert failed_pages(world.send_many(200).run()) == [n for n in range(200) if n % 20]
     assert world.refusals == []
     assert last_start(world) < 200 + 60
@@ -60,7 +54,7 @@ def test_a_site_of_mostly_dead_ids_yields_its_good_ones(status):
 @pytest.mark.parametrize("status", [502, 403])
 def test_runs_of_dead_pages_cost_no_more_than_the_patience(status):
     """A good page between two runs does not renew it."""
-    world = World(lambda flight: Outcome(status, 0.02) if flight.page // 10 % 2 else OK, **RETRIES)
+    world = World(lambda flight: Outcome(status, 0.02) if flight.page // 10 % 2 else OK)
     assert last_start(world.send_many(400).run()) < 400 + 60
 
 
@@ -69,7 +63,7 @@ def test_runs_of_dead_pages_cost_no_more_than_the_patience(status):
 )
 def test_patience_follows_what_is_at_stake(pages, crawled, patience):
     """It is a minute, the time crawled or a second for each page, up to give_up_after."""
-    world = World([OK, Outcome(502)], **RETRIES).send(0).send_many(pages, at=crawled + 1).run()
+    world = World([OK, Outcome(502)]).send(0).send_many(pages, at=crawled + 1).run()
     waited = world.endings[1].at - crawled
     assert (waited, world.refusals) == (pytest.approx(patience, abs=8), [])
 
@@ -77,7 +71,7 @@ def test_patience_follows_what_is_at_stake(pages, crawled, patience):
 @pytest.mark.parametrize("status", [502, 503, 429, TIMEOUT, DROPPED, UNREACHABLE])
 def test_a_page_keeps_its_last_try_through_an_outage(status):
     """That saves an API which is read link by link, and so has no other page to compare with."""
-    world = World(lambda flight: Outcome(status) if 1 <= flight.start < 55 else OK, **RETRIES)
+    world = World(lambda flight: Outcome(status) if 1 <= flight.start < 55 else OK)
     assert failed_pages(world.send(0).send(1, at=1).run()) == []
     assert len(world.flights) <= 8
 
@@ -96,7 +90,7 @@ def test_a_page_keeps_its_last_try_through_an_outage(status):
 )
 def test_some_pages_get_only_scrapys_tries(first, status, settings, meta, sends):
     """Waiting for these would cost time, and is unlikely to save anything."""
-    world = World(lambda flight: Outcome(status) if flight.page else OK, **RETRIES, **settings)
+    world = World(lambda flight: Outcome(status) if flight.page else OK, **settings)
     if first:
         world.send(0)
     world.send(1, at=1, **meta).run()
@@ -110,9 +104,7 @@ def test_some_pages_get_only_scrapys_tries(first, status, settings, meta, sends)
 )
 def test_a_post_goes_again_only_if_the_site_cannot_have_acted_on_it(status, sends):
     """Otherwise it is sent as often as Scrapy would send it."""
-    world = World(
-        [OK, *[Outcome(status, retry_after=1 if status == 403 else None)] * 4, OK], **RETRIES
-    )
+    world = World([OK, *[Outcome(status, retry_after=1 if status == 403 else None)] * 4, OK])
     assert len(world.send(0).send(1, at=1, method="POST").run().flights) == 1 + sends
 
 
@@ -121,8 +113,8 @@ def test_a_post_goes_again_only_if_the_site_cannot_have_acted_on_it(status, send
 )
 def test_a_status_that_the_spider_asks_for_is_no_evidence(meta):
     """Nothing is held, and nothing counts as given up."""
-    world = World([OK, Outcome(500)], **RETRIES).send_many(30, dont_retry=True, **meta).run()
-    assert (world.notices, world.crawler.stats.get_value("polite/failure/count")) == ([], None)
+    world = World([OK, Outcome(500)]).send_many(30, dont_retry=True, **meta).run()
+    assert (world.events, world.stats.get("polite/failure/count")) == ([], None)
 
 
 @pytest.mark.parametrize(
@@ -130,9 +122,9 @@ def test_a_status_that_the_spider_asks_for_is_no_evidence(meta):
 )
 def test_an_unlisted_429_is_retried_unless_the_spider_takes_it(meta, statuses):
     """It holds the key either way, and is not reported as given up."""
-    world = World([Outcome(429), OK], **RETRIES, RETRY_HTTP_CODES=[503]).send(0, **meta).run()
+    world = World([Outcome(429), OK], RETRY_HTTP_CODES=[503]).send(0, **meta).run()
     assert [ending.status for ending in world.endings] == statuses
-    assert (world.events, world.crawler.stats.get_value("polite/failure/count")) == (["hold"], None)
+    assert (world.events, world.stats.get("polite/failure/count")) == (["hold"], None)
 
 
 CHALLENGES = [
@@ -147,7 +139,7 @@ LAGGED = Outcome(200, retry_after=5, headers={"MediaWiki-API-Error": "maxlag"})
 @pytest.mark.parametrize("refusal", [*CHALLENGES, LAGGED], ids=lambda each: str(each.status))
 def test_a_marked_refusal_is_waited_out(refusal):
     """Whatever its status, it holds the key and never reaches the project as a page."""
-    world = World(lambda flight: refusal if 1 <= flight.start < 30 else OK, **RETRIES)
+    world = World(lambda flight: refusal if 1 <= flight.start < 30 else OK)
     world.send_many(100).run()
     served = [flight.page for flight in world.flights if flight.outcome is OK]
     assert sorted(served) == list(range(100))
@@ -155,23 +147,18 @@ def test_a_marked_refusal_is_waited_out(refusal):
 
 
 @pytest.mark.parametrize("challenge", CHALLENGES, ids=lambda each: str(each.status))
-def test_a_site_that_has_only_ever_challenged_us_is_not_waited_for(challenge):
-    """Each page goes on as it does in Scrapy."""
-    world = World([challenge], **RETRIES).send_many(20).run()
+def test_a_site_that_has_only_ever_challenged_us_is_not_waited_for(challenge, caplog):
+    """Each page goes on as it does in Scrapy, and the log says why."""
+    world = World([challenge]).send_many(20).run()
     assert len(world.flights) == 20 * (3 if challenge.status == 429 else 1)
-    assert (world.events, {notice.cause for notice in world.notices}) == ([], {"challenge"})
-
-
-def test_429s_that_ignore_the_pace_stop_slowing_the_crawl():
-    """The curve is dropped, and the pages after that go at the full pace."""
-    assert blame.refusals_at_any_pace(0.15, 1000, seed=1).seconds < 150
+    assert (world.events, caplog.text.count("Waiting will not help")) == ([], 1)
 
 
 def test_the_canarys_success_ends_the_patience():
     """Dead pages that are the key's last then cost one hold, and not a minute."""
-    world = World(lambda f: OK if f.page <= 0 else Outcome(502), **RETRIES, POLITE_CANARY=True)
+    world = World(lambda f: OK if f.page <= 0 else Outcome(502), POLITE_CANARY=True)
     assert failed_pages(world.send_many(20).run()) == list(range(1, 20))
-    assert [flight.start for flight in world.flights if flight.page == CANARY] == [
+    assert [flight.start for flight in world.flights if flight.page == UNASKED] == [
         pytest.approx(5.04)
     ]
     assert last_start(world) < 12
@@ -181,7 +168,6 @@ def test_the_canarys_failure_extends_the_patience():
     """Two pages outlast ten minutes of an outage."""
     world = World(
         lambda flight: Outcome(521 if 1 <= flight.start < 600 else 200),
-        **RETRIES,
         POLITE_CANARY="/health",
     )
     assert failed_pages(world.send(0).send(1, at=1).send(2, at=1).run()) == []
@@ -194,8 +180,8 @@ def requests_before(seconds, status):
     return len(free) + sum(moment < seconds for moment in accumulate(holds))
 
 
-@settings(max_examples=60)
-@given(
+@crawls_given(
+    20,
     st.sampled_from([500, 502, 503, 521]),
     st.sampled_from([500, 502]),
     st.sets(st.sampled_from(range(3, 22, 6)), max_size=4),
@@ -211,7 +197,7 @@ def test_a_site_that_is_down_gets_only_probes(status, stray, strays, seconds):
             return Outcome(status)
         return Outcome(stray if len(world.flights) in strays else 200)
 
-    world = World(behave, **RETRIES, DOWNLOAD_DELAY=0.001)
+    world = World(behave, DOWNLOAD_DELAY=0.001)
     assert failed_pages(world.send_many(340).run()) == []
     assert len(down) <= requests_before(seconds + 0.1, status) + (4 if strays else 0)
 
@@ -226,12 +212,10 @@ def test_a_site_that_is_down_gets_only_probes(status, stray, strays, seconds):
 )
 def test_a_block_holds_the_key_and_keeps_the_queue(refusal):
     """Five pages go on to the project. Then there are only probes, and none is lost."""
-    world = World(
-        lambda flight: refusal if 1 <= flight.start < 70 else Outcome(200, 0.1), **RETRIES
-    )
+    world = World(lambda flight: refusal if 1 <= flight.start < 70 else Outcome(200, 0.1))
     assert len(failed_pages(world.send_many(100).run())) == 5
     assert sum(flight.outcome is refusal for flight in world.flights) <= 12
-    assert [n.cause for n in world.notices if n.event == "outage"] == ["blocked"]
+    assert [event.cause for name, event in world.signals if name == "outage"] == ["blocked"]
 
 
 def test_a_login_is_among_the_probes_of_a_block():
@@ -241,7 +225,7 @@ def test_a_login_is_among_the_probes_of_a_block():
         is_in = not flight.page or any(each.page == 1000 for each in world.flights)
         return Outcome(200 if is_in else 403, 0.1)
 
-    world = World(behave, **RETRIES).send_many(100).send(1000, at=2)
+    world = World(behave).send_many(100).send(1000, at=2)
     assert len(failed_pages(world.run())) == 5
     assert last_start(world) < 30
 
@@ -261,56 +245,12 @@ def test_a_site_that_hangs_gets_one_more_request(concurrency, at_once):
     assert most_at_once(world.send_many(20).run().flights) == at_once
 
 
-@pytest.mark.parametrize("error", blame.ERRORS)
-def test_random_errors_do_not_slow_the_crawl(error):
-    """With 3% of all requests failing, nearly the whole rate is kept."""
-    assert blame.rate_with_strays(0.03, error, seed=0, seconds=900) >= 0.85
-
-
-@pytest.mark.parametrize("error", blame.ERRORS)
-def test_a_bad_minute_is_backed_off_from_and_got_over(error):
-    """Under half as much is sent while 30% fail, and the pace is back two minutes later."""
-    during, after = blame.bad_minute(error, seed=0)
-    assert during <= 0.5
-    assert after >= 0.8
-
-
-def test_a_limit_is_found_beside_random_errors():
-    """The 503s do not move what the 429s have taught."""
-    assert blame.limit_with_strays("bucket, burst 5", 1, 429, seed=0) >= 0.8
-
-
-@pytest.mark.parametrize(("ban", "hours", "status"), [(60, 1, 429), (600, 4, 429), (60, 1, 0)])
-def test_a_limit_with_bans_is_found_from_below(ban, hours, status):
-    """Most of the limit is used, at the price of a few bans."""
-    used, bans = blame.banning("fixed window, 10 s", 0.5, ban, hours, 0, status)
-    assert used >= 0.7
-    assert bans <= 7
-
-
-@pytest.mark.parametrize(("limit", "window"), [(100, 900), (1000, 3600)])
-def test_a_long_window_loses_nothing(limit, window):
-    """Its lockouts outlast give_up_after, but a site that says "slow down" is not down."""
-    assert blame.long_window(FixedWindow(limit / window, window), 3 * limit, 0)[:2] == (0, False)
-
-
-def test_a_limit_that_format_1_learned_wrongly_is_unlearned():
-    """It binds at first, and is dropped once a faster rate meets no refusal."""
-    crawl = Crawl(Site(latency=0.025))
-    learning = '{"interval":3.5,"goal":3.4,"average":9,"memory":60,"patience":300,"departed":1}'
-    saved = f'{{"format":1,"departed":1,"health":{{"answered":true}},"learning":{learning}}}'
-    crawl.state = codec.decode(saved, "The state")
-    assert crawl.run(30).rate < 0.4
-    crawl.run(300)
-    assert crawl.run(30).rate > 15
-
-
 @pytest.mark.parametrize(
     "refusal", [Outcome(429, 0.02, 30), Outcome(503, 0.02, 1)], ids=["429", "503"]
 )
 def test_a_dead_page_that_states_a_wait_gets_only_its_tries(refusal):
     """Other pages have succeeded since it first failed."""
-    world = World(lambda flight: refusal if flight.page == 10 else OK, **RETRIES).send_many(50)
+    world = World(lambda flight: refusal if flight.page == 10 else OK).send_many(50)
     assert (failed_pages(world.run()), len(world.flights)) == ([10], 52)
 
 
@@ -322,7 +262,7 @@ def test_neighbours_that_state_a_long_wait_do_not_get_their_site_given_up():
 
 def test_dead_pages_do_not_make_a_lone_500_an_outage():
     """Their retries come at the end, beside those of the very last page."""
-    world = World(lambda flight: Outcome(500, 0.02) if flight.page % 20 == 19 else OK, **RETRIES)
+    world = World(lambda flight: Outcome(500, 0.02) if flight.page % 20 == 19 else OK)
     assert last_start(world.send_many(200).run()) < 20
 
 
@@ -337,13 +277,5 @@ def test_requests_in_flight_keep_their_tries_too():
 def test_a_canary_that_is_redirected_like_the_pages_has_failed():
     """It does not vouch for a site under maintenance."""
     closed = Outcome(302, 0.1, headers={"Location": "/soon"})
-    world = World(lambda f: closed if 1 <= f.start < 50 else OK, **RETRIES, POLITE_CANARY=True)
+    world = World(lambda f: closed if 1 <= f.start < 50 else OK, POLITE_CANARY=True)
     assert len(failed_pages(world.send_many(100).run())) == 5
-
-
-def test_a_migrated_limit_outlives_a_refusal_of_its_first_request():
-    """The curve goes on from where the earlier format left it."""
-    crawl = Crawl(Site(limiter=FixedWindow(1, 1), latency=0.025, error=429))
-    saved = '{"format":2,"departed":1,"health":{"answered":true},"learning":{"interval":2}}'
-    crawl.state, crawl.site.down_until = codec.decode(saved, "The state"), crawl.now + 1
-    assert crawl.run(pages=10).refused == 1

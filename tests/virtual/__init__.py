@@ -1,1 +1,0 @@
-"""Timing rules, checked on a virtual clock."""
