@@ -145,13 +145,16 @@ def current_rule(rule: Rule, state: KeyState, now: float) -> Rule:
 
 
 def _outlook(
-    rule: Rule, state: KeyState, now: float, exits: Sequence[str]
+    rule: Rule, state: KeyState, now: float, exits: Sequence[str], lead: float = 0.0
 ) -> tuple[_Limit, list[Lane], int, Pace]:
-    """The limit that binds, the lanes in flight, the number of spare lanes, and the spacing."""
+    """The limit that binds, the lanes in flight, the number of spare lanes, and the spacing.
+
+    A departure may be booked *lead* seconds ahead, and a quota may have reset by then.
+    """
     in_flight = [lane for lane in state.lanes if lane.expires > now]
     # A stalled lane is no load, but it still counts against the concurrency.
     working = len([lane for lane in in_flight if not lane.is_stalled or state.breaker.is_open])
-    most = 1 if _goes_alone(state, now) else rule.lanes
+    most = 1 if _goes_alone(state, now + lead) else rule.lanes
     spare = max(min(most - working, rule.concurrency - len(in_flight)), 0)
 
     spacing = Pace(rule.interval, "interval") if rule.interval else _NO_SPACING
@@ -218,7 +221,8 @@ def depart(
 
     if ask.held is not None:
         state = _with_own_lanes(state, ask, ask.held, now)
-    (free_at, cause), in_flight, spare, spacing = _outlook(rule, state, now, ask.exits)
+    lead = lead_for(ask.round_trip) if ask.round_trip else 0.0
+    (free_at, cause), in_flight, spare, spacing = _outlook(rule, state, now, ask.exits, lead)
     spacing = max((spacing, *ask.floors[:1]))
     for floored, floor in zip(states, ask.floors, strict=False):
         free_at, cause = max((free_at, cause), (floored.departed + floor.seconds, floor.cause))
@@ -229,7 +233,6 @@ def depart(
     if spare <= ahead:
         step = max(pace.seconds, MIN_STEP, 2 * _poll_every(state.latency))
     turn_in = free_at + ahead * step - now
-    lead = lead_for(ask.round_trip) if ask.round_trip else 0.0
 
     if turn_in > lead or not spare:
         forecast = max(step, state.latency / rule.lanes)
