@@ -10,6 +10,7 @@ from math import inf
 from typing import NamedTuple
 
 from scrapy_polite.config.keys import Keys, Route
+from scrapy_polite.config.rules import Terms
 from scrapy_polite.exits import ExitHealth
 from scrapy_polite.gate.lanes import Lanes
 from scrapy_polite.gate.line import UNTHROTTLED
@@ -134,13 +135,13 @@ class Prospects:
         if isinstance(exits, Wait):
             return [(key, Prospect(exits.turn_in, exits.cause))]
         if len(nest.keys) == 1:  # the same as below, but quicker
-            return [(key, self._alone(key, nest.rules[0], exits))]
+            return [(key, self._alone(key, nest.rules[0], terms, exits))]
         return [
-            (name, self._alone(name, rule, exits if level == nest.owner else ()))
+            (name, self._alone(name, rule, terms, exits if level == nest.owner else ()))
             for level, (name, rule) in enumerate(zip(nest.keys, nest.rules, strict=True))
         ]
 
-    def _alone(self, key: str, rule: Rule, exits: Sequence[str]) -> Prospect:
+    def _alone(self, key: str, rule: Rule, terms: Terms, exits: Sequence[str]) -> Prospect:
         if (state := self._store.peek(key)) is None:
             return _FREE
         now = self._store.now()
@@ -154,6 +155,8 @@ class Prospects:
         is_new_quota = cause == "quota" and not is_held
         if is_new_quota and turns.current_rule(rule, state, now).is_too_long(free_at - now):
             return _FREE  # so that a request comes to the gate, and the key is given up there
+        if cause == "lockout":  # an exit that is set aside may be back before the lockout ends
+            free_at = min(free_at, now + self._exits.first_back_in(terms, terms.exits))
         if free_at > now:
             return Prospect(free_at - now, cause)
         return _FREE if state.spacing.seconds else Prospect(room=spare_lanes)
