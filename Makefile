@@ -1,13 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-# The tests mostly wait, so more of them run at once than there are cores.
-PYTEST := $(BIN)/python -m pytest -q -n 4 --dist worksteal
+PYTEST := $(BIN)/python -m pytest -q -n auto --dist worksteal
 CHECK_RECIPES := import json; \
 	urls = [json.loads(line)["url"] for line in open("output/recipes.jsonl", "rb")]; \
 	assert sorted(int(url.split("/")[-1]) for url in urls) == list(range(1, 13)), urls
 
-.PHONY: demo demo-fleet test test-wheel lint bench
+.PHONY: demo demo-fleet test test-wheel lint bench twins
 
 demo: $(VENV)/.installed
 	cd example_project && $(BIN)/scrapy crawl recipes
@@ -18,6 +17,9 @@ demo-fleet: $(VENV)/.installed
 bench: $(VENV)/.installed
 	$(BIN)/python -m pip install -q -e ".[bench]"
 	$(BIN)/python -m benchmarks
+
+twins: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.twins
 
 # Every test on the asyncio reactor, then those that run on it again on the default one.
 test: $(VENV)/.installed

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cache, partial
 from math import inf
 from random import Random
+from typing import Any
 
 from benchmarks.harness.in_memory import run
 from benchmarks.simulation import engine
@@ -28,8 +29,8 @@ PLACES = ("scattered", "first", "in the middle", "last")
 
 
 @cache
-def clean_rate(seed: int, seconds: float) -> float:
-    return Crawl(Site(latency=LATENCY), seed=seed).run(seconds).rate
+def clean_rate(seed: int, seconds: float, **settings: Any) -> float:
+    return Crawl(Site(latency=LATENCY), seed, **settings).run(seconds).rate
 
 
 async def clean_seconds(seed: int) -> float:
@@ -46,19 +47,21 @@ async def seconds_with_dead_pages(place: str, share: float, error: int, seed: in
     return log.tally().seconds if log.tally().accepted == PAGES - size else inf
 
 
-def rate_with_strays(share: float, error: int, seed: int, seconds: float = HOUR) -> float:
+def rate_with_strays(
+    share: float, error: int, seed: int, seconds: float = HOUR, **settings: Any
+) -> float:
     site = Site(latency=LATENCY, stray_share=share, error=error)
-    return Crawl(site, seed=seed).run(seconds).rate / clean_rate(seed, seconds)
+    return Crawl(site, seed, **settings).run(seconds).rate / clean_rate(seed, seconds, **settings)
 
 
-async def bad_minute(error: int, seed: int) -> tuple[float, float]:
+async def bad_minute(error: int, seed: int, **settings: Any) -> tuple[float, float]:
     """The share of the clean rate that is sent in it, and accepted in the third minute after."""
     site = Site(latency=LATENCY, error=error)
     changes = {
         120.0: partial(setattr, site, "stray_share", 0.3),
         180.0: partial(setattr, site, "stray_share", 0),
     }
-    log = await engine.crawl(site, seed, seconds=330, changes=changes)
+    log = await engine.crawl(site, seed, seconds=330, changes=changes, **settings)
     usual, during = log.tally(0, 120).rate, log.tally(120, 180)
     return (during.accepted + during.refused) / 60 / usual, log.tally(300, 330).rate / usual
 
@@ -69,9 +72,9 @@ def limit_with_strays(limiter: str, rate: float, status: int, seed: int) -> floa
     return Crawl(site, seed=seed).run(HOUR).rate / rate
 
 
-async def refusals_at_any_pace(share: float, pages: int, seed: int) -> Tally:
+async def refusals_at_any_pace(share: float, pages: int, seed: int, **settings: Any) -> Tally:
     site = Site(latency=LATENCY, stray_share=share, error=429)
-    return (await engine.crawl(site, seed, pages=pages)).tally()
+    return (await engine.crawl(site, seed, pages=pages, **settings)).tally()
 
 
 def banning(

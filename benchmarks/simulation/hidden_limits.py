@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from benchmarks.harness.in_memory import run
 from benchmarks.simulation import engine
@@ -39,9 +40,10 @@ def nginx(rate: float, burst: int, status: int) -> Site:
     return Site(limiter=TokenBucket(rate, burst), latency=0.003, jitter=0.001, status=status)
 
 
-async def crawl_nginx(rate: int, burst: int, status: int, seed: int) -> Tally:
+async def crawl_nginx(rate: int, burst: int, status: int, seed: int, **settings: Any) -> Tally:
     """Half a minute's worth of pages."""
-    return (await engine.crawl(nginx(rate, burst, status), seed, pages=30 * rate)).tally()
+    site = nginx(rate, burst, status)
+    return (await engine.crawl(site, seed, pages=30 * rate, **settings)).tally()
 
 
 def meets_target(tally: Tally, limit: float) -> bool:

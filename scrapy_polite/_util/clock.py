@@ -22,7 +22,7 @@ class Timer(Protocol):
 
 
 class Clock(Protocol):
-    """The part of Twisted's ``IReactorTime`` that we use, so its virtual clock fits too."""
+    """The part of Twisted's ``IReactorTime`` that we use, so its ``Clock`` fits too."""
 
     def seconds(self) -> float: ...
 
@@ -87,7 +87,7 @@ class Timers:
 
 
 def guarded(clock: Clock, function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function, with the guard of a real clock around it. A virtual clock has none."""
+    """The function, with the clock's guard around it if the clock has one."""
     guard: Guard | None = getattr(clock, "guard", None)
     return guard.wrap(function) if guard else function
 

@@ -13,7 +13,7 @@ from scrapy.utils.defer import deferred_from_coro
 from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_polite._scrapy.engine import UnsupportedScrapy
-from scrapy_polite._util.clock import Clock, LoopClock
+from scrapy_polite._util.clock import LoopClock
 from scrapy_polite._util.guard import Guard
 from scrapy_polite.config import Config, meta
 from scrapy_polite.config.keys import Keys, Route
@@ -57,12 +57,12 @@ class Queue(Protocol):
 class Context:
     """Exists before the engine does. Each of our components signs in here as Scrapy builds it."""
 
-    def __init__(self, crawler: Crawler, clock: Clock | None = None) -> None:
+    def __init__(self, crawler: Crawler) -> None:
         settings = crawler.settings
         self.crawler = crawler
         self.config = Config.from_settings(settings)
         self.guard = Guard(self._stop_for_bug)
-        self.clock = clock or LoopClock(self.guard)
+        self.clock = LoopClock(self.guard)
         self.journal = Journal(crawler, self.clock, self.config.keys)
         self.exit_sender = ExitSender(settings, self.config.keys)
         self.is_queue_shared = has_redis_scheduler(settings)

@@ -8,7 +8,6 @@ from scrapy import signals
 from scrapy.crawler import Crawler
 
 from scrapy_polite._scrapy.engine import Engine, UnsupportedScrapy
-from scrapy_polite._util.clock import Clock
 from scrapy_polite.config import mode
 from scrapy_polite.config.set_up import refuse_stranded_jobdir
 from scrapy_polite.crawl.context import UNSUPPORTED, Context
@@ -22,9 +21,9 @@ _ATTRIBUTE = "_scrapy_polite"
 class Runtime(Context):
     """A crawler's context, which also attaches to the engine and opens the reporting."""
 
-    def __init__(self, crawler: Crawler, clock: Clock | None = None) -> None:
+    def __init__(self, crawler: Crawler) -> None:
         refuse_stranded_jobdir(crawler.settings)
-        super().__init__(crawler, clock)
+        super().__init__(crawler)
         self.crawl: Crawl | None = None
         self.on_attach: list[Callable[[Crawl], None]] = []
         # Switched off, we get this far only as a fleet's queue, and then have nothing to report.

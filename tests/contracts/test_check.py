@@ -5,7 +5,7 @@ from textwrap import dedent
 
 import pytest
 
-from tests.contracts.commands import in_own_process, in_this_process
+from tests.support.commands import in_own_process, in_this_process
 from tests.support.crawls import ADDON, NO_STOCK_RETRY, PAIR
 
 WITH_PAIR = f"DOWNLOADER_MIDDLEWARES = {PAIR}"

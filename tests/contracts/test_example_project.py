@@ -12,7 +12,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
-from tests.contracts.commands import in_own_process, in_this_process
+from tests.support.commands import in_own_process, in_this_process
 from tests.support.site import Reply, about, rests
 from tests.support.workers import ROOT, TIME_LIMIT
 

@@ -6,7 +6,7 @@ import signal
 import pytest
 from scrapy.settings import default_settings
 
-from tests.contracts.commands import in_own_process
+from tests.support.commands import in_own_process
 from tests.support.crawls import ADDON, PAIR, QUIET
 from tests.support.site import Reply, come_back_in, rests, script
 from tests.support.workers import wait_until

@@ -15,7 +15,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.contracts.commands import in_this_process
+from tests.support.commands import in_this_process
 from tests.support.site import Reply, about, come_back_in, most_at_once, rests, script
 from tests.support.workers import ROOT, TIME_LIMIT
 

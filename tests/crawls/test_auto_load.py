@@ -2,15 +2,13 @@
 
 import html
 import json
-import re
-import subprocess
-import sys
 
 import pytest
 from pytest_twisted import ensureDeferred
 
 from scrapy_polite.policy.state import KeyState
 from scrapy_polite.reporting.tally import describe_load
+from tests.support.commands import in_this_process
 from tests.support.site import Reply, about, most_at_once
 from tests.support.world import Outcome, World
 
@@ -29,19 +27,12 @@ async def test_the_load_that_was_found_is_shown(site, crawl, caplog, tmp_path):
     store, report = f"sqlite:///{tmp_path}/store.db", tmp_path / "report.html"
     settings = {"POLITE_STORE": store, "POLITE_REPORT_FILE": report, "LOGSTATS_INTERVAL": 0.2}
     await crawl.run(site.pages("a", 60), CONCURRENT_REQUESTS_PER_DOMAIN=2, **settings)
-    (words,) = re.findall(r"[\d.]+ in flight \(.*\)", caplog.messages[-2])
-    assert re.search(r"a\.test .*has [\d.]+ in flight", caplog.text)
+    words = "2 in flight (the most that the project's settings allow)"
+    assert words in caplog.messages[-2]  # the closing table
+    assert f"has {words}" in caplog.text
     assert words in html.unescape(report.read_text("utf-8"))
-    command = [
-        sys.executable,
-        "-m",
-        "scrapy",
-        "polite",
-        "status",
-        "--json",
-        f"-sPOLITE_STORE={store}",
-    ]
-    (row,) = json.loads(subprocess.check_output(command, cwd=tmp_path, timeout=60))["keys"]  # noqa: ASYNC221
+    status = in_this_process(tmp_path, "polite", "status", "--json", f"-sPOLITE_STORE={store}")
+    (row,) = json.loads(status.stdout)["keys"]
     assert describe_load(row["load"], row["load_limit"] or "") == words
 
 
@@ -89,8 +80,10 @@ def test_it_does_not_rise_while_another_limit_binds():
 
 def test_a_hold_halves_it():
     """It grows back only to well under the load at which the site refused us."""
-    world = World(lambda flight: Outcome(429, 0.1) if flight.page == 599 else OK)
-    assert (found(world.send_many(600).run()).load, found(world).safe) == (400, 800 / 1.5)
+    world = World(
+        lambda flight: Outcome(429, 0.1) if (flight.page, flight.tries) == (299, 0) else OK
+    )
+    assert (found(world.send_many(300).run()).load, found(world).safe) == (400, 800 / 1.5)
 
 
 def test_a_key_that_is_asked_a_few_times_gets_no_record():
@@ -102,6 +95,6 @@ def test_a_key_that_is_asked_a_few_times_gets_no_record():
 def test_it_does_not_rise_on_times_that_are_not_the_sites(clock, cause):
     """Our own busy loop, or a CDN's cache, may hide how the site is doing."""
     world = World([Outcome(took=0.1, headers={"Age": "9"} if cause == "a CDN" else {})])
-    for stall in range(600 if cause == "a busy loop" else 0):
-        world.at(stall * 0.06, clock.sleep, 0.05)
-    assert most_at_once(world.send_many(250).run().flights) <= 2
+    for stall in range(200 if cause == "a busy loop" else 0):
+        world.at(stall * 0.3, clock.sleep, 0.29)
+    assert most_at_once(world.send_many(150).run().flights) <= 2

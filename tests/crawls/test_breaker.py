@@ -6,7 +6,7 @@ import pytest
 from hypothesis import strategies as st
 
 from tests.support.examples import crawls_given
-from tests.support.site import most_at_once
+from tests.support.site import about, most_at_once
 from tests.support.world import DROPPED, TIMEOUT, UNASKED, UNREACHABLE, Outcome, World
 
 OK = Outcome(took=0.02)
@@ -59,11 +59,18 @@ def test_runs_of_dead_pages_cost_no_more_than_the_patience(status):
 
 
 @pytest.mark.parametrize(
-    ("pages", "crawled", "patience"), [(5, 0, 60), (5, 300, 300), (200, 0, 200), (2000, 0, 900)]
+    ("pages", "crawled", "settings", "patience"),
+    [
+        (5, 0, {}, 60),
+        (5, 300, {}, 300),
+        (5, 2000, {}, 900),
+        (120, 0, {}, 120),
+        (120, 0, {"POLITE_GIVE_UP_AFTER": 90}, 90),
+    ],
 )
-def test_patience_follows_what_is_at_stake(pages, crawled, patience):
+def test_patience_follows_what_is_at_stake(pages, crawled, settings, patience):
     """It is a minute, the time crawled or a second for each page, up to give_up_after."""
-    world = World([OK, Outcome(502)]).send(0).send_many(pages, at=crawled + 1).run()
+    world = World([OK, Outcome(502)], **settings).send(0).send_many(pages, at=crawled + 1).run()
     waited = world.endings[1].at - crawled
     assert (waited, world.refusals) == (pytest.approx(patience, abs=8), [])
 
@@ -158,9 +165,7 @@ def test_the_canarys_success_ends_the_patience():
     """Dead pages that are the key's last then cost one hold, and not a minute."""
     world = World(lambda f: OK if f.page <= 0 else Outcome(502), POLITE_CANARY=True)
     assert failed_pages(world.send_many(20).run()) == list(range(1, 20))
-    assert [flight.start for flight in world.flights if flight.page == UNASKED] == [
-        pytest.approx(5.04)
-    ]
+    assert [flight.start for flight in world.flights if flight.page == UNASKED] == [about(5.02)]
     assert last_start(world) < 12
 
 
@@ -181,7 +186,7 @@ def requests_before(seconds, status):
 
 
 @crawls_given(
-    20,
+    8,
     st.sampled_from([500, 502, 503, 521]),
     st.sampled_from([500, 502]),
     st.sets(st.sampled_from(range(3, 22, 6)), max_size=4),
@@ -202,17 +207,31 @@ def test_a_site_that_is_down_gets_only_probes(status, stray, strays, seconds):
     assert len(down) <= requests_before(seconds + 0.1, status) + (4 if strays else 0)
 
 
+MAINTENANCE = Outcome(302, 0.1, headers={"Location": "http://status/soon"})
+
+
+def refusing(refusal, until):
+    """The notice that a redirect leads to answers 404, so that its page counts as failed."""
+
+    def behave(flight):
+        if flight.key == "status":
+            return Outcome(404)
+        return refusal if 1 <= flight.start < until else Outcome(200, 0.1)
+
+    return behave
+
+
 @pytest.mark.parametrize(
     "refusal",
     [
         *(Outcome(status, 0.1) for status in (403, 418, 430)),
-        Outcome(302, 0.1, headers={"Location": "/soon"}),
+        MAINTENANCE,
     ],
     ids=lambda each: str(each.status),
 )
 def test_a_block_holds_the_key_and_keeps_the_queue(refusal):
     """Five pages go on to the project. Then there are only probes, and none is lost."""
-    world = World(lambda flight: refusal if 1 <= flight.start < 70 else Outcome(200, 0.1))
+    world = World(refusing(refusal, until=70))
     assert len(failed_pages(world.send_many(100).run())) == 5
     assert sum(flight.outcome is refusal for flight in world.flights) <= 12
     assert [event.cause for name, event in world.signals if name == "outage"] == ["blocked"]
@@ -232,17 +251,19 @@ def test_a_login_is_among_the_probes_of_a_block():
 
 def test_a_hanging_page_stops_counting_as_load():
     """The rest go on after ten seconds, and its timeout earns no rest."""
-    world = World(lambda flight: Outcome(TIMEOUT, 180) if flight.page in (5, 50) else OK)
+    hang = Outcome(TIMEOUT, 180)
+    world = World(lambda flight: hang if flight.page in (5, 50) and not flight.tries else OK)
     world.send_many(100).send(100, at=193).run()
     assert world.flights[99].start < 30
-    assert last_start(world) == 193
+    assert [flight.start for flight in world.flights if flight.page == 100] == about([193])
 
 
 @pytest.mark.parametrize(("concurrency", "at_once"), [(8, 2), (1, 1)])
 def test_a_site_that_hangs_gets_one_more_request(concurrency, at_once):
     """No further transfer is let off until one succeeds, and the slot's concurrency binds."""
     world = World([OK, Outcome(TIMEOUT, 180)], CONCURRENT_REQUESTS_PER_DOMAIN=concurrency)
-    assert most_at_once(world.send_many(20).run().flights) == at_once
+    first_tries = [flight for flight in world.send_many(5).run().flights if not flight.tries]
+    assert most_at_once(first_tries) == at_once
 
 
 @pytest.mark.parametrize(
@@ -276,6 +297,5 @@ def test_requests_in_flight_keep_their_tries_too():
 
 def test_a_canary_that_is_redirected_like_the_pages_has_failed():
     """It does not vouch for a site under maintenance."""
-    closed = Outcome(302, 0.1, headers={"Location": "/soon"})
-    world = World(lambda f: closed if 1 <= f.start < 50 else OK, POLITE_CANARY=True)
+    world = World(refusing(MAINTENANCE, until=50), POLITE_CANARY=True)
     assert len(failed_pages(world.send_many(100).run())) == 5

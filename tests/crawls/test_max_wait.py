@@ -43,7 +43,8 @@ def test_the_third_of_three_is_refused_and_leaves_its_turn():
 
 def test_a_hold_that_comes_later_refuses_those_that_wait():
     """A request that was within its deadline fails as soon as a hold puts its turn beyond it."""
-    (refusal,) = World([Outcome(429, 1, 100)], **RULE).send_many(2, KEY).run().refusals
+    refusal, retry = World([Outcome(429, 1, 100)], **RULE).send_many(2, KEY).run().refusals
+    assert (refusal.page, retry.page) == (1, 0)
     assert (refusal.at, refusal.error.retry_in) == (about(1), pytest.approx(103, abs=1))
 
 

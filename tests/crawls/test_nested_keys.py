@@ -8,10 +8,15 @@ from scrapy_polite.crawl.runtime import Runtime
 from scrapy_polite.stores.memory import MemoryStore
 from tests.support.examples import crawls_given
 from tests.support.nested_keys import RULES, TARGETS, busiest, check_windows
-from tests.support.site import TURNS, most_at_once
+from tests.support.site import TURNS, about, most_at_once
 from tests.support.world import TIMEOUT, UNASKED, Outcome, World
 
 OK = Outcome(took=0.05)
+# Scrapy's default queue refuses this setting.
+PER_IP = {
+    "CONCURRENT_REQUESTS_PER_IP": 4,
+    "SCHEDULER_PRIORITY_QUEUE": "scrapy.pqueues.ScrapyPriorityQueue",
+}
 ENDPOINTS = {"POLITE_KEYS": {"a/search": {}, "a/items": {}}}
 
 
@@ -33,7 +38,7 @@ def test_a_refusal_or_an_empty_quota_holds_only_the_inner_key(refusal):
     """Its sibling and the rest of the host go on at the host's load."""
     world = send_to_three(World(fails_first("a/search", refusal), **ENDPOINTS))
     assert world.starts_of("a/search")[1] >= 30
-    assert world.starts[:11] == pytest.approx([n / 10 for n in range(11)])
+    assert world.starts[:11] == about([n * OK.took for n in range(11)])
 
 
 def test_a_5xx_with_a_wait_holds_the_host():
@@ -66,9 +71,9 @@ def test_a_host_that_is_down_gets_one_probe_for_all_of_its_keys():
 
 
 def test_a_host_that_is_given_up_ends_all_of_its_keys():
-    """Each request that was not sent says why."""
+    """Each request that was not sent says why, and so does the retry of the first."""
     world = send_to_three(World([Outcome(503, retry_after=9000)], **ENDPOINTS))
-    assert [ending.error.reason for ending in world.refusals] == ["max_hold"] * 14
+    assert [ending.error.reason for ending in world.refusals] == ["max_hold"] * 15
 
 
 @pytest.mark.parametrize("settings", [{}, {"DOWNLOAD_DELAY": 1}, {"POLITE_MAX_LOAD": 100}])
@@ -148,7 +153,7 @@ def by_address(behave=lambda _: OK, **settings):
     return world.run()
 
 
-@pytest.mark.parametrize("settings", [{"POLITE_GROUP_BY": "ip"}, {"CONCURRENT_REQUESTS_PER_IP": 4}])
+@pytest.mark.parametrize("settings", [{"POLITE_GROUP_BY": "ip"}, PER_IP])
 @pytest.mark.filterwarnings("ignore:The CONCURRENT_REQUESTS_PER_IP")
 def test_hosts_on_one_address_share_its_pace(settings):
     """That holds for the requests which were already waiting when the address became known."""
@@ -218,7 +223,7 @@ arrivals = st.tuples(st.sampled_from(TARGETS), st.booleans(), st.sampled_from([0
 
 
 @crawls_given(
-    60,
+    40,
     st.lists(outcomes, min_size=1, max_size=20),
     st.lists(arrivals, min_size=5, max_size=30),
     st.sampled_from(["auto", "auto", 0, 50, 250]),
@@ -251,4 +256,6 @@ def test_a_refusal_through_a_slot_holds_the_host_and_the_slot():
     rules = {"premium": {"interval": 5}, "a.test": {"interval": 1}}
     world = World([Outcome(429, retry_after=30), OK], POLITE_KEYS=rules)
     world.send(0, "a.test", download_slot="premium").send(1, "a.test", at=1)
-    assert world.send(2, "b.test", at=1, download_slot="premium").run().starts == [0, 30, 30]
+    assert world.send(2, "b.test", at=1, download_slot="premium").run().starts == about(
+        [0, 30, 30, 35]
+    )

@@ -176,7 +176,7 @@ async def test_the_table_and_the_report_say_what_would_have_differed(site, crawl
     assert (plain["early"], plain["pages lost"]) == ("0", "0")
     assert plain["we would allow"].endswith("(load)")
     first, *_, last = [hit for hit in site.hits if hit.host == "plain"]
-    assert plain["in flight"] == f"{4 * 0.05 / (last.end - first.start):.1f}"
+    assert plain["in flight"] == f"{3 * 0.05 / (last.end - first.start):.1f}"
     page = (tmp_path / "report.html").read_text("utf-8")
     assert "only looked on" in page
     assert "<dt>Pages lost to refusals</dt><dd>2</dd>" in page

@@ -64,12 +64,11 @@ def test_a_probe_has_the_fewest_tries():
     assert [flight.tries for flight in world.run().flights[2:5]] == [0, 0, 0]
 
 
-@pytest.mark.parametrize(("first", "held"), [(60, 5), (10, 60)], ids=["early", "late"])
+@pytest.mark.parametrize(("first", "held"), [(10, 5), (60, 60)], ids=["early", "late"])
 def test_a_run_of_broken_pages_costs_little(first, held):
     """Probes from elsewhere in the line keep thirty broken pages from passing for an outage.
 
-    Scrapy sends the last page first. Late in the crawl most probes meet a broken page too, so the
-    run costs the whole patience.
+    Late in the crawl most probes meet a broken page too, so the run costs the whole patience.
     """
     world = World(lambda flight: Outcome(500 if 0 <= flight.page - first < 30 else 200))
     world.send_many(100).run()

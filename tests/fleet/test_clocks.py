@@ -14,18 +14,17 @@ from scrapy_polite.stores.swapping import Swap
 from tests.fleet.test_store_settings import REDIS_SCHEDULER, pytestmark  # noqa: F401
 
 
-def test_the_sqlite_stores_time_runs_on(tmp_path, monkeypatch):
+def test_the_sqlite_stores_time_runs_on(tmp_path, clock):
     """That is so for a process that was running, and for one that starts afterwards."""
 
     def now(backend):
         return backend.swap([Swap(str(time.monotonic()), "", "{}", 1)], 0, 1e18).now
 
-    wall = time.time
     with closing(SqliteBackend(tmp_path / "db", "")) as running:
         before = now(running)
-        monkeypatch.setattr(time, "time", lambda: wall() - 3600)
+        clock.clock_error = -3600
         with closing(SqliteBackend(tmp_path / "db", "")) as later:
-            assert before <= now(running) <= now(later) < before + 60
+            assert before <= now(running) <= now(later) < before + 1
 
 
 @ensureDeferred
@@ -52,4 +51,4 @@ async def test_a_shared_request_carries_no_time_of_day(site, crawl, redis_server
     server.connection_pool.disconnect()
     (saved,) = redis_server.client.zrange("recorder:requests", 0, -1)
     times = [value for value in pickle.loads(saved)["meta"].values() if isinstance(value, float)]
-    assert times == [pytest.approx(600, abs=60)]
+    assert times == [pytest.approx(600, abs=1)]

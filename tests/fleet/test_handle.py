@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.fleet import answer
+from scrapy_polite.crawl.runtime import Runtime
+from tests.support.fleet import KEY, answer
 from tests.support.world import Outcome
 
 
@@ -54,4 +55,5 @@ def test_a_forget_is_noticed_although_a_renewal_saw_it_first(start_fleet):
     assert len(fleet.flights) == 2
     fleet.handle().forget()
     fleet.run(2)
-    assert len(fleet.flights) == 3
+    # A key that is forgotten sends one request at a time, so this one now waits for page 2.
+    assert Runtime.of(fleet[0].crawler).crawl.gate.lines[KEY].cause == "load"

@@ -18,21 +18,23 @@ def exit_of(visit):
     ("status", "settings"),
     [
         (403, {"POLITE_PROXIES": POOL[:1]}),
-        (429, {"POLITE_PROXIES": POOL[:1], "POLITE_GIVE_UP_AFTER": None}),
-        (403, {"POLITE_LOCK_BASE": 120}),
+        (429, {"POLITE_PROXIES": POOL[:1], "POLITE_OVERLOAD_PAUSE": 0.5}),
+        (403, {}),
     ],
     ids=["403", "429", "direct"],
 )
 def test_lockouts_double_until_a_success(start_fleet, status, settings):
-    """Five refusals lock the whole fleet out for 120, 240, 480, 600, 600; after a success, 120."""
-    fleet = start_fleet(2, [0, 5000], POLITE_LOCK_MAX=600, RETRY_TIMES=0, **settings)
+    """Five refusals lock the whole fleet out for 12, 24, 48, 60, 60; after a success, 12."""
+    fleet = start_fleet(
+        2, [0, 5000], POLITE_LOCK_BASE=12, POLITE_LOCK_MAX=60, RETRY_TIMES=0, **settings
+    )
     statuses = iter([status] * 5 + [200, status, 200])
     fleet.behave = lambda _: answer(next(statuses))
     fleet.send_each(4)
     fleet.run_until(lambda: len(fleet.flights) == 8)
     gaps = fleet.gaps
     del gaps[5]  # after the success
-    assert gaps == pytest.approx([120, 240, 480, 600, 600, 120], abs=0.5)
+    assert gaps == pytest.approx([12, 24, 48, 60, 60, 12], abs=0.5)
 
 
 def test_direct_is_not_locked_unless_asked(start_fleet):
@@ -71,10 +73,10 @@ def test_one_login_of_a_gateway_is_locked_alone(start_fleet):
     fleet.behave = lambda visit: answer(403 if (visit.login, visit.key) == (banned, KEY) else 200)
     fleet.send_each(15)
     fleet.run(5)
-    fleet[0].send_pages(15, key="b.test")
+    fleet[0].send_pages(45, key="b.test")
     fleet.run(5)
     uses = Counter(visit.key for visit in fleet.flights if visit.login == banned)
-    assert len(fleet.flights) == 45 + 1  # the refused page goes again
+    assert len(fleet.flights) == 75 + 1  # the refused page goes again
     assert uses[KEY] == 1 < uses["b.test"]
     assert [fleet.handle().available(login) for login in logins] == [False, True, True]
 
@@ -84,15 +86,11 @@ def test_with_all_exits_locked_requests_wait_for_the_first(start_fleet):
     fleet = start_fleet(1, POLITE_PROXIES=POOL, DOWNLOAD_DELAY=10)
     fleet.behave = lambda visit: answer(403 if visit.start < 100 else 200)
     fleet[0].send_pages(4)
-    fleet.run(200)
+    fleet.run_until(lambda: len(fleet[0].endings) == 4)
     assert fleet.starts[:4] == pytest.approx([0, 10, 20, 120], abs=0.1)
     assert fleet.flights[3].proxy == fleet.flights[0].proxy
-    assert {ending.page: ending.status for ending in fleet[0].endings} == {
-        1: 200,
-        2: 200,
-        3: 403,
-        4: 200,
-    }
+    failed = [ending.page for ending in fleet[0].endings if ending.status == 403]
+    assert failed == [fleet.flights[2].page]
 
 
 def test_an_exit_that_is_set_aside_is_no_reason_to_retry(start_fleet):

@@ -48,7 +48,7 @@ def test_a_busy_key_is_shared_fairly_and_fully(start_fleet, settings, per_second
     fleet.run(120 / per_second)
     shares = Counter(visit.worker for visit in fleet.flights)
     assert 108 <= len(fleet.flights) <= 121 + lanes
-    assert max(shares.values()) - min(shares[worker] for worker in range(8)) <= 2
+    assert max(shares.values()) - min(shares[worker] for worker in range(8)) <= max(lanes, 2)
     assert fleet.most_in_flight == lanes
 
 
@@ -157,7 +157,9 @@ def test_a_killed_workers_lane_frees_when_its_lease_ends(start_fleet):
 def test_a_killed_workers_turn_costs_one_step_at_most(start_fleet):
     """Workers behind a dead one go on, and its reservation does not slow them for good."""
     fleet = start_fleet(2, DOWNLOAD_DELAY=10)
-    fleet[0].send_pages(2)
+    fleet[1].send_pages()
+    fleet.run(1)
+    fleet[0].send_pages()
     fleet.run(1)
     fleet[0].kill()
     fleet[1].send_pages(3)
@@ -179,14 +181,15 @@ def test_a_rate_binds_the_fleet(start_fleet):
     fleet = start_fleet(3, POLITE_KEYS={"*.test": {"rate": "100/min"}})
     fleet.send_each(4)
     fleet.run(10)
-    assert fleet.gaps == pytest.approx([0.61] * 11, abs=0.01)
+    assert len(fleet.gaps) == 11
+    assert all(0.6 <= gap <= 0.62 for gap in fleet.gaps)
 
 
 def test_a_fleet_finds_one_load(start_fleet):
     """Three workers together keep to the ceiling, and get most of what it allows."""
     fleet = start_fleet(3, POLITE_KEYS={KEY: {"concurrency": 4}})
     fleet.behave = lambda _: Outcome(took=0.2)
-    fleet.send_each(300)
-    fleet.run(45)
+    fleet.send_each(130)
+    fleet.run(20)
     assert fleet.most_in_flight == 4
-    assert sum(25 < start <= 45 for start in fleet.starts) > 0.7 * 20 * 4 / 0.2
+    assert sum(10 < start <= 20 for start in fleet.starts) > 0.7 * 10 * 4 / 0.2

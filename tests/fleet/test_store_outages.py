@@ -142,7 +142,7 @@ def test_a_hold_survives_a_loss(start_fleet, lose):
 def test_a_lane_that_was_lost_counts_again(start_fleet):
     """A transfer that a newcomer found no trace of is back in the store at its next renewal."""
     fleet = start_fleet(2, POLITE_MAX_LOAD=100, POLITE_LEASE=3)
-    fleet.behave = lambda visit: Outcome(took=0.1 if visit.worker else 20)
+    fleet.behave = lambda visit: Outcome(took=0.1 if visit.worker else 9)
     fleet[0].send_pages()
     fleet.run(0.1)
     fleet.redis.flushall()
@@ -150,7 +150,7 @@ def test_a_lane_that_was_lost_counts_again(start_fleet):
     fleet.run(2)
     fleet[1].send_pages()
     fleet.run(30)
-    assert fleet.starts[2] >= 20
+    assert fleet.starts[2] >= 9
 
 
 def test_a_lane_that_was_given_back_does_not_return(start_fleet):

@@ -14,21 +14,20 @@ from twisted.internet.defer import Deferred, gatherResults
 from scrapy_polite import Throttle
 from scrapy_polite._util.clock import LoopClock
 from scrapy_polite.config import Config
+from scrapy_polite.crawl.runtime import Runtime
 from scrapy_polite.errors import FormatError
-from scrapy_polite.policy import state as state_module
 from scrapy_polite.policy.breaker import Breaker, Opening
 from scrapy_polite.policy.curve import Curve
 from scrapy_polite.policy.lockout import Exits, Lockout
 from scrapy_polite.policy.quota import Window
-from scrapy_polite.policy.state import Hold, KeyState, Lane, Pace, Turn
+from scrapy_polite.policy.state import KEEP_FOR, Hold, KeyState, Lane, Pace, Turn
 from scrapy_polite.stores import open_backend, swapping
 from scrapy_polite.stores.memory import MemoryStore
 from scrapy_polite.stores.shared import SharedStore
 from scrapy_polite.stores.sqlite import SqliteBackend
 from scrapy_polite.stores.swapping import Swap, Swapper
 from scrapy_polite.stores.table import StateTable
-from tests.support.fleet import Fleet
-from tests.support.workers import wait_until
+from tests.support.site import about
 
 pytestmark = pytest.mark.reactor
 
@@ -136,13 +135,12 @@ async def test_closing_applies_what_is_pending(connect):
 
 
 @ensureDeferred
-async def test_time_is_the_stores(connect, monkeypatch):
+async def test_time_is_the_stores(connect, clock):
     """A change is given the store's time, although the worker's own clock is set a day back."""
-    store, real = connect(), time.time
-    monkeypatch.setattr(time, "time", lambda: real() - 86400)
-    before = real()
+    store, before = connect(), clock.time()
+    clock.clock_error = -86400
     now = await update(store, ["k"], lambda states, now: (states, now))
-    assert before - 1 < now <= store.now() < real() + 1
+    assert [now, store.now()] == about([before, before])
     await close(store)
 
 
@@ -153,15 +151,21 @@ def test_a_late_write_is_refused(url):
         assert backend.keys() == []
 
 
-def test_state_expires_by_itself(url, monkeypatch):
+def test_state_expires_by_itself(url, clock, request):
     """A key goes once it has been quiet for long enough, and never while a hold binds."""
-    monkeypatch.setattr(state_module, "KEEP_FOR", 0.05)
-    for key, seconds in {"brief": 0.01, "held": 600, "for ever": 1e300}.items():
+    holds = {"brief": 1, "held": 3 * KEEP_FOR, "for ever": 1e300}
+    for key, seconds in holds.items():
         with Throttle.from_settings({"POLITE_STORE": url}, key) as throttle:
             throttle.hold(seconds)
-    with closing(backend_of(url)) as backend:
-        wait_until(lambda: "brief" not in backend.keys())  # noqa: SIM118
-        assert sorted(backend.keys()) == ["for ever", "held"]
+    if url.startswith("redis"):  # it expires keys by the wall clock
+        client = request.getfixturevalue("redis_server").client
+        kept = [key for key in holds if client.ttl(f"polite:key:{key}") > 2 * KEEP_FOR]
+        assert client.ttl("polite:key:brief") > 0
+    else:
+        clock.sleep(2 * KEEP_FOR)
+        with closing(backend_of(url)) as backend:
+            kept = backend.keys()
+    assert sorted(kept) == ["for ever", "held"]
 
 
 def test_expired_rows_leave_the_file(tmp_path):
@@ -229,23 +233,26 @@ def test_memory_is_bounded_but_keeps_what_binds():
     assert "held" in table
 
 
-def test_a_swapper_that_dropped_its_cache_reads_again(url, monkeypatch):
+def test_a_swapper_that_dropped_its_cache_reads_again(url):
     """Forgetting texts to stay small is not mistaken for a store that lost them."""
-    monkeypatch.setattr(swapping, "CACHED_TEXTS", 2)
     with closing(backend_of(url)) as backend:
         swapper = Swapper(backend)
-        counts = [swapper.apply([([f"k{n % 5}"], add_one)])[0] for n in range(15)]
-    assert counts == [0] * 5 + [1] * 5 + [2] * 5
-    assert swapper.seen["k0"].departed == 0
-    assert len(swapper._texts) <= 3
+        assert swapper.apply([(["first"], add_one)]) == [0]
+        for batch in range(swapping.CACHED_TEXTS // 1000 + 1):
+            swapper.apply([([f"k{batch}-{n}"], add_one) for n in range(1000)])
+        assert swapper.apply([(["first"], add_one)]) == [1]
+    assert swapper.seen["first"].departed == 0
+    assert len(swapper._texts) < swapping.CACHED_TEXTS
 
 
-def test_a_gate_keeps_nothing_of_hosts_that_are_done(monkeypatch):
-    """No line, lease or timer is left once each host's requests have been answered."""
-    fleet = Fleet(monkeypatch, 1, DOWNLOAD_DELAY=3, POLITE_LEASE=3)
+def test_a_gate_keeps_nothing_of_hosts_that_are_done(start_fleet):
+    """No line is left once each host's requests have been answered, and no lease is renewed."""
+    fleet = start_fleet(1, DOWNLOAD_DELAY=3, POLITE_LEASE=3)
     for host in range(100):
-        fleet[0].send(2, key=f"host{host}")
+        fleet[0].send_pages(2, key=f"host{host}")
     fleet.run(10)
-    assert len(fleet.visits) == 200
-    assert not fleet[0].gate.lines
-    assert not fleet.clock.getDelayedCalls()
+    assert len(fleet.flights) == 200
+    assert not Runtime.of(fleet[0].crawler).crawl.gate.lines
+    calls = fleet[0].cable.key_calls
+    fleet.run(10)
+    assert fleet[0].cable.key_calls == calls

@@ -78,7 +78,8 @@ def test_the_hosts_rule_binds_also_after_a_redirect(api, settings, caplog):
     rules = {"a.test": {"rate": "5/s"}, "b.test": {"rate": "1/s"}}
     spider = blockon(crawls.run(pages("a.test", 5), POLITE_KEYS=rules, **settings))
     assert sorted(spider.pages) == pages("b.test", 5)
-    assert api.starts("a.test") == about([0, 0.2, 0.4, 0.6, 0.8])
+    # From the third on, the first host is held back by its redirects that still wait.
+    assert api.starts("a.test") == about([0, 0.2, 1, 2, 3])
     assert api.starts("b.test") == about([0, 1, 2, 3, 4])
     assert "No request of this run used" not in caplog.text
 

@@ -22,8 +22,8 @@ ONE_OF_EACH = ["bucket, no burst", "bucket, burst 5", "fixed window, 10 s", "sli
 
 
 def unlimited_site():
-    """The default rule sends it about one request a second."""
-    return Site(limiter=Unlimited(), latency=0.5)
+    """The default load sends it about four requests a second."""
+    return Site(limiter=Unlimited(), latency=2)
 
 
 def settled_crawl(limiter="sliding window, 10 s"):
@@ -55,7 +55,7 @@ def test_limit_is_found(limiter, rate):
 )
 def test_short_crawl_of_nginx(rate, burst, status):
     """With a short pause, half a minute is enough to find the limit and use most of it."""
-    tally = finish(crawl_nginx(rate, burst, status, seed=0))
+    tally = finish(crawl_nginx(rate, burst, status, seed=0, POLITE_OVERLOAD_PAUSE=0.25))
     assert tally.rate > 0.8 * rate
     assert tally.refused <= (12 if status == 429 else 40)  # it takes several 503s to ring the alarm
 
@@ -98,8 +98,11 @@ def test_one_stray_or_outage_keeps_a_learned_interval(seconds):
 
 
 def test_flapping_outage_is_got_over():
-    """Two outages with a few pages between look like a slow limit, but not for long."""
-    crawl = Crawl(unlimited_site())
+    """Two outages with a few pages between look like a slow limit, but not for long.
+
+    The load is fixed, since "auto" grows back from two holds far more slowly than the rate does.
+    """
+    crawl = Crawl(unlimited_site(), POLITE_MAX_LOAD=200)
     usual = crawl.run(2 * MINUTE).rate
     for _ in range(2):
         fail_for(crawl, 2 * MINUTE)
@@ -213,7 +216,7 @@ def test_a_limit_that_answers_503_does_not_become_the_usual_share():
 
 def test_a_limit_that_format_1_learned_wrongly_is_unlearned():
     """It binds at first, and is dropped once a faster rate meets no refusal."""
-    crawl = Crawl(Site(latency=0.025))
+    crawl = Crawl(Site(latency=0.25))
     learning = '{"interval":3.5,"goal":3.4,"average":9,"memory":60,"patience":300,"departed":1}'
     saved = f'{{"format":1,"departed":1,"health":{{"answered":true}},"learning":{learning}}}'
     crawl.state = codec.decode(saved, "The state")

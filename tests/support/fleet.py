@@ -64,7 +64,8 @@ class Fleet:
 
     @property
     def gaps(self):
-        return [later - earlier for earlier, later in pairwise(self.starts)]
+        """They are rounded to 0.1 ms, since each turn of the loop takes a microsecond."""
+        return [round(later - earlier, 4) for earlier, later in pairwise(self.starts)]
 
     @property
     def most_in_flight(self):

@@ -14,7 +14,8 @@ _PRELUDE = """
 local microseconds, server = tonumber(table.remove(ARGV)), redis
 local function with_virtual_time(call)
   return function(command, ...)
-    if command ~= 'TIME' then return call(command, ...) end
+    local reply = call(command, ...)
+    if command ~= 'TIME' or reply.err then return reply end
     return {tostring(math.floor(microseconds / 1e6)), tostring(microseconds % 1e6)}
   end
 end
@@ -31,7 +32,7 @@ class Cable:
     url: str = ""
     round_trip: float = 0.0002
     is_cut: bool = False  # calls time out, and never reach Redis
-    calls: int = 0
+    key_calls: int = 0  # those that are about a key's state
 
 
 class VirtualRedis:
@@ -64,7 +65,7 @@ class VirtualRedis:
         if cable.is_cut:
             clock.sleep(options.get("socket_timeout") or 0)
             raise redis.TimeoutError("Timeout reading from socket")
-        cable.calls += 1
+        cable.key_calls += any(str(arg).startswith("polite:key:") for arg in args)
         if args[0] == "EVALSHA" and args[1] in self._scripts:
             # Redis is another machine, so an error of this one's clock does not reach it.
             args = (*args, round((clock.time() - clock.clock_error) * 1e6))
