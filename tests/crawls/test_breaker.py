@@ -21,7 +21,7 @@ def failed_pages(world):
 
 
 @pytest.mark.parametrize("status", [500, 502, 503, 521, 404, TIMEOUT])
-@pytest.mark.parametrize("dead", [range(10, 200, 20), range(60, 80), range(180, 200)], ids=str)
+@pytest.mark.parametrize("dead", [range(10, 110, 10), range(60, 80), range(180, 200)], ids=str)
 def test_dead_pages_spend_their_own_tries(status, dead):
     """Each ends with its real error, every other page is fetched, and little time is lost."""
     world = World(

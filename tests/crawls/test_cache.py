@@ -2,7 +2,7 @@ import pytest
 from pytest_twisted import ensureDeferred
 from scrapy import Request
 
-from tests.support.crawls import PAIR, RETRY, SCRAPY_PAUSE
+from tests.support.crawls import PAIR, RETRY
 from tests.support.site import Reply, about, come_back_in, rests, script
 
 either = pytest.mark.parametrize("middlewares", [PAIR, RETRY], ids=["pair", "alone"])
@@ -37,7 +37,7 @@ async def test_a_hit_never_waits(site, crawl, clock, cache, middlewares):
         **cache,
     )
     assert (len(spider.pages), len(site.hits)) == (4, 4)
-    assert clock.now == about(2 * SCRAPY_PAUSE)
+    assert clock.now == about(0)
 
 
 @either
@@ -48,7 +48,7 @@ async def test_a_cached_refusal_is_old_news(site, crawl, cache, middlewares):
     await crawl.run(site.pages("a", 1), RETRY_TIMES=0, **cache)
     spider = await crawl.run(site.pages("a", 1), DOWNLOADER_MIDDLEWARES=middlewares, **cache)
     assert spider.pages == site.pages("a", 1)
-    assert rests(site.hits) == about([SCRAPY_PAUSE])
+    assert rests(site.hits) == about([0])
 
 
 @ensureDeferred

@@ -4,7 +4,7 @@ import pytest
 from pytest_twisted import ensureDeferred
 from scrapy import Request
 
-from tests.support.crawls import RETRY, SCRAPY_PAUSE, FileSpider, files_settings
+from tests.support.crawls import RETRY, FileSpider, files_settings
 from tests.support.site import Reply, about, come_back_in, script
 from tests.support.workers import wait_until
 
@@ -38,7 +38,7 @@ async def test_closing_ends_every_wait(site, crawl, clock, caplog, settings):
 
 @pytest.mark.parametrize(
     ("limit", "lasts"),
-    [({"CLOSESPIDER_PAGECOUNT": 1}, SCRAPY_PAUSE), ({"CLOSESPIDER_TIMEOUT": 20}, 20)],
+    [({"CLOSESPIDER_PAGECOUNT": 1}, 0), ({"CLOSESPIDER_TIMEOUT": 20}, 20)],
     ids=["page count", "timeout"],
 )
 @ensureDeferred
@@ -57,7 +57,7 @@ async def test_a_running_transfer_gets_the_grace(site, crawl, clock, caplog):
     await crawl.until(lambda: site.hits)
     crawl.close(crawler)
     assert (await done).pages == site.pages("a", 1)
-    assert clock.now == about(100 + SCRAPY_PAUSE)
+    assert clock.now == about(100)
     assert "left unsent" not in caplog.text
 
 
@@ -73,7 +73,7 @@ async def test_after_the_grace_only_safe_requests_go_back(site, crawl, clock, tm
     began = clock.now
     crawl.close(crawler)
     (failure,) = (await done).failures
-    assert clock.now - began == about(30 + 3 * SCRAPY_PAUSE)
+    assert clock.now - began == about(30)
     assert failure.request.url == post
     assert "POLITE_SHUTDOWN_GRACE" in str(failure.value)
     (response,) = (await crawl.run(**settings)).responses

@@ -6,7 +6,7 @@ from scrapy import Request
 
 from scrapy_polite import Throttle, Throttled
 from tests.support import timers
-from tests.support.crawls import ADDON, SCRAPY_PAUSE, AllAtOnce
+from tests.support.crawls import ADDON, AllAtOnce
 from tests.support.site import Reply, about
 
 BREADTH_FIRST = {
@@ -122,7 +122,7 @@ async def test_a_cache_hit_does_not_wait_behind_a_hold(site, crawl, clock, tmp_p
     site.behave = lambda hit: Reply(headers={"Retry-After": "600"}, body="\n".join(urls))
     spider = await crawl.run([site.url("a", "/new")], **cached)
     assert len(spider.pages) == 4
-    assert (len(site.hits), clock.now) == (4, about(3 * SCRAPY_PAUSE))
+    assert (len(site.hits), clock.now) == (4, about(0))
 
 
 @ensureDeferred
@@ -141,7 +141,7 @@ async def test_max_wait_counts_from_the_moment_of_queueing(site, crawl, clock):
     spider = await crawl.run(site.pages("a", 4), **ADDON, POLITE_KEYS=keys)
     assert len(spider.pages) == 1
     assert [error.reason for error in spider.errors] == ["max_wait"] * 3
-    assert clock.now == about(SCRAPY_PAUSE)
+    assert clock.now == about(0)
 
 
 @ensureDeferred

@@ -1,4 +1,5 @@
 import pickle
+from itertools import accumulate
 
 import pytest
 from pytest_twisted import ensureDeferred
@@ -153,7 +154,7 @@ async def test_probes_of_a_silent_host_do_not_drain_a_small_queue(site, crawl, t
     """Two pages with one retry each are sent six times, and both are still in the queue."""
     site.behave = lambda _: Reply(hang_up=True)
     spider = await crawl.run(site.pages("a", 2), JOBDIR=str(tmp_path), RETRY_TIMES=1)
-    assert site.gaps() == about([0, 5, 10, 20, 25])
+    assert list(accumulate(site.gaps())) == about([0, 5, 15, 35, 60])
     assert (spider.stats["finish_reason"], spider.errors) == ("polite_gave_up", [])
 
 

@@ -9,7 +9,6 @@ from pytest_twisted import ensureDeferred
 from scrapy.cmdline import execute
 
 from scrapy_polite.stores.memory import budgets_of_the_process
-from tests.support.crawls import SCRAPY_PAUSE
 from tests.support.site import Reply, about, come_back_in, rests, script
 
 
@@ -150,4 +149,4 @@ async def test_a_hold_that_is_forgotten_in_a_jobdir_stays_forgotten(site, crawl,
     await crawl.run(site.pages("a", 1), JOBDIR="job", RETRY_TIMES=0)
     polite("forget", "a.test", "-sJOBDIR=job")
     assert len((await crawl.run([site.url("a", "/new")], JOBDIR="job")).pages) == 1
-    assert rests(site.hits) == about([SCRAPY_PAUSE])
+    assert rests(site.hits) == about([0])

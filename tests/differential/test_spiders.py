@@ -1,5 +1,6 @@
 """Projects that differ in how the spider finds its pages, and in what its requests carry."""
 
+from dataclasses import replace
 from itertools import count
 
 from scrapy import Request, signals
@@ -350,6 +351,9 @@ class EndlessLazyStart(LazyStart):
 
     def numbers(self):
         return count()
+
+    def serve(self, hit):
+        return replace(super().serve(hit), latency=0.1)  # else no time would pass between pages
 
     def page(self, response):
         self.fetched += 1

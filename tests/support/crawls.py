@@ -20,8 +20,6 @@ ADDON = {"ADDONS": {"scrapy_polite.Addon": 100}}
 QUIET = {"TELNETCONSOLE_ENABLED": False, "REMOTE_CONTROL_ENABLED": False}
 # Scrapy starts this many tasks for each response. Its default of 100 costs most of a test's CPU.
 LEAN = {"CONCURRENT_ITEMS": 1}
-# Scrapy 2.14 sleeps this long before each callback, and at each step that passes on an error.
-SCRAPY_PAUSE = 0.1 if hasattr(scrapy.utils.defer, "_defer_sleep_async") else 0.0
 
 
 def time_limit():
