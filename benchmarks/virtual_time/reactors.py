@@ -22,9 +22,9 @@ def install(kind: str) -> Any:
     if kind == "asyncio":
         asyncio.set_event_loop(loop := _Loop(_Selector()))
         loop.set_default_executor(_Executor())
-        asyncioreactor.install(loop)
+        asyncioreactor.install(loop)  # type: ignore[no-untyped-call]
     else:
-        default.install()  # type: ignore[no-untyped-call]
+        default.install()
     from twisted.internet import reactor
 
     _adapt(reactor, polls_itself=kind != "asyncio")

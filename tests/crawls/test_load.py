@@ -85,6 +85,11 @@ async def test_the_spiders_download_delay_is_a_floor(site, crawl):
     assert site.gaps() == about([2] * 4)
 
 
+def test_the_interval_has_no_jitter_unless_the_user_asks():
+    """Scrapy's default jitter is not applied."""
+    assert World(DOWNLOAD_DELAY=2).send_many(4).run().starts == about([0, 2, 4, 6])
+
+
 @pytest.mark.filterwarnings("ignore:.*RANDOMIZE_DOWNLOAD_DELAY")
 @pytest.mark.parametrize(
     "jitter", [{"DOWNLOAD_DELAY_JITTER": 0.5}, {"RANDOMIZE_DOWNLOAD_DELAY": True}], ids=str
