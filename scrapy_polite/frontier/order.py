@@ -8,9 +8,13 @@ from scrapy import Request
 from scrapy.settings import BaseSettings
 from scrapy.utils.misc import load_object
 
+from scrapy_polite.config import meta
+
 FIFO, LIFO = 1, -1
 # As in Scrapy, start requests go after the other requests of their priority.
 _AFTER_THE_REST = 2**60
+# A redirect or a middleware's copy may be about to expire, so newer requests must not bury it.
+_BEFORE_THE_REST = -(2**60)
 
 
 class Order(NamedTuple):
@@ -29,6 +33,8 @@ class Order(NamedTuple):
 
     def position(self, request: Request, number: int) -> int:
         """The lowest position leaves first. *number* rises with each request that is queued."""
+        if meta.continued_key(request) is not None:
+            return _BEFORE_THE_REST + number
         if self.start_direction and request.meta.get("is_start_request"):
             return _AFTER_THE_REST + self.start_direction * number
         return self.direction * number
