@@ -1,3 +1,4 @@
+import gc
 import os
 from inspect import iscoroutinefunction, signature
 from itertools import count
@@ -34,6 +35,12 @@ def pytest_configure(config):
     )
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         del os.environ[name]
+
+
+def pytest_collection_finish():
+    """At its defaults, the garbage collector takes a good part of the time of so many crawls."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.hookimpl(tryfirst=True)

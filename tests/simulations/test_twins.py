@@ -15,10 +15,13 @@ def small_trial(kind, **settings):
     return finish(try_out(kind, seed, settings))
 
 
-# docs/benchmarks.md lists the other kinds as short of a law that luck cannot break.
+# These keep the laws that luck cannot break. docs/benchmarks.md says which kinds do not.
 SOUND = [
     mishaps.Nothing,
     mishaps.Stray,
+    mishaps.Chance,
+    mishaps.ClosedPort,
+    mishaps.HealthyRedirects,
     mishaps.DeadPages,
     mishaps.DeadNames,
     mishaps.Outage,
