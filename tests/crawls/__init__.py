@@ -1,1 +1,1 @@
-"""Real Scrapy crawls of sites on loopback."""
+"""Real Scrapy crawls, of sites on loopback or in memory."""
