@@ -75,8 +75,10 @@ class BackoffRetryMiddleware:
         self._runtime.attach().require_hooks(request)
 
     async def process_response(self, request: Request, response: Response) -> Request | Response:
-        is_listed = self._runtime.attach().reader.is_listed(request, response.status)
-        return await self._retry_for(request, response, is_asked_for=is_listed) or response
+        crawl = self._runtime.attach()
+        is_listed = crawl.reader.is_listed(request, response.status)
+        retry = await self._retry_for(request, response, is_asked_for=is_listed)
+        return retry or self._source_again(crawl, crawl.trips.of(request), response) or response
 
     async def instead_of_redirect(self, request: Request, response: Response) -> Request | None:
         """A retry, if the redirect is a refusal. Scrapy would follow it, whatever is listed."""
@@ -91,18 +93,21 @@ class BackoffRetryMiddleware:
         trip = crawl.trips.of(request)
         reading = crawl.reader.of_response(trip, response)
         kind, status = reading.kind, reading.status
-        if (kind is Kind.FINE and not reading.place) or request.meta.get("dont_retry"):
+        if (kind is Kind.FINE and reading.mark <= 0) or request.meta.get("dont_retry"):
             return None
         reason = response_status_message(status) if status >= 300 else kind.name.lower()
         settlement = await crawl.gate.lanes.settlement(trip.permit) if trip.permit else None
         # The site may have acted on a POST, so unless it got a 429 only the project may ask again.
-        may_repeat = meta.is_idempotent(request) or status == 429
+        is_overloaded_by_verdict = trip.has_verdict and kind is Kind.OVERLOADED
+        may_repeat = (
+            self._runtime.is_idempotent(request) or status == 429 or is_overloaded_by_verdict
+        )
         if settlement and settlement.try_another_exit is not None:
             goes_again = settlement.try_another_exit and (
                 may_repeat or is_asked_for or trip.has_verdict
             )
             return self._next_try(request, reason) if goes_again else None
-        is_asked_for |= trip.has_verdict and kind is Kind.OVERLOADED
+        is_asked_for |= is_overloaded_by_verdict
         if not (
             is_asked_for or (may_repeat and self._is_refusal(crawl, trip, reading, settlement))
         ):
@@ -110,13 +115,20 @@ class BackoffRetryMiddleware:
         if is_cached(response):
             return self._next_try(request, reason)
         wait = heeding(reading, was_refused=meta.tries(request) > 0).hints.wait
-        retry = self._delayed_try(crawl, trip, reason, settlement, wait, may_repeat=may_repeat)
-        if retry and trip.redirected_from and kind is Kind.OVERLOADED:
-            # Its source may be on another key, and would then fetch a link that goes stale.
-            if wait and not crawl.reader.rule_of(trip).is_too_long(wait):
-                meta.delay_until(retry, self._runtime.clock.seconds() + wait)
-            return redirects.from_source(retry, trip.redirected_from)
-        return retry
+        return self._delayed_try(crawl, trip, reason, settlement, wait, may_repeat=may_repeat)
+
+    def _source_again(self, crawl: Crawl, trip: Trip, response: Response) -> Request | None:
+        """The request that the redirects began with, in the two cases that `redirects` names."""
+        source, request = trip.redirected_from, trip.request
+        if not (source and self._runtime.most_retries(request)):
+            return None
+        state = trip.ticket and crawl.gate.store.peek(trip.ticket.key)
+        is_closed = state and state.breaker.phase in ("closed", "recovering")
+        is_refused = response.status >= 400 and not crawl.reader.is_accepted(trip, response.status)
+        has_expired = is_refused and is_closed and source.get("was_held") and source["is_first_try"]
+        if has_expired or crawl.redirects.ends_in_block(trip):
+            return redirects.source_again(request, source)
+        return None
 
     async def process_exception(self, request: Request, exception: Exception) -> Request | None:
         crawl = self._runtime.attach()
@@ -127,7 +139,7 @@ class BackoffRetryMiddleware:
             return None
         reading = crawl.reader.of_result(trip, exception)
         settlement = await crawl.gate.lanes.settlement(trip.permit) if trip.permit else None
-        may_repeat = meta.is_idempotent(request) or reading.kind is Kind.UNREACHABLE
+        may_repeat = self._runtime.is_idempotent(request) or reading.kind is Kind.UNREACHABLE
         return self._delayed_try(
             crawl, trip, exception, settlement, reading.hints.wait, may_repeat=may_repeat
         )
@@ -139,8 +151,8 @@ class BackoffRetryMiddleware:
         kind, status, hints, *_ = reading
         if settlement and settlement.is_unwelcome:
             return False
-        if kind is not Kind.OVERLOADED:  # it may be the probe of a site that is blocking us
-            return kind in (Kind.REFUSED, Kind.FINE) and bool(settlement and settlement.keeps_try)
+        if kind is not Kind.OVERLOADED:  # it may have met a block or an outage
+            return bool(settlement and settlement.keeps_try)
         if status == 429:
             return not crawl.reader.is_accepted(trip, status)
         return hints.is_challenge or status not in self._runtime.config.overload_codes
@@ -156,9 +168,16 @@ class BackoffRetryMiddleware:
         may_repeat: bool,
     ) -> Request | None:
         runtime, request = self._runtime, trip.request
-        is_last_try = 0 < crawl.reader.most_retries(request) <= meta.tries(request)
-        if is_last_try and may_repeat and settlement and settlement.keeps_try:
-            return back_off(runtime, meta.copy_to_requeue(request), 0)
+        keeps_try = bool(may_repeat and settlement and settlement.keeps_try)
+        if keeps_try and trip.redirected_from:
+            trip.redirected_from["was_held"] = True
+        if keeps_try and 0 < runtime.most_retries(request) <= meta.tries(request):
+            at_least = 0.0
+            if trip.permit and trip.permit.is_uplink_at_fault:
+                # No hold spaces these tries, so each waits as long as all before it have taken.
+                failing_for = crawl.gate.store.now() - trip.failures.first_at
+                at_least = min(failing_for, runtime.config.backoff.max)
+            return back_off(runtime, meta.copy_to_requeue(request), at_least)
         # A throttle holds the whole key for as long as the site asked, unless an operator ends it.
         wait = 0.0 if settlement else stated_wait or 0.0
         if crawl.reader.rule_of(trip).is_too_long(wait):

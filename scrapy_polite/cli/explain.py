@@ -102,6 +102,8 @@ def _fields(terms: Terms) -> list[_Row]:
 def _shown(name: str, value: Any) -> str:
     if name == "quota":
         return ", ".join(f"{limit} in {seconds:g} s" for limit, seconds in value) or "none"
+    if name == "overload_pause" and value is None:
+        return "auto"
     if value is None or isinstance(value, str):
         return value or "off"
     if name in ("max_load", "load_ceiling"):

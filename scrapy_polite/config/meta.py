@@ -6,7 +6,8 @@ A note is taken off when the request comes back, so ``meta=response.meta`` passe
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from math import inf
+from typing import Any, NamedTuple
 from zlib import crc32
 
 from scrapy import Request
@@ -14,6 +15,7 @@ from scrapy import Request
 from scrapy_polite.config import secrets, values
 
 KEY, DELAY, BYPASS = "polite_key", "polite_delay", "polite_bypass"
+IDEMPOTENT = "polite_idempotent"
 SLOT = "download_slot"
 CANARY = "_polite_canary"  # holds the canary's route
 
@@ -23,24 +25,35 @@ _NOT_BEFORE = "_polite_not_before"  # epoch seconds, so a resume waits only for 
 _RESTORE = "_polite_restore"
 _EXIT_FAULTS = "_polite_exit_faults"
 _CONTINUES = "_polite_continues"
+_FAILURES = "_polite_failures"
 _REQUIRED_SECRETS = "_polite_required_headers"
 SECRET_PLACES = ("headers.", "query.", "body.")
 _REDIRECT_SOURCE = "_polite_redirect_source"
 # A saved queue may also hold "_polite_has_passed", which is taken off unread.
 _PASSING_NOTES = frozenset(
-    {_RESTORE, _EXIT_FAULTS, _CONTINUES, _REDIRECT_SOURCE, "_polite_has_passed"}
+    {_RESTORE, _EXIT_FAULTS, _CONTINUES, _FAILURES, _REDIRECT_SOURCE, "_polite_has_passed"}
 )
 _NOTES = _PASSING_NOTES | {DELAY, _NOT_BEFORE}
 # RFC 9110, 9.2.2
 _IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
 
 
+class Failures(NamedTuple):
+    """What a request carries of its earlier tries, so that no key has to keep a list of pages."""
+
+    first_at: float = inf  # when the first that failed departed, on the store's clock
+    unlucky: int = 0  # how often a limit has excused the page
+
+
 def page_id(request: Request) -> int:
     return crc32(request.body, crc32(request.url.encode(errors="replace")))
 
 
-def is_idempotent(request: Request) -> bool:
-    return request.method in _IDEMPOTENT_METHODS
+def is_idempotent(request: Request, spider: object = None) -> bool:
+    """Whether the request is safe to repeat, by its method or by the project's word."""
+    said = request.meta.get(IDEMPOTENT, getattr(spider, IDEMPOTENT, False))
+    # A spider's argument comes as text.
+    return request.method in _IDEMPOTENT_METHODS or str(said).lower() in ("true", "1")
 
 
 def user_agent(request: Request) -> str:
@@ -139,6 +152,22 @@ def was_deprioritized(request: Request) -> bool:
 
 def exit_faults(request: Request) -> int:
     return int(request.meta.get(_EXIT_FAULTS, 0))
+
+
+def note_failures(request: Request, failures: Failures) -> None:
+    if failures.first_at != inf:
+        request.meta[_FAILURES] = list(failures)
+
+
+def has_failures(request: Request) -> bool:
+    return _FAILURES in request.meta
+
+
+def failures(request: Request) -> Failures:
+    """A retry that a callback has made has no note. Its first try counts as long ago."""
+    if _FAILURES in request.meta:
+        return Failures(*request.meta[_FAILURES])
+    return Failures(0.0 if tries(request) and continued_key(request) is None else inf)
 
 
 def note_redirect_source(request: Request, source: dict[str, Any]) -> None:

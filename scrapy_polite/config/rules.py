@@ -33,7 +33,7 @@ RULE_FIELDS: dict[str, tuple[str | None, Callable[[str, Any], Any]]] = {
     "concurrency": (None, partial(values.whole_number, least=1)),
     "extra_rest": ("POLITE_EXTRA_REST", values.seconds),
     "max_delay": ("POLITE_MAX_DELAY", values.seconds),
-    "overload_pause": ("POLITE_OVERLOAD_PAUSE", values.seconds),
+    "overload_pause": ("POLITE_OVERLOAD_PAUSE", values.seconds_or_auto),
     "max_hold": ("POLITE_MAX_HOLD", values.seconds_or_off),
     "give_up_after": ("POLITE_GIVE_UP_AFTER", values.seconds_or_off),
     "max_wait": (None, values.seconds_or_off),

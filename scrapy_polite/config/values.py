@@ -39,6 +39,13 @@ def seconds(name: str, value: Any) -> float:
     return number(name, value, "a number of seconds, 0 or more")
 
 
+def seconds_or_auto(name: str, value: Any) -> float | None:
+    """None stands for "auto"."""
+    if isinstance(value, str) and value.strip().lower() == AUTO:
+        return None
+    return number(name, value, f'"{AUTO}", or a number of seconds, 0 or more')
+
+
 def length_of_time(name: str, value: Any) -> float:
     """Seconds, or a number with a unit."""
     length = parse_duration(value.strip().lower()) if isinstance(value, str) else None

@@ -118,7 +118,7 @@ class Admission(Part):
 
     def _forecast_by(self, trip: Trip, route: Route) -> None:
         trip.key, trip.host = route.key, route.host
-        trip.keys = self._gate.prospects.keys_of(route)
+        trip.keys = self._context.config.keys.nest(route).keys
         self._start_max_wait(trip, route)
 
     def _keep_if_given_up(self, trip: Trip) -> None:

@@ -110,7 +110,7 @@ class Closing(Part):
             return
         for page in sorted(self._engine.in_scraper() - self._requeued, key=lambda page: page.url):
             self._requeued.add(page)
-            if meta.is_idempotent(page):
+            if self._context.is_idempotent(page):
                 self._engine.schedule(meta.copy_to_requeue(page))
         for trip in self._trips.in_phase(Phase.CUT_OFF):
             self._trips.wake(trip, Phase.CUT_OFF)

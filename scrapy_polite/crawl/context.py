@@ -90,6 +90,16 @@ class Context:
         """The key that the request draws on, or None if the request is never throttled."""
         return route_of(self.config.keys, request, getattr(self.crawler.spider, meta.KEY, None))
 
+    def is_idempotent(self, request: Request) -> bool:
+        return meta.is_idempotent(request, self.crawler.spider)
+
+    def most_retries(self, request: Request) -> int:
+        settings = self.crawler.settings
+        if request.meta.get("dont_retry") or not settings.getbool("RETRY_ENABLED"):
+            return 0
+        own = request.meta.get("max_retry_times")
+        return settings.getint("RETRY_TIMES") if own is None else int(own)
+
     def key_of(self, request: Request) -> str:
         route = self.route(request)
         return route.key if route else urlparse_cached(request).hostname or ""

@@ -14,7 +14,6 @@ from twisted.internet.defer import CancelledError
 from scrapy_polite._scrapy.engine import Download, Engine, Send
 from scrapy_polite._util.clock import after
 from scrapy_polite.config import meta
-from scrapy_polite.crawl import redirects
 from scrapy_polite.crawl.admission import Admission
 from scrapy_polite.crawl.backoffs import ProjectRetries
 from scrapy_polite.crawl.cache import Cache
@@ -26,6 +25,7 @@ from scrapy_polite.crawl.inheritance import Inheritance
 from scrapy_polite.crawl.leftovers import Leftovers
 from scrapy_polite.crawl.lobby import Lobby
 from scrapy_polite.crawl.reader import Reader
+from scrapy_polite.crawl.redirects import Redirects, is_redirect
 from scrapy_polite.crawl.robots import Robots
 from scrapy_polite.crawl.snapshots import Snapshots
 from scrapy_polite.crawl.start_urls import StartUrlFeed
@@ -52,7 +52,8 @@ class Crawl(Core):
         )
         robots = Robots(self)
         self.cache = Cache(context, engine)
-        self.reader = reader = Reader(self, robots)
+        self.redirects = Redirects(self)
+        self.reader = reader = Reader(self, robots, self.redirects)
         self.leftovers = Leftovers(self)
         self._closing = closing = Closing(self, robots)
         self.unsent = unsent = Unsent(self, robots, closing, self.leftovers)
@@ -60,7 +61,9 @@ class Crawl(Core):
         self._deadlines = Deadlines(self, lobby, closing)
         self._inheritance = Inheritance()
         self._project_retries = ProjectRetries(context)
-        self.transfers = Transfers(self, lobby, reader, robots, closing, self._inheritance, unsent)
+        self.transfers = Transfers(
+            self, lobby, reader, robots, closing, self._inheritance, unsent, self.leftovers
+        )
         self.admission = Admission(
             self, lobby, robots, closing, self.cache, reader, self.transfers, unsent
         )
@@ -141,15 +144,16 @@ class Crawl(Core):
         refusal gets its retry here.
         """
         request, retry = trip.request, self.context.retry
-        if redirects.is_redirect(request, onward):
+        if is_redirect(request, onward):
             is_sent = retry and isinstance(trip.result, Response)
             if is_sent and (again := await retry.instead_of_redirect(request, trip.result)):
+                trip.pass_notes_to(again)
                 return cast(Request, again)
-            redirects.pass_on_source(trip, onward)
+            await self.redirects.follow(trip, onward)
             if request.cookies and self.context.config.failures_file:
                 onward.meta[meta.HAD_COOKIES] = True
-        elif trip.redirected_from and onward.url == request.url:
-            meta.note_redirect_source(onward, trip.redirected_from)
+        elif not meta.has_failures(onward):
+            trip.pass_notes_to(onward)
         if not (meta.is_requeued(onward) or meta.tries(onward) > meta.tries(request)):
             meta.note_continued_key(onward, trip.ticket.key if trip.ticket else trip.key)
         return onward
@@ -167,12 +171,13 @@ class Crawl(Core):
         else:
             self._report_any_failure(trip, result)
             request.meta.pop(meta.HAD_COOKIES, None)
+            request.meta.pop(meta.IDEMPOTENT, None)  # or meta=response.meta would pass it on
 
     def _report_any_failure(self, trip: Trip, result: Response | Exception) -> None:
         request = trip.request
         if isinstance(result, Response):
             reading, status = self.reader.of_response(trip, result), result.status
-            if reading.kind is Kind.FINE and status not in _NEEDS_LOGIN:
+            if reading.kind is Kind.FINE and reading.mark <= 0 and status not in _NEEDS_LOGIN:
                 return
             if reading.is_handled or (status == 429 and self.reader.is_accepted(trip, status)):
                 return  # the spider deals with it
@@ -211,7 +216,7 @@ class Crawl(Core):
         self.leftovers.account()
 
     def _spider_idle(self) -> None:
-        if self.shelved or self.leftovers.has_left_a_working_site:
+        if self.shelved or self.leftovers.has_left_a_working_site():
             raise CloseSpider(GAVE_UP)
 
     async def _spider_closed(self) -> None:

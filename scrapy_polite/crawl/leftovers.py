@@ -1,4 +1,4 @@
-"""The one warning at the end of a crawl that has not sent all of its requests."""
+"""What a crawl has left undone at its end: unsent requests, and sites that have shut it out."""
 
 from __future__ import annotations
 
@@ -9,13 +9,21 @@ from scrapy import Request
 from scrapy_polite._util.recent import Recent
 from scrapy_polite.crawl.core import Core, Part
 from scrapy_polite.errors import Throttled
+from scrapy_polite.policy.answers import Answer
 from scrapy_polite.reporting.failures.recorder import Failure
 from scrapy_polite.reporting.text import counted, printable, time_in
 
 logger = logging.getLogger("scrapy_polite")
 
 MAX_KEYS, NAMED_KEYS = 1000, 3
+# A site that was serving pages, and fails this many first tries at the end, has shut us out.
+SHUT_OUT = 20
 _LEFT = Failure("unsent", "closing", None, "it was still in the queue, which is not saved")
+
+_SHUT_OUT = (
+    "%s was serving pages, but the last %d have all failed. If that is expected, as in a scan past "
+    "the last id, have the spider handle their status with handle_httpstatus_list."
+)
 
 
 class Leftovers(Part):
@@ -24,13 +32,31 @@ class Leftovers(Part):
     def __init__(self, core: Core) -> None:
         super().__init__(core)
         self.given_up = Recent[str, None](MAX_KEYS)
-        self.has_left_a_working_site = False
+        self._has_turned_away_pages = False  # of a site that has answered
+        # By key, when the first of its latest failures in a row departed, and their number.
+        self._failures = Recent[str, tuple[float, int]](MAX_KEYS)
+
+    def has_left_a_working_site(self) -> bool:
+        is_given_up = any(self._gate.prospects.of(key).is_given_up for key in self._failures)
+        return self._has_turned_away_pages or is_given_up or bool(self._shut_out())
+
+    def note_answer(self, key: str, answer: Answer) -> None:
+        reading, (since, count) = answer.reading, self._failures.get(key, (answer.departed, 0))
+        is_error = reading.status >= 400 and not reading.is_handled
+        if not (is_error or reading.is_failure or reading.mark > 0):
+            if count and reading.status and answer.departed > since:
+                del self._failures[key]
+        elif answer.is_first_try and (state := self._gate.store.peek(key)):
+            # A slow failure is not the site's last word, if a later request has succeeded.
+            is_latest = not reading.is_failure or answer.departed >= state.breaker.success_left
+            if state.breaker.has_served and is_latest:
+                self._failures.put(key, (since, count + 1))
 
     def note_turned_away(self, error: Throttled) -> None:
         """A name that has never answered is more likely a dead link than a harvest cut short."""
         state = self._gate.store.peek(self._gate.prospects.binding(error.key)[0])
         if error.reason == "no_exit" or (state and state.breaker.has_answered):
-            self.has_left_a_working_site = True
+            self._has_turned_away_pages = True
 
     def account(self) -> None:
         """Warn of the unsent requests, and record those that the scheduler is about to lose."""
@@ -40,11 +66,16 @@ class Leftovers(Part):
             total = saved + unsaved + context.journal.turned_away
             were = f"{counted(total, 'request')} {'was' if total == 1 else 'were'}"
             logger.warning("%s left unsent. %s", were, " ".join(parts + self._given_up_keys()))
+        for key, count in self._shut_out()[:NAMED_KEYS]:
+            logger.warning(_SHUT_OUT, printable(key), count)
         is_lost = not (context.is_queue_saved or context.is_queue_shared)
         left = self._list_unsaved() if unsaved and is_lost and context.journal.recorder else []
         for request in left:
             context.journal.given_up(context.key_of(request), request, _LEFT, is_direct=False)
         context.journal.drained(len(left) >= unsaved and not context.is_queue_shared)
+
+    def _shut_out(self) -> list[tuple[str, int]]:
+        return [(key, count) for key, (_, count) in self._failures.items() if count >= SHUT_OUT]
 
     def _list_unsaved(self) -> list[Request]:
         frontier = self._context.frontier

@@ -7,25 +7,32 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
-from zlib import crc32
 
 from scrapy import Request
 from scrapy.downloadermiddlewares.httpcompression import HttpCompressionMiddleware
 from scrapy.exceptions import StopDownload
 from scrapy.http import Headers, Response
-from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_polite._util.recent import Recent
 from scrapy_polite.config import meta
 from scrapy_polite.crawl.cache import is_cached
 from scrapy_polite.crawl.core import Core, Part
+from scrapy_polite.crawl.redirects import Redirects
 from scrapy_polite.crawl.robots import Robots
 from scrapy_polite.crawl.site_clocks import SiteClocks
 from scrapy_polite.crawl.trips import Trip
 from scrapy_polite.errors import Throttled, TransferAbandoned
 from scrapy_polite.exits import is_unreachable
 from scrapy_polite.hints import NO_HINTS, Hints, read_hints
-from scrapy_polite.policy.answers import Kind, Reading, Source, Verdict, read, without_response
+from scrapy_polite.policy.answers import (
+    ABOUT_THE_REQUEST,
+    Kind,
+    Reading,
+    Source,
+    Verdict,
+    read,
+    without_response,
+)
 from scrapy_polite.policy.rule import Rule
 
 logger = logging.getLogger("scrapy_polite")
@@ -38,10 +45,11 @@ _TIMEOUT = re.compile("Timeout|TimedOut")
 class Reader(Part):
     """Reads each response once, so that the throttle, the retry and the journal agree on it."""
 
-    def __init__(self, core: Core, robots: Robots) -> None:
+    def __init__(self, core: Core, robots: Robots, redirects: Redirects) -> None:
         super().__init__(core)
         self._config = core.context.config
         self._robots = robots
+        self.redirects = redirects
         self._compression = core.engine.middleware(HttpCompressionMiddleware)
         spider = core.context.crawler.spider
         self._judge: Callable[[Response], Any] | None = getattr(spider, "polite_verdict", None)
@@ -98,15 +106,10 @@ class Reader(Part):
 
     def is_listed(self, request: Request, status: int) -> bool:
         """Whether the status is among those that are retried, for a request like this one."""
-        may_add = meta.is_idempotent(request) or status not in self._config.added_retry_codes
+        may_add = (
+            self._context.is_idempotent(request) or status not in self._config.added_retry_codes
+        )
         return status in self._config.retry_codes and may_add
-
-    def most_retries(self, request: Request) -> int:
-        settings = self._context.crawler.settings
-        if request.meta.get("dont_retry") or not settings.getbool("RETRY_ENABLED"):
-            return 0
-        own = request.meta.get("max_retry_times")
-        return settings.getint("RETRY_TIMES") if own is None else int(own)
 
     def hints(self, trip: Trip, headers: Headers) -> Hints:
         """What the headers state of waits and quotas, allowing for a server with a wrong clock."""
@@ -124,6 +127,12 @@ class Reader(Part):
             self._clocks.note(key, date, now)
         return hints
 
+    def stated_wait(self, trip: Trip, headers: Headers) -> float | None:
+        """What the headers may ask of the whole key. Their status is not known yet."""
+        if (hints := self.hints(trip, headers)) is NO_HINTS:
+            return None
+        return without_response(Kind.INCONCLUSIVE, hints).hints.wait
+
     def rule_of(self, trip: Trip) -> Rule:
         route = trip.ticket.route if trip.ticket else self._context.route(trip.request)
         return (route.terms if route else self._config.keys.default).rule
@@ -132,17 +141,16 @@ class Reader(Part):
         is_ours = isinstance(error, Throttled | TransferAbandoned)
         return isinstance(error, self._config.retry_exceptions) and not is_ours
 
-    def _place(self, trip: Trip, response: Response) -> int:
-        """A number for where the redirect leads, so that the breaker can notice a block. Else 0.
-
-        Only a redirect that may mean "not now" can be part of a block. A 303 means "done".
-        """
-        location = response.headers.get(b"Location")
-        is_page = not (trip.redirected_from or self._robots.fetch_of(trip))
-        is_read = trip.request.method in ("GET", "HEAD")
-        if not (location and is_page and is_read and response.status in (302, 307)):
+    def _mark(self, trip: Trip, response: Response, reading: Reading) -> int:
+        """What this answer would share with the others of a block, or 0 if it can be of none."""
+        status = response.status
+        if reading.kind is Kind.REFUSED:
+            return status
+        if reading.kind is not Kind.FINE or trip.has_verdict or self._robots.fetch_of(trip):
             return 0
-        return crc32(urlparse_cached(trip.request).netloc.encode() + location)
+        if status >= 400:
+            return 0 if status in ABOUT_THE_REQUEST else status
+        return self.redirects.mark_of(trip, response)
 
     def _read(self, trip: Trip, response: Response) -> Reading:
         request, status, config = trip.request, response.status, self._config
@@ -157,11 +165,14 @@ class Reader(Part):
             self._context.journal.unreadable(hints.unreadable)
             if reading.url_wait and not self.rule_of(trip).is_too_long(reading.url_wait):
                 self.url_waits.put(meta.page_id(request), self._clock.seconds() + reading.url_wait)
-        if status < 300:
+        if trip.redirected_from and not 300 <= status < 400:
+            self.redirects.note_end(trip)
+        if status < 300 and verdict is None:
             return reading
-        is_retried = self.is_listed(request, status) and self.most_retries(request) > 0
-        is_handled = self.is_accepted(trip, status) and not (verdict or is_retried)
-        return reading._replace(place=self._place(trip, response), is_handled=is_handled)
+        is_retried = self.is_listed(request, status) and self._context.most_retries(request) > 0
+        if self.is_accepted(trip, status) and not (verdict or is_retried):
+            return reading._replace(is_handled=True)
+        return reading._replace(mark=self._mark(trip, response, reading))
 
     def _verdict(self, trip: Trip, response: Response) -> Verdict | None:
         if not self._judge or self._robots.fetch_of(trip):

@@ -20,6 +20,7 @@ from scrapy_polite.crawl.closing import Closing
 from scrapy_polite.crawl.connections import Connections, wait_until_closed, was_closed_unused
 from scrapy_polite.crawl.core import Core, Part
 from scrapy_polite.crawl.inheritance import Inheritance
+from scrapy_polite.crawl.leftovers import Leftovers
 from scrapy_polite.crawl.lobby import Lobby
 from scrapy_polite.crawl.loop_lag import LoopLag
 from scrapy_polite.crawl.reader import Reader
@@ -51,6 +52,7 @@ class Transfers(Part):
         closing: Closing,
         inheritance: Inheritance,
         unsent: Unsent,
+        leftovers: Leftovers,
     ) -> None:
         super().__init__(core)
         context = core.context
@@ -60,6 +62,7 @@ class Transfers(Part):
         self._closing = closing
         self._inheritance = inheritance
         self._unsent = unsent
+        self._leftovers = leftovers
         self._canaries = Canaries(core)
         self._connections = Connections(core.engine)
         self._loop_lag = LoopLag(core)
@@ -171,7 +174,9 @@ class Transfers(Part):
         if fetch := self._robots.fetch_of(trip):
             fetch.has_failed = reading.kind in FAILURES
         answer = self._answer(trip, permit, reading, self._timing(trip, permit, result))
-        if reading.kind is Kind.FINE and not reading.place:
+        if trip.is_scheduled:
+            self._leftovers.note_answer(permit.ticket.key, answer)
+        if reading.kind is Kind.FINE and not reading.mark:
             self._gate.release(permit, answer)
         else:
             self._release_failure(trip, permit, answer)
@@ -184,13 +189,17 @@ class Transfers(Part):
             permit.go.departed,
             trip.took,
             tries=meta.tries(trip.request),
+            failed_at=trip.failures.first_at,
+            unlucky=trip.failures.unlucky,
+            port=_port_of(trip.request),
             exit=permit.go.exit,
             source=trip.source,
-            came_from=trip.redirected_from["place"] if trip.redirected_from else 0,
+            came_from=self._reader.redirects.came_from(trip),
             waiting=len(self._gate.lines.get(permit.ticket.key, ())),
             uptime=self._gate.uptime(),
             timing=timing,
             was_sent=permit.sent_at is not None,
+            has_crawl_succeeded=self._gate.uplink.has_served,
         )
 
     def _timing(self, trip: Trip, permit: Permit, result: Response | Exception) -> Timing:
@@ -242,6 +251,8 @@ class Transfers(Part):
             trip.headers, trip.headers_at = headers, self._clock.seconds()
             if trip.permit and trip.permit.finds_load:
                 self._stalls.expect_body()
+            if trip.permit and (wait := self._reader.stated_wait(trip, headers)):
+                self._gate.lanes.note_stated_wait(trip.permit, wait)
 
     def _transferred(self, trip: Trip, result: Response | Exception) -> None:
         permit, trip.result, trip.answered_at = trip.permit, result, self._clock.seconds()
@@ -286,7 +297,9 @@ class Transfers(Part):
             # A page that fails again, or through a second exit, is more likely at fault itself.
             is_fresh = not (meta.tries(trip.request) or trip.exit_faults)
             is_excused = is_proxy and exits.failed(terms, key, name, is_fresh=is_fresh)
-            return is_excused and meta.is_idempotent(trip.request)  # the site may have acted on it
+            return is_excused and self._context.is_idempotent(
+                trip.request
+            )  # the site may have acted on it
         else:
             if reading.status:
                 exits.answered(terms, key, name)
@@ -297,6 +310,12 @@ class Transfers(Part):
     def _show_pace(self, key: str) -> None:
         if state := self._gate.store.peek(key):
             self._slots.show(key, state.pace.seconds)
+
+
+def _port_of(request: Request) -> str:
+    url = urlparse_cached(request)
+    _, colon, port = url.netloc.rpartition(":")
+    return f"{url.scheme}:{port}" if colon and port.isdigit() else url.scheme
 
 
 def _address_of(trip: Trip, response: Response) -> str | None:

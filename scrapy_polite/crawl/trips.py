@@ -80,6 +80,7 @@ class Trip:
     permit: Permit | None = None  # what the gate gave for that ticket
     continues: str | None = None  # the key of the request in whose place a middleware put it
     redirected_from: dict[str, Any] | None = None  # see `redirects`
+    failures: meta.Failures = meta.Failures()  # noqa: RUF009  (it is immutable)
     exit_faults: int = 0  # how often a proxy has failed it
     was_deprioritized: bool = False  # it has come back from the end of a shared queue
     error: Throttled | None = None  # why it, or its robots.txt, was turned away
@@ -98,7 +99,8 @@ class Trip:
     def read_notes(self) -> None:
         """Take our notes off the request, so that no middleware sees or copies them."""
         request = self.request
-        if meta.has_notes(request):
+        if meta.has_notes(request) or "retry_times" in request.meta:
+            self.failures = meta.failures(request)
             self.continues = meta.continued_key(request)
             self.redirected_from = meta.redirect_source(request)
             self.exit_faults = meta.exit_faults(request)
@@ -118,9 +120,18 @@ class Trip:
         """The request as it came, since it will go through the middlewares from the start."""
         request = self.request.replace(**self.untouched) if self.untouched else self.request
         copy = meta.copy_to_requeue(request, priority_adjust=priority_adjust)
-        if self.redirected_from:
-            meta.note_redirect_source(copy, self.redirected_from)
+        self.pass_notes_to(copy)
         return copy
+
+    def pass_notes_to(self, again: Request) -> None:
+        """*again* asks for the same page, as a retry or as a middleware's copy."""
+        first_at, unlucky = self.failures
+        if (permit := self.permit) and permit.sent_at is not None:
+            first_at = min(first_at, permit.go.departed)
+            unlucky += bool(permit.settlement and permit.settlement.was_unlucky)
+        meta.note_failures(again, meta.Failures(first_at, unlucky))
+        if self.redirected_from and again.url == self.request.url:
+            meta.note_redirect_source(again, self.redirected_from)
 
 
 class Trips:

@@ -67,7 +67,7 @@ class Unsent(Part):
         was_sent = trip.result is not None
         if not trip.is_scheduled and meta.CANARY not in trip.request.meta:
             await self._closing.cut_off(trip)
-        elif trip.is_scheduled and (not was_sent or meta.is_idempotent(trip.request)):
+        elif trip.is_scheduled and (not was_sent or self._context.is_idempotent(trip.request)):
             return trip.copy_to_requeue()
         return None
 

@@ -14,7 +14,7 @@ from scrapy_polite._util.clock import Clock
 from scrapy_polite._util.recent import Recent
 from scrapy_polite.config.rules import LOCK_BASE_WITH_POOL, Terms
 from scrapy_polite.policy.backoff import exponential
-from scrapy_polite.policy.breaker import MINUTE, give_up_limit
+from scrapy_polite.policy.patience import MINUTE, give_up_limit
 from scrapy_polite.policy.turns import GiveUp, Wait
 
 # With the whole pool set aside nothing can be sent, so the first probe comes this soon.

@@ -192,7 +192,7 @@ class Scheduler(Frontier):
                 self._end_wait(key)
                 if not self._waits_in_lobby(key):
                     route = self._runtime.config.keys.route_of_key(key)
-                    keys = self._crawl.gate.prospects.keys_of(route)
+                    keys = self._runtime.config.keys.nest(route).keys
                     self._crawl.lobby.fresh.outgoing.claim(request, keys)
                 return request
         return None

@@ -22,11 +22,10 @@ from scrapy_polite.exits import ExitHealth
 from scrapy_polite.gate.lanes import Events, Lanes, Reply
 from scrapy_polite.gate.line import Line, Permit, Ticket
 from scrapy_polite.gate.prospects import Prospects
-from scrapy_polite.gate.uplink import UPLINK, Uplink
+from scrapy_polite.gate.uplink import Uplink
 from scrapy_polite.gate.watch import Watch
 from scrapy_polite.policy.answers import Answer, Kind, Reading
 from scrapy_polite.policy.settling import Notice
-from scrapy_polite.policy.state import KeyState
 from scrapy_polite.policy.turns import GiveUp, Wait
 from scrapy_polite.stores.base import Store
 
@@ -52,13 +51,11 @@ class Gate:
         self._events = events
         self._concurrency = concurrency
         self._started = clock.seconds()
-        self._uplink = Uplink(config.keys.default.rule, clock, events.notice)
+        self.uplink = Uplink(config.keys.default.rule, clock, events.notice)
         self.store = store
         self.exits = ExitHealth(clock, events.exit_set_aside)
         self.lanes = Lanes(store, timers, events, config.lease, self._settled)
-        self.prospects = Prospects(
-            config.keys, store, self.exits, self.lanes, self._uplink, self.uptime
-        )
+        self.prospects = Prospects(config.keys, store, self.exits, self.lanes, self.uptime)
         self.watch = Watch(store, timers, self.prospects, self.changed)
         store.on_change = self.changed
         self.on_change: list[Callable[[str], None]] = []
@@ -136,12 +133,10 @@ class Gate:
 
     def _unless_uplink_failed(self, permit: Permit, answer: Answer) -> Answer:
         """While our own network is down, a failure is no evidence about a key that is new."""
-        key, was_down = permit.ticket.key, self._uplink.is_down
-        state = self.store.peek(key) or KeyState()
-        permit.is_uplink_at_fault = self._uplink.observe(key, state, answer, len(self.lines))
-        if was_down and not self._uplink.is_down:
-            self.changed(UPLINK)
-        if permit.is_uplink_at_fault and not state.breaker.has_served:
+        key = permit.ticket.key
+        permit.is_uplink_at_fault = self.uplink.observe(key, answer, len(self.lines))
+        state = permit.is_uplink_at_fault and self.store.peek(key)
+        if state and not state.breaker.has_served:
             return replace(answer, reading=Reading(Kind.INCONCLUSIVE), took=0.0)
         return answer
 
@@ -207,8 +202,6 @@ class Gate:
         exits = self.exits.usable(terms, ticket.exits) if terms.pool else ticket.exits
         if isinstance(exits, Wait | GiveUp):
             then(exits)
-        elif wait := self._uplink.take_turn(self.store.peek(line.key)):
-            self._on_reply(line, ticket, (UPLINK,), wait)
         else:
             exits = self.exits.trusted(line.key, exits) if terms.pool else exits
             self.lanes.ask(ticket, nest, exits, self._time_to_judge_by(ticket), then)

@@ -141,8 +141,17 @@ class Lanes:
         for key in {*nest.keys, *floors} - counted:
             self._store.edit(key, lambda state, _: turns.note_departure(state, now))
 
+    def note_stated_wait(self, permit: Permit, seconds: float) -> None:
+        """The permit's headers state a wait, which binds before the store has the whole answer."""
+        until = self._store.now() + seconds
+        self.lateness.note_stated_wait(permit)
+        for key in permit.nest.keys:
+            self._store.edit(key, lambda state, _: turns.pause(state, permit.lane, until))
+
     def settle(self, permit: Permit, nest: Nest, answer: Answer, exits: Sequence[str]) -> None:
         """Give the lane back, and have the policy of each key take in the answer."""
+        if answer.reading.hints.wait:
+            self.lateness.note_stated_wait(permit)
         for key in nest.keys:
             if leased := self._leased.get(key):
                 leased.pop(permit.lane, None)

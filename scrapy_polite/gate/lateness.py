@@ -3,6 +3,7 @@
 A busy loop or a slow reply can pass between a lane's time and its transfer. The worker then tells
 the store when the request really left. But on a key with several lanes, the next lane may have been
 given already, or go to a peer before the news arrives. One of the two requests then asks again.
+So does a request whose lane was asked for before one of its keys stated a wait.
 """
 
 from __future__ import annotations
@@ -29,6 +30,11 @@ class Lateness:
         self._store = store
         # For each key, when a late request left, and when the gap after that request ends.
         self._late = Recent[str, tuple[float, float]](MAX_LATE_KEYS)
+        self._wait_stated_at = Recent[str, float](MAX_LATE_KEYS)
+
+    def note_stated_wait(self, permit: Permit) -> None:
+        for key in permit.nest.keys:
+            self._wait_stated_at.put(key, self._store.now())
 
     def note(self, permit: Permit, left_at: float) -> None:
         for key, gap in self._gaps(permit):
@@ -41,6 +47,9 @@ class Lateness:
         if store.is_shared and late_by > TOLERANCE and late_by > self._time_to_tell(permit):
             # One long stall says little about the next, so it must not set the slack by itself.
             ticket.slack = 2 * ticket.slack + min(2 * late_by, STALE_AFTER)
+            return True
+        stated_at = self._wait_stated_at
+        if stated_at and any(permit.asked_at <= stated_at.get(k, -inf) for k in permit.nest.keys):
             return True
         if not self._late:
             return False

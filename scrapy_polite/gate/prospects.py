@@ -9,12 +9,11 @@ from collections.abc import Callable, Sequence
 from math import inf
 from typing import NamedTuple
 
-from scrapy_polite.config.keys import Keys, Route
+from scrapy_polite.config.keys import Keys
 from scrapy_polite.config.rules import Terms
 from scrapy_polite.exits import ExitHealth
 from scrapy_polite.gate.lanes import Lanes
 from scrapy_polite.gate.line import UNTHROTTLED
-from scrapy_polite.gate.uplink import UPLINK, Uplink
 from scrapy_polite.policy import turns
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import KeyState
@@ -48,14 +47,12 @@ class Prospects:
         store: Store,
         exits: ExitHealth,
         lanes: Lanes,
-        uplink: Uplink,
         uptime: Callable[[], float],
     ) -> None:
         self._keys = keys
         self._store = store
         self._exits = exits
         self._lanes = lanes
-        self._uplink = uplink
         self._uptime = uptime
 
     def of(self, key: str) -> Prospect:
@@ -73,16 +70,7 @@ class Prospects:
         forecast = self._of_each(key)
         if self._store.is_shared:
             forecast = [(name, self._in_shared_store(name, each)) for name, each in forecast]
-        if (free_in := self._uplink.free_in(self._store.peek(key))) is not None:
-            forecast.append((UPLINK, Prospect(free_in, "outage")))
         return forecast
-
-    def keys_of(self, route: Route) -> tuple[str, ...]:
-        """The keys in the forecast of this route's requests."""
-        keys = self._keys.nest(route).keys
-        return (
-            keys if self._uplink.free_in(self._store.peek(route.key)) is None else (*keys, UPLINK)
-        )
 
     def turn_and_step(self, key: str) -> tuple[float, float]:
         """The least time until the key's next turn, and the time from one turn to the next."""

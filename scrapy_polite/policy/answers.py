@@ -14,6 +14,10 @@ from scrapy_polite.hints import NO_HINTS, Hints, Quota
 _UNSUPPORTED = (501, 505)
 # How sites block a client. Binance uses 418, and Shopify 430.
 BLOCKING_STATUSES = (403, 418, 430)
+# These speak of the request and not of the client, so no run of them is a block.
+ABOUT_THE_REQUEST = (400, 401, 404, 410, 422)
+# Stands for a status where a site refuses by dropping or refusing connections.
+CUT_OFF = 1
 # With these, Retry-After says when that one URL will be ready or back.
 _ABOUT_ONE_URL = (202, 404, 410)
 
@@ -73,8 +77,30 @@ class Reading(NamedTuple):
     status: int = 0
     hints: Hints = NO_HINTS  # what binds the whole key
     url_wait: float = 0.0  # what the site asks of this URL alone
-    place: int = 0  # tells where a temporary redirect leads, without storing the URL
+    # What the answers of one block would share: a status, or a negative number that stands for
+    # the place which a temporary redirect leads to. 0 if this answer can be part of no block.
+    mark: int = 0
     is_handled: bool = False  # the spider takes this status itself, and Scrapy would not retry it
+    has_headers: bool = False  # they came, though the transfer then ended in an exception
+
+    @property
+    def is_heard(self) -> bool:
+        return bool(self.status) or self.has_headers
+
+    @property
+    def is_failure(self) -> bool:
+        is_evidence = not self.is_handled or self.status == 429 or bool(self.hints.wait)
+        return is_evidence and self.kind in FAILURES
+
+    @property
+    def refusal(self) -> int:
+        """The status or CUT_OFF, if sites enforce their limits in this way. Otherwise 0."""
+        if not self.status:
+            return 0 if self.has_headers or self.kind is Kind.TIMED_OUT else CUT_OFF
+        is_refusal = self.status == 503 or self.mark >= 400 or self.hints.is_challenge
+        is_refusal |= self.kind is Kind.OVERLOADED and 400 <= self.status < 500
+        # A stated quota already says how fast we may go.
+        return self.status if is_refusal and self.hints.remaining != 0 else 0
 
     @property
     def is_rate_limit(self) -> bool:
@@ -101,16 +127,23 @@ class Answer:
     took: float
     page: int = 0  # tells one URL from another without storing either
     tries: int = 0  # how many came before this one
+    failed_at: float = inf  # when the first of those tries departed
+    unlucky: int = 0  # how often a limit has excused the page
+    port: str = ""  # with its scheme
     exit: str | None = None
     source: Source = Source.PAGE
-    came_from: int = 0  # the `place` of the temporary redirect that led to this request
+    came_from: int = 0  # the `mark` of the temporary redirect that led to this request
     waiting: int = 0  # how many requests wait for the key
     is_saved: bool = False  # the request's queue is kept for another run
     uptime: float = inf  # how long this run has lasted
     timing: Timing = Timing()  # noqa: RUF009  (it is immutable)
     was_sent: bool = True  # even one whose reading is UNSENT may have been, if its exit is blamed
-    was_outlived: bool = False  # it hung while other requests of its key succeeded
+    has_crawl_succeeded: bool = True  # with any page of any key
     has_other_quota: bool = False  # it states a quota, which is that of an inner key
+
+    @property
+    def is_first_try(self) -> bool:
+        return self.failed_at == inf
 
 
 def read(
@@ -148,7 +181,7 @@ def read(
 
 def without_response(kind: Kind, hints: Hints) -> Reading:
     """For headers that came with no status, since the transfer ended in an exception."""
-    return Reading(kind, 0, _as_meant(0, kind, hints))
+    return Reading(kind, 0, _as_meant(0, kind, hints), has_headers=True)
 
 
 def unchallenged(reading: Reading) -> Reading:

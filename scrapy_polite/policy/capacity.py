@@ -39,21 +39,16 @@ MIN_HIGH_SHARE, MAX_HIGH_SHARE = 0.02, 1 / (1 + LOW_FRACTION)  # of the time
 # How much a high spell may add to the visitors' wait. It is below the aim of 10%, since a load
 # that wanders does more harm above its mean than it saves below.
 TARGET_HARM = 0.07
-# A step of the slow start lasts this many response times, or that many times as long if in doubt.
-STEP_ROUNDS = 3
-# The load doubles if a step's harm is within the first number of standard errors of the target.
-# The slow start ends if the harm is beyond the second.
-GO_DEVIATIONS, STOP_DEVIATIONS = 0.3, 1.8
-# After a hold the load stays well under what it was, a bound that creeps up by this factor.
-CREEP, UNBOUNDED = 1.005, 1e6
+# Each success of the start adds this much to the load, which so grows fourfold in each round.
+START_STEP = 300.0
+# The start lasts for this many rounds of requests at its load.
+START_ROUNDS = 12
 GROWTH, MEMORY, LONG_MEMORY = 1.5, 8, 40
 # How far the load wanders with noise, and the limits on what one comparison may add to it.
 WANDER, MAX_GAIN, MAX_RISE = 0.02, 2.0, 1.2
 # A jump is this much on the scale of `_squashed`, about 40%, and this many times the noise.
 MIN_JUMP, JUMP_DEVIATIONS, RECENT_WEIGHT = 0.24, 3.0, 1 / 12
 MAX_LAG = 0.25  # of the latency
-# After this long with no request, as from one run to the next, a spell begins again.
-IDLE = 60.0
 
 
 class Spell(NamedTuple):
@@ -74,6 +69,11 @@ class Spell(NamedTuple):
     def variance(self) -> float:
         return max(self.squares / self.samples - self.mean**2, 0.0)
 
+    @property
+    def is_loop_busy(self) -> bool:
+        """Whether our own process was so slow that these times say little about the site."""
+        return self.lag > MAX_LAG * self.busy
+
     def joined(self, other: Spell) -> Spell:
         return Spell._make([self.began, *map(add, self[1:], other[1:])])
 
@@ -87,7 +87,6 @@ class Capacity(NamedTuple):
     scale: float = 0.0  # a typical latency, by which all spells in hand are squashed
     recent: float = 0.0  # the smoothed squashed latency of this high spell
     grows_to: float = 0.0  # the load grows quickly while it is below this
-    safe: float = UNBOUNDED  # well under the load at which the key was last held
     variance: float = 0.0  # of one squashed latency, smoothed
     noise: float = 0.0  # the variance of one comparison's harm
     harm: float = 0.0  # what high spells add to the visitors' wait, averaged over...
@@ -111,7 +110,7 @@ def rule_in_force(rule: Rule, capacity: Capacity) -> Rule:
     """The rule, with the load of the current spell."""
     if not rule.finds_load:
         return rule
-    load = ONE_IN_FLIGHT
+    load = MIN_HIGH
     if capacity.spells and can_measure(rule):
         load = capacity.high if capacity.is_high else capacity.low
         load = capacity.load if capacity.is_starting else round(load, -1)
@@ -123,105 +122,98 @@ def can_measure(rule: Rule) -> bool:
 
 
 def begin(latency: float, now: float) -> Capacity:
-    return Capacity(ONE_IN_FLIGHT, is_starting=True, spells=(Spell(now),), scale=latency)
-
-
-def after_hold(capacity: Capacity, now: float) -> Capacity:
-    """A site that has refused us is approached again by its learned limit, and slowly."""
-    load = max(capacity.load / 2, FLOOR)
-    safe = max(capacity.load / GROWTH, FLOOR) if capacity.load >= MIN_HIGH else capacity.safe
-    grows_to = safe if capacity.load >= MIN_HIGH else 0.0
-    return Capacity(
-        load, "overload", spells=(Spell(now),), scale=capacity.scale, grows_to=grows_to, safe=safe
-    )
+    """*latency* is that of the requests which have gone alone, and counts as one sample."""
+    alone = _sample(latency, latency, 0.0)._replace(began=now)
+    return Capacity(MIN_HIGH, is_starting=True, spells=(alone, Spell(now)), scale=latency)
 
 
 def resume(capacity: Capacity, now: float) -> Capacity:
-    """Go on at the load that was found, and compare it with the last low spell that is known."""
+    """Go on at the load that was found, and soon try a higher one."""
+    if capacity.is_starting or not capacity.spells:
+        return capacity
     low, *later = capacity.spells
+    capacity = capacity._replace(grows_to=max(capacity.grows_to, 2 * capacity.high), comparisons=0)
     if not later or capacity.load < MIN_HIGH:
         return capacity._replace(is_high=False, spells=(Spell(now),))
+    # The last low spell that is known serves for the first comparison.
     low = low._replace(began=now - (later[0].began - low.began))
     return capacity._replace(is_high=True, spells=(low, Spell(now)), recent=low.mean)
 
 
-def observe(rule: Rule, capacity: Capacity, answer: Answer, now: float) -> Capacity:
-    """Take in a success that came from the site itself."""
+def observe(rule: Rule, capacity: Capacity, answer: Answer, in_flight: int, now: float) -> Capacity:
+    """Take in a success, which left as one of *in_flight* requests."""
+    timing = answer.timing
+    is_the_sites = not (timing.is_from_cdn or timing.was_suspended)
+    sample = _sample(answer.took, capacity.scale, timing.lag) if is_the_sites else Spell()
+    if capacity.is_starting:
+        return _in_start(rule, capacity, sample, in_flight, now)
     spells = capacity.spells
     # A slow answer belongs to the spell in which it left, or short spells would look quick.
     index = len(spells) - 1
     while index >= 0 and answer.departed < spells[index].began:
         index -= 1
-    if index < 0:
+    if index < 0 or not is_the_sites:
         return capacity
-    value = _squashed(answer.took, capacity.scale)
-    new = spells[index].joined(Spell(now, 1, value, value**2, answer.took, answer.timing.lag))
+    new = spells[index].joined(sample)
     spells = (*spells[:index], new, *spells[index + 1 :])
     if index < len(spells) - 1:
         return capacity._replace(spells=spells)
-    if capacity.is_starting:
-        return _in_slow_start(rule, capacity._replace(spells=spells), now)
     if capacity.is_high:
-        recent = capacity.recent + RECENT_WEIGHT * (value - capacity.recent)
+        recent = capacity.recent + RECENT_WEIGHT * (sample.total - capacity.recent)
         return _in_high_spell(capacity._replace(spells=spells, recent=recent), now)
     return _in_low_spell(rule, capacity._replace(spells=spells), now)
 
 
-def _squashed(latency: float, scale: float) -> float:
-    """Like a logarithm for slow answers and like the latency for quick ones, so neither dominates.
+def _sample(latency: float, scale: float, lag: float) -> Spell:
+    """One answer, with its latency *squashed* so that neither slow nor quick answers dominate.
 
-    Near *scale*, a difference of 0.1 on it is 15% more latency.
+    That is like a logarithm for slow answers, and like the latency itself for quick ones. Near
+    *scale*, a difference of 0.1 is 15% more latency.
     """
-    return log(latency / scale + 0.5) if scale else 0.0
+    squashed = log(latency / scale + 0.5) if scale else 0.0
+    return Spell(0.0, 1, squashed, squashed**2, latency, lag)
 
 
 def _rounds(spell: Spell, now: float) -> float:
     return (now - spell.began) / max(spell.busy / spell.samples, MIN_ROUND)
 
 
-def _in_slow_start(rule: Rule, capacity: Capacity, now: float) -> Capacity:
-    *earlier, step = capacity.spells
-    load, needed = capacity.load, max(STEP_ROUNDS * capacity.load / ONE_IN_FLIGHT, MIN_SAMPLES)
-    if not earlier and step.samples >= 2 * STEP_ROUNDS:
-        return capacity._replace(load=MIN_HIGH, spells=(step, Spell(now)))
-    if step.samples < needed or not earlier:
-        return capacity
-    (base,) = earlier
-    variance = (base.variance * base.samples + step.variance * step.samples) / (
-        base.samples + step.samples - 2
-    )
-    rise, error = step.mean - base.mean, sqrt(variance * (1 / base.samples + 1 / step.samples))
-    is_last_look = step.samples >= STEP_ROUNDS * needed
-    if rise > TARGET_HARM + STOP_DEVIATIONS * error:
-        fallen = max(load / (4 if rise > MIN_JUMP else 2), FLOOR)
-        grows_to = load if load > 2 * MIN_HIGH else 0.0
-        return Capacity(
-            fallen, "latency", spells=(Spell(now),), scale=capacity.scale, grows_to=grows_to
-        )
-    if rise > TARGET_HARM + GO_DEVIATIONS * error and not is_last_look:
-        return capacity
-    if limit := _why_unproven(step, now, load / 2):
-        return capacity._replace(limit=limit, spells=(base.joined(step), Spell(now)))
-    if load >= rule.most_load:
-        return capacity._replace(
-            limit="concurrency", is_starting=False, is_high=True, recent=base.mean
-        )
-    doubled = min(2 * load, rule.most_load)
-    return capacity._replace(load=doubled, limit="", spells=(base.joined(step), Spell(now)))
+def _in_start(
+    rule: Rule, capacity: Capacity, sample: Spell, in_flight: int, now: float
+) -> Capacity:
+    """Rise to the project's concurrency, unless crowded requests are clearly the slower ones."""
+    alone, crowded = capacity.spells
+    if in_flight * ONE_IN_FLIGHT <= MIN_HIGH < rule.most_load:
+        alone = alone.joined(sample)
+    else:
+        crowded = crowded.joined(sample)
+    load = min(capacity.load + START_STEP, rule.most_load)
+    if crowded.samples >= MIN_SAMPLES / 2 and not crowded.is_loop_busy:
+        rise = crowded.mean - alone.mean
+        error = sqrt(_pooled(alone, crowded) * (1 / alone.samples + 1 / crowded.samples))
+        if rise > MIN_JUMP + JUMP_DEVIATIONS * error:
+            fallen = max(load / exp(2 * rise), FLOOR)
+            grows_to = load if fallen > MIN_HIGH else 0.0
+            return Capacity(
+                fallen, "latency", spells=(Spell(now),), scale=capacity.scale, grows_to=grows_to
+            )
+    if crowded.samples >= START_ROUNDS * load / ONE_IN_FLIGHT:
+        return Capacity(load, "concurrency", spells=(Spell(now),), scale=capacity.scale)
+    return capacity._replace(load=load, spells=(alone, crowded))
 
 
-def _why_unproven(spell: Spell, ended: float, least_load: float) -> str:
-    """Why a spell that shows no harm still cannot justify a higher load, or "" if it can."""
-    if ONE_IN_FLIGHT * spell.busy / (ended - spell.began) < least_load:
-        return "other"  # too few requests were ready
-    return "busy loop" if spell.lag > MAX_LAG * spell.busy else ""
+def _pooled(first: Spell, second: Spell) -> float:
+    """The variance of one squashed latency."""
+    squares = first.variance * first.samples + second.variance * second.samples
+    return squares / (first.samples + second.samples - 2)
 
 
 def _in_high_spell(capacity: Capacity, now: float) -> Capacity:
     low, high = capacity.spells
     variance = max(capacity.variance, low.variance)
     deviation = sqrt(variance * (RECENT_WEIGHT / 2 + 1 / low.samples))
-    if capacity.recent - low.mean > max(MIN_JUMP, JUMP_DEVIATIONS * deviation):
+    is_jump = capacity.recent - low.mean > max(MIN_JUMP, JUMP_DEVIATIONS * deviation)
+    if is_jump and not high.is_loop_busy:
         load, grows_to = max(capacity.load / 2, FLOOR), max(capacity.grows_to, capacity.load)
         capacity = capacity._replace(load=load, limit="latency", grows_to=grows_to, comparisons=0)
     elif high.samples < MIN_SAMPLES or _rounds(high, now) < _high_rounds(capacity):
@@ -261,10 +253,10 @@ def _compared(rule: Rule, capacity: Capacity, low: Spell, high: Spell, ended: fl
     if reached < 1.3 * before:
         return capacity._replace(limit="other")
     ceiling = rule.most_load
-    limit = _why_unproven(high, ended, min(capacity.high, ceiling) / GROWTH)
-    pooled = (low.variance * low.samples + high.variance * high.samples) / (
-        low.samples + high.samples - 2
-    )
+    if high.is_loop_busy:
+        return capacity._replace(limit="busy loop")
+    limit = "other" if reached < min(capacity.high, ceiling) / GROWTH else ""
+    pooled = _pooled(low, high)
     variance = pooled if not capacity.variance else 0.7 * capacity.variance + 0.3 * pooled
     # Visitors queue behind all of our requests, and the difference shows only the added ones.
     factor = reached / (reached - before)
@@ -287,9 +279,7 @@ def _compared(rule: Rule, capacity: Capacity, low: Spell, high: Spell, ended: fl
         moved = _grown(capacity)
     else:
         moved = _nudged(capacity._replace(grows_to=0.0), harm)
-    load = min(max(moved.load, FLOOR), capacity.load if limit else ceiling, moved.safe)
-    if load == moved.safe:
-        moved, limit = moved._replace(safe=load * CREEP), "overload"
+    load = min(max(moved.load, FLOOR), capacity.load if limit else ceiling)
     if not limit and load >= moved.grows_to:
         limit = "latency"
     return moved._replace(load=load, limit="concurrency" if load == ceiling else limit)

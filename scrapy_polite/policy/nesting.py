@@ -12,7 +12,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import inf
-from zlib import crc32
 
 from scrapy_polite.hints import Hints
 from scrapy_polite.policy import allowances, overrides, settling, turns
@@ -116,7 +115,7 @@ def settle(
         if not is_owner and (hints.quotas or hints.rates):
             own = replace(own, has_other_quota=True)
         if level and _is_outage(answer.reading):
-            own = of_inner_key(own, nest.keys[level - 1], states[level - 1])
+            own = _of_inner_key(own, states[level - 1])
         if answer.was_sent and all(lane.id != answer.lane for lane in state.lanes):
             # The key is an address that only this answer has told, so it counts the request now.
             spent = allowances.spend(rule.quota, state.spent, now)
@@ -128,13 +127,14 @@ def settle(
     return after, [settlement for _, settlement in settled]
 
 
-def of_inner_key(answer: Answer, key: str, state: KeyState) -> Answer:
-    """A failure as the key around *key* sees it. *state* is the inner key's, before the failure."""
+def _of_inner_key(answer: Answer, state: KeyState) -> Answer:
+    """A failure as the key around the inner key sees it. *state* is the inner key's, before it."""
     has_served = state.breaker.has_served
+    # All the failures of an inner key that is already failing count as retries of one page.
+    is_failing = state.breaker.alarm.level > 0 or state.breaker.phase in ("open", "spent")
     return replace(
         answer,
-        page=crc32(key.encode()),
-        tries=int(bool(state.breaker.suspects)),
+        failed_at=min(answer.failed_at, answer.departed if is_failing else inf),
         source=Source.KEY if has_served else Source.NEW_KEY,
         is_saved=answer.is_saved and has_served,  # or dead names would get a live site given up
     )
@@ -144,6 +144,7 @@ def joint_settlement(nest: Nest, settlements: Sequence[Settlement]) -> Settlemen
     """What becomes of the request."""
     return settlements[nest.owner]._replace(
         keeps_try=any(each.keeps_try for each in settlements),
+        was_unlucky=any(each.was_unlucky for each in settlements),
         wants_canary=any(each.wants_canary for each in settlements),
     )
 

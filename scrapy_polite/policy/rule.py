@@ -22,7 +22,7 @@ class Rule:
     load_ceiling: float | None = None  # the most that "auto" may find
     extra_rest: float = 0.0
     max_delay: float = 120.0
-    overload_pause: float = 5.0
+    overload_pause: float | None = None  # None is "auto"
     max_hold: float | None = 7200.0
     give_up_after: float | None = 900.0
     max_wait: float | None = None

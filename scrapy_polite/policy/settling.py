@@ -9,9 +9,10 @@ from typing import Literal, NamedTuple
 
 from scrapy_polite.hints import NO_HINTS
 from scrapy_polite.policy import allowances, breaker, capacity, lockout, overrides, quota
+from scrapy_polite.policy.alarm import Alarm
 from scrapy_polite.policy.answers import Answer, Kind, heeding, unchallenged
 from scrapy_polite.policy.breaker import Breaker, Ruling
-from scrapy_polite.policy.curve import Curve
+from scrapy_polite.policy.limit import Limit, Refusals
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import Hold, KeyState, Lane, longer
 from scrapy_polite.policy.turns import given_up, quota_hold, steady_pace
@@ -20,8 +21,8 @@ LATENCY_WEIGHT = 0.3
 # A first request spends up to this long on connecting, which the second request saves. If that time
 # were not counted, the two would arrive closer together than the interval allows.
 CONNECT_ALLOWANCE = 0.1
-# A key's load is measured only once the key has been busy for this many response times.
-MIN_ROUNDS_TO_MEASURE = 5
+# After this many seconds with no request, as from one run to the next, the site may have changed.
+IDLE = 60.0
 
 
 class Notice(NamedTuple):
@@ -39,6 +40,7 @@ class Settlement(NamedTuple):
 
     notices: tuple[Notice, ...] = ()
     keeps_try: bool = False  # the request is to go again, even if this was its last try
+    was_unlucky: bool = False  # a limit has excused the page once more
     wants_canary: bool = False
     is_unwelcome: bool = False  # a challenge from a site that has never served us a page
     try_another_exit: bool | None = None  # None unless the answer was refused under a lockout rule
@@ -67,35 +69,37 @@ def settle(
         took = before.latency if answer.timing.was_suspended else answer.timing.first_byte
         body_took, answer = max(answer.took - took, 0), replace(answer, took=took)
     state = _rested(rule, before, lanes, answer, body_took, now)
+    in_flight = next((lane.in_flight for lane in before.lanes if lane.id == answer.lane), 1)
+    state = _with_capacity(own_rule, _resumed(state, before, answer), answer, in_flight, now)
     if _is_routine(rule, before, answer):
-        return _with_capacity(own_rule, state, before, answer, now, is_held=False), _UNEVENTFUL
+        return state._replace(breaker=state.breaker.with_success(answer.departed, now)), _UNEVENTFUL
 
     is_unwelcome = hints.is_challenge and not before.breaker.has_served
     if is_unwelcome:
         answer = replace(answer, reading=unchallenged(answer.reading))
-    elif kind is Kind.TIMED_OUT:
-        was_outlived = any(lane.id == answer.lane and lane.is_outlived for lane in before.lanes)
-        answer = replace(answer, was_outlived=was_outlived)
+    elif kind is Kind.REFUSED and rule.lock_base is not None:
+        # With lockouts, a refusal is the exit's or the page's, and `lockout` compares those two.
+        answer = replace(answer, reading=answer.reading._replace(mark=0))
     elif kind is Kind.OVERLOADED:
         was_refused = before.breaker.is_open and answer.departed >= before.breaker.judged_at
         answer = replace(answer, reading=heeding(answer.reading, was_refused=was_refused))
-    usual_gap = max(state.pace.seconds, state.latency / rule.lanes)
-    judged, ruling = breaker.observe(rule, state.breaker, answer, state.born, usual_gap, now)
+    judged, ruling = breaker.observe(rule, state.breaker, state.limit, answer, state.born, now)
+    state, ruling = _with_limit(state._replace(breaker=judged), before, answer, ruling, in_flight)
 
-    state, answer = _counted(state._replace(breaker=judged), before, answer, now)
-    if ruling.hold is not None or answer.reading.hints.wait:
-        hold = _hold(rule, state, answer, ruling.hold or 0.0, now)
+    state, answer = _counted(state, before, answer, now)
+    flat = _classic_pause(rule, answer) if ruling.hold is None else ruling.hold
+    if flat is not None or answer.reading.hints.wait:
+        hold = _hold(rule, state, answer, flat or 0.0, now)
         state = state._replace(hold=longer(before.hold, hold))
     if rule.quota:
         state = state._replace(hold=longer(state.hold, quota_hold(rule, state, now)))
-    state = _with_capacity(own_rule, state, before, answer, now, is_held=ruling.hold is not None)
     notices = _notices(rule, before, state, now) + _findings(before, state, ruling, status)
     if is_unwelcome:
         notices.append(Notice("finding", "challenge", status=status))
 
     kind, try_another_exit = answer.reading.kind, None
     # A 429 that has not opened the breaker is the page's own, or chance, and so not the exit's.
-    is_about_exit = kind is not Kind.OVERLOADED or judged.is_open
+    is_about_exit = kind is not Kind.OVERLOADED or state.breaker.is_open
     if answer.exit is not None and rule.lock_base is not None and is_about_exit:
         record, began = lockout.observe(rule, before.exits, answer, now)
         state = state._replace(exits=record)
@@ -105,7 +109,12 @@ def settle(
             # An exit that is left unlocked after a refusal was pardoned: the page is forbidden.
             try_another_exit = answer.exit in record.locked(now) and bool(record.free(exits, now))
     return state, Settlement(
-        tuple(notices), ruling.keeps_try, ruling.wants_canary, is_unwelcome, try_another_exit
+        tuple(notices),
+        ruling.keeps_try,
+        ruling.was_unlucky,
+        ruling.wants_canary,
+        is_unwelcome,
+        try_another_exit,
     )
 
 
@@ -114,10 +123,12 @@ def _is_routine(rule: Rule, state: KeyState, answer: Answer) -> bool:
 
     Most answers are such, and the full path would add a few percent to the CPU time of a page.
     """
-    kind, _, hints, _, place, _ = answer.reading
-    is_plain = kind is Kind.FINE and hints is NO_HINTS and not place and answer.exit is None
-    has_quota = rule.quota or state.quota or state.allowances
-    return is_plain and not has_quota and state.breaker == breaker.HEALTHY
+    reading, record = answer.reading, state.breaker
+    is_plain = reading.kind is Kind.FINE and reading.hints is NO_HINTS and not reading.mark
+    is_clean = record.phase == "closed" and record.alarm == Alarm() and not record.streak.mark
+    is_known = record.has_served and answer.port in record.ports and answer.exit is None
+    has_limit = rule.quota or state.quota or state.allowances or state.limit.kind
+    return is_plain and is_clean and is_known and not has_limit
 
 
 def _other_lanes(state: KeyState, answer: Answer) -> tuple[Lane, ...]:
@@ -155,25 +166,57 @@ def _rested(
     )
 
 
-def _with_capacity(
-    rule: Rule, state: KeyState, before: KeyState, answer: Answer, now: float, *, is_held: bool
-) -> KeyState:
-    if not capacity.can_measure(rule):
+def _resumed(state: KeyState, before: KeyState, answer: Answer) -> KeyState:
+    """In a new run, or after a long pause, what was learned is soon tested again."""
+    idle_for = answer.departed - max(before.hold.until, *before.rests[-1:], 0)
+    if before.breaker.has_answered and idle_for <= max(IDLE, 2 * before.spacing.seconds):
         return state
-    found, timing = state.capacity, answer.timing
+    found = capacity.resume(state.capacity, answer.departed)
+    return state._replace(capacity=found, limit=state.limit.retested(answer.departed))
+
+
+def _with_capacity(
+    rule: Rule, state: KeyState, answer: Answer, in_flight: int, now: float
+) -> KeyState:
+    if answer.reading.kind is not Kind.FINE or not capacity.can_measure(rule):
+        return state
+    found = state.capacity
     if not found.spells:
-        # A key that is asked only a few times needs no record, and a broad crawl has many.
-        is_busy = before.rests and answer.departed < before.rests[-1] + state.latency
-        if not (is_busy and now - state.born > MIN_ROUNDS_TO_MEASURE * state.latency > 0):
+        # A key that is asked for one page at a time needs no record, and a broad crawl has many.
+        if in_flight == 1 and not state.lanes:
             return state
-        found = capacity.begin(state.latency, now)
-    elif is_held:
-        found = capacity.after_hold(found, now)
-    elif answer.departed - max(before.rests, default=0) > capacity.IDLE:
-        found = capacity.resume(found, now)
-    elif answer.reading.kind is Kind.FINE and not (timing.is_from_cdn or timing.was_suspended):
-        found = capacity.observe(rule, found, answer, now)
-    return state._replace(capacity=found)
+        found = capacity.begin(state.latency, answer.departed)
+    return state._replace(capacity=capacity.observe(rule, found, answer, in_flight, now))
+
+
+def _with_limit(
+    state: KeyState, before: KeyState, answer: Answer, ruling: Ruling, in_flight: int
+) -> tuple[KeyState, Ruling]:
+    """Tell the limit of each success, and of the refusals that have ended with it."""
+    limit, opening = state.limit, before.breaker.opening
+    if ruling.finding == "patience":  # the pages are at fault, and may have taught the limit too
+        return state._replace(limit=Limit()), ruling
+    if not ruling.is_success:
+        return state, ruling
+    if opening.refusal and not state.breaker.is_open:
+        # The probe may have left late because the crawl had nothing to send.
+        ended = min(answer.departed, opening.since + opening.held + limit.interval)
+        held, last_hold = ended - opening.since, ended - before.breaker.judged_at
+        refusals = Refusals(opening.refusal, opening.since, held, last_hold, opening.holds == 1)
+        limit = limit.after_refusals(refusals, answer.departed)
+    if limit.contradictions == 2:
+        usual = min(max(2 * state.breaker.alarm.usual, 0.15), 0.4)
+        record = state.breaker._replace(alarm=Alarm(usual=usual))
+        return state._replace(limit=Limit(), breaker=record), ruling._replace(finding="chance")
+    return state._replace(limit=limit.after_success(answer, in_flight)), ruling
+
+
+def _classic_pause(rule: Rule, answer: Answer) -> float | None:
+    """A number for overload_pause is owed for each overload, whatever the alarm makes of it."""
+    reading = answer.reading
+    is_overload = reading.kind in (Kind.OVERLOADED, Kind.BROKEN) and reading.is_failure
+    is_owed = is_overload and answer.is_first_try and not answer.source.is_inner_key
+    return rule.overload_pause if is_owed and not reading.hints.wait else None
 
 
 def _counted(
@@ -211,8 +254,9 @@ def forget(state: KeyState) -> KeyState:
 
 def for_a_later_run(state: KeyState) -> KeyState:
     """Keep what was learned and what binds. The next run judges the site's health afresh."""
-    curve = state.breaker.curve if state.breaker.curve.high else Curve()
-    return state._replace(lanes=(), turns=(), overrides=(), breaker=Breaker(curve=curve))
+    fresh = Breaker(served_earlier_run=state.breaker.has_served or state.breaker.served_earlier_run)
+    limit = state.limit if state.limit.high else Limit()
+    return state._replace(lanes=(), turns=(), overrides=(), breaker=fresh, limit=limit)
 
 
 def as_of(saved: KeyState, now: float) -> KeyState:
@@ -228,7 +272,6 @@ def recover(remembered: KeyState, found: KeyState, now: float) -> KeyState:
     Another worker may have sent a request just now, so the key counts as if it had.
     """
     base = found if found.departed else remembered._replace(born=found.born)
-    curve = found.breaker.curve if found.breaker.curve.high else remembered.breaker.curve
     return base._replace(
         departed=now,
         hold=longer(found.hold, remembered.hold),
@@ -236,7 +279,7 @@ def recover(remembered: KeyState, found: KeyState, now: float) -> KeyState:
         allowances=found.allowances or remembered.allowances,
         overrides=found.overrides or remembered.overrides,
         spent=allowances.fuller(found.spent, remembered.spent, now),
-        breaker=base.breaker._replace(curve=curve),
+        limit=found.limit if found.limit.high else remembered.limit,
         exits=found.exits if found.exits.lockouts else remembered.exits,
     )
 
@@ -245,7 +288,7 @@ def _hold(rule: Rule, state: KeyState, answer: Answer, flat: float, now: float) 
     kind, status, hints, *_ = answer.reading
     is_overload = kind in (Kind.OVERLOADED, Kind.BROKEN)
     stated = hints.wait or 0.0
-    length = stated or flat
+    length = max(stated, flat)
     if is_overload:
         # max_delay caps all that we compute, and nothing that the user or the site states.
         room = rule.max_delay if stated else max(rule.max_delay - length, 0)
@@ -264,18 +307,20 @@ def _hold(rule: Rule, state: KeyState, answer: Answer, flat: float, now: float) 
 
 def _findings(before: KeyState, after: KeyState, ruling: Ruling, status: int) -> list[Notice]:
     """What was concluded, for the log."""
-    was, curve = before.breaker.curve, after.breaker.curve
+    was, limit = before.limit, after.limit
     if ruling.finding:
         return [Notice("finding", ruling.finding, status=status)]
-    if curve.high != was.high:
-        return [Notice("finding", "limit" if curve.high else "lifted", curve.interval)]
+    if was.high and not limit.high:
+        return [Notice("finding", "lifted")]
+    if limit.high and limit.is_real and (limit.high != was.high or not was.is_real):
+        return [Notice("finding", "limit", limit.interval)]
     return []
 
 
 def _notices(rule: Rule, before: KeyState, after: KeyState, now: float) -> list[Notice]:
     notices = []
     was_down, is_down = before.breaker.down_since, after.breaker.down_since
-    if was_down is not None and is_down is None and not after.breaker.suspects:
+    if was_down is not None and after.breaker.success_came == now:
         notices.append(Notice("recovery", before.hold.cause, now - was_down))
     hold = after.hold
     if hold is before.hold:

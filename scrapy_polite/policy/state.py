@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from scrapy_polite.policy.allowances import Allowance
 from scrapy_polite.policy.breaker import Breaker
-from scrapy_polite.policy.capacity import ONE_IN_FLIGHT, Capacity
+from scrapy_polite.policy.capacity import MIN_HIGH, Capacity
+from scrapy_polite.policy.limit import Limit
 from scrapy_polite.policy.lockout import Exits
 from scrapy_polite.policy.overrides import Override
 from scrapy_polite.policy.quota import Window
@@ -27,6 +28,8 @@ class Lane(NamedTuple):
     unstated: int = 0  # other requests that ended meanwhile without stating the quota
     is_stalled: bool = False  # it has hung for so long that it no longer counts as load
     is_outlived: bool = False  # another request has succeeded since it stalled
+    in_flight: int = 1  # the key's requests at its departure, with this one
+    waits_until: float = 0.0  # its headers state a wait, and its body is yet to come
 
 
 class Turn(NamedTuple):
@@ -69,6 +72,7 @@ class KeyState(NamedTuple):
     capacity: Capacity = Capacity()
     hold: Hold = Hold()
     breaker: Breaker = Breaker()
+    limit: Limit = Limit()
     quota: tuple[Window, ...] = ()
     allowances: tuple[Allowance, ...] = ()  # for the rates that the site states with no count
     spent: tuple[Allowance, ...] = ()  # for the quota in the key's rule
@@ -80,7 +84,7 @@ class KeyState(NamedTuple):
     def probe_position(self) -> float | None:
         """Where in the queue, from 0 to 1, to take the next request from. None for its head."""
         opening = self.breaker.opening
-        is_plain_limit = self.hold.stated and opening.is_explicit and opening.failures == 1
+        is_plain_limit = self.hold.stated and self.hold.status < 500 and opening.holds == 1
         return None if is_plain_limit else self.breaker.probe_position
 
     @property
@@ -106,7 +110,7 @@ class KeyState(NamedTuple):
     @property
     def has_learned(self) -> bool:
         found = self.capacity
-        return bool(self.breaker.curve.high or found.limit or found.load > ONE_IN_FLIGHT)
+        return bool(self.limit.high or found.limit or found.load > MIN_HIGH)
 
     @property
     def expires_at(self) -> float:

@@ -153,13 +153,15 @@ def _outlook(
     """
     in_flight = [lane for lane in state.lanes if lane.expires > now]
     # A stalled lane is no load, but it still counts against the concurrency.
-    working = len([lane for lane in in_flight if not lane.is_stalled or state.breaker.is_open])
-    most = 1 if _goes_alone(state, now + lead) else rule.lanes
-    spare = max(min(most - working, rule.concurrency - len(in_flight)), 0)
+    working = len([lane for lane in in_flight if not lane.is_stalled])
+    most = min(rule.lanes, state.breaker.most_in_flight or inf, state.limit.most_in_flight or inf)
+    if state.quota and quota.is_unknown(state.quota, now + lead):
+        most = 1
+    spare = int(max(min(most - working, rule.concurrency - len(in_flight)), 0))
 
     spacing = Pace(rule.interval, "interval") if rule.interval else _NO_SPACING
-    if state.breaker.curve.high:
-        spacing = max(spacing, Pace(min(state.breaker.curve.interval, rule.max_delay), "learned"))
+    if state.limit.high:
+        spacing = max(spacing, Pace(min(state.limit.interval, rule.max_delay), "learned"))
     seconds, cause = max(spacing, state.spacing)
     limits = [(state.departed + seconds, cause), state.hold[:2]]
     if not spare:
@@ -167,6 +169,9 @@ def _outlook(
         limits.append((ends + rule.rest_after(state.latency), "load"))
     elif len(state.rests) >= spare:
         limits.append((state.rests[-spare], "load"))
+    if (waits_until := max([lane.waits_until for lane in in_flight], default=0)) > now:
+        # Only the status can tell whether the wait is for the whole key, so no more is forecast.
+        limits.append((min(waits_until, now + MAX_POLL), "retry-after"))
     if state.quota:
         limits.append((quota.spent_until(state.quota, len(in_flight)), "quota"))
     if rule.quota:
@@ -174,12 +179,6 @@ def _outlook(
     if state.exits.lockouts:
         limits.append((state.exits.first_free_at(exits, now), "lockout"))
     return max(limits), in_flight, spare, spacing
-
-
-def _goes_alone(state: KeyState, now: float) -> bool:
-    if state.breaker.is_open or not state.breaker.has_answered:
-        return True
-    return bool(state.quota) and quota.is_unknown(state.quota, now)
 
 
 def given_up(rule: Rule, state: KeyState, now: float, uptime: float = inf) -> GiveUp | None:
@@ -260,10 +259,11 @@ def depart(
         spacing = max(
             spacing, Pace(rule.interval * (1 + rule.jitter * ask.random_draw), "interval")
         )
+    lane = Lane(ask.lane, ask.worker, now, now + ask.lease, in_flight=len(in_flight) + 1)
     state = state._replace(
         departed=now,
         spacing=spacing,
-        lanes=(*in_flight, Lane(ask.lane, ask.worker, now, now + ask.lease)),
+        lanes=(*in_flight, lane),
         turns=tuple(turns),
         spent=allowances.spend(rule.quota, state.spent, now) if rule.quota else state.spent,
     )
@@ -317,6 +317,12 @@ def stream(rule: Rule, state: KeyState, lane_id: str, first_byte: float, now: fl
     ]
     rested_at = now + current_rule(rule, state, now).rest_after(first_byte)
     return state._replace(lanes=tuple(lanes), rests=tuple(sorted([*state.rests, rested_at])))
+
+
+def pause(state: KeyState, lane_id: str, until: float) -> KeyState:
+    """The lane's headers state a wait. It binds until the whole answer has been taken in."""
+    lanes = (x._replace(waits_until=until) if x.id == lane_id else x for x in state.lanes)
+    return state._replace(lanes=tuple(lanes))
 
 
 def renew(state: KeyState, held: Sequence[Lane], until: float) -> KeyState:

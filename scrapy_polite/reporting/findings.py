@@ -28,7 +28,7 @@ _WARNINGS = {
     "challenge": "%(key)s answers with a challenge (status %(status)d), and has never served us a "
     "page. Waiting will not help: the site may not want this client.",
     "uplink": "Many hosts in a row give no answer, so our own connection may be down. Until one "
-    "answers, new hosts get only single probes, and their pages keep their tries.",
+    "answers, their pages keep their tries.",
 }
 
 

@@ -39,10 +39,13 @@ MAX_THROTTLED_LINES = 20
 # The line of a notice, by its event. Where its cause matters too, that follows after a slash.
 _LINES = {
     "hold": (INFO, "Holding %(key)s for %(seconds).1f s after %(after)s (%(cause)s)%(until)s"),
-    "outage": (WARNING, "%(key)s is down (%(after)s), and gets only single probes"),
+    "outage": (
+        WARNING,
+        "%(key)s keeps failing (%(after)s), so it gets only single probes until a page succeeds",
+    ),
     "outage/blocked": (
         WARNING,
-        "%(key)s is blocking us: it now answers every page alike (%(after)s). It gets only "
+        "%(key)s now answers every page alike (%(after)s), which may be a block. It gets only "
         "single probes, and its pages keep their last try.",
     ),
     "recovery": (INFO, "%(key)s is back after %(seconds).0f s"),
@@ -61,7 +64,7 @@ _LINES = {
     ),
     "give_up/give_up_after": (
         WARNING,
-        "Giving up on %(key)s: it has been down for too long; the next probe is in %(seconds).0f s",
+        "Giving up on %(key)s: it has failed for too long; the next probe is in %(seconds).0f s",
     ),
 }
 
@@ -123,7 +126,7 @@ class Journal:
 
     def recalled(self, key: str, state: KeyState) -> None:
         """The project remembers this state of the key from an earlier run."""
-        left, interval = state.hold.until - self._clock.seconds(), state.breaker.curve.interval
+        left, interval = state.hold.until - self._clock.seconds(), state.limit.interval
         if left > 0:
             what = f"a hold until {time_in(left)} ({cause_of(state.hold.cause, state.hold.status)})"
         elif interval:

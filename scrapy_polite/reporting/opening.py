@@ -29,14 +29,14 @@ _ADVICE = (
 def announce(settings: BaseSettings, config: Config, *, retries: bool, store: str | None) -> None:
     """*store* is None when there is no throttle."""
     terms, backoff, parts = config.keys.default, config.backoff, []
-    rule = terms.rule
+    rule, pause = terms.rule, terms.rule.overload_pause
     if store:
         parts += [
             f"max_load {'auto' if rule.finds_load else format(rule.max_load or 0, 'g')}",
             f"{'up to ' * rule.finds_load}{rule.most_lanes} in flight per key",
             f"interval {rule.interval:g} s",
             f"extra_rest {rule.extra_rest:g} s",
-            f"overload_pause {rule.overload_pause:g} s",
+            f"overload_pause {'auto' if pause is None else f'{pause:g} s'}",
             f"store {store}",
             *([f"{len(terms.pool)} exits"] if terms.pool else []),
         ]

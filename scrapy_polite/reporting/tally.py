@@ -22,7 +22,6 @@ _LOAD_LIMITS = {
     "": "still rising",
     "latency": "more would slow the site",
     "concurrency": "the most that the project's settings allow",
-    "overload": "lowered after a hold",
     "busy loop": "our own process is too busy to measure more",
     "other": "the spider has not had enough requests ready to try more",
 }

@@ -8,9 +8,9 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 from scrapy_polite.errors import FormatError
 from scrapy_polite.policy.state import KeyState
-from scrapy_polite.stores.migrations import from_format_1_or_2
+from scrapy_polite.stores.migrations import from_format_1_or_2, from_format_3
 
-FORMAT = 3
+FORMAT = 4
 
 
 def encode(state: KeyState, **labels: str) -> str:
@@ -23,6 +23,8 @@ def decode(text: str | bytes, what: str) -> KeyState:
         record = json.loads(text)
         if record["format"] in (1, 2):
             from_format_1_or_2(record)
+        if record["format"] in (1, 2, 3):
+            from_format_3(record)
         elif record["format"] != FORMAT:
             raise FormatError.newer(what, record["format"], FORMAT)
         return _read_state(record)

@@ -4,27 +4,24 @@ from __future__ import annotations
 
 from typing import Any
 
-from scrapy_polite.policy.curve import MARGIN, MIN_STEPS
+from scrapy_polite.policy.breaker import LASTING
+from scrapy_polite.policy.limit import MARGIN, MIN_STEPS
 
 
 def from_format_1_or_2(record: dict[str, Any]) -> None:
     """Those formats have `health`, `evidence`, `learning` and `trial` where 3 has `breaker`."""
     health, learning = record.pop("health", {}), record.pop("learning", {})
     has_answered = health.get("answered", False)
-    # Format 1 kept no evidence, and named only the latest page that failed.
-    failed = [health["failed_page"]] if "failed_page" in health else []
-    format_1 = {"has_succeeded": has_answered, "pages": failed}
+    format_1 = {"has_succeeded": has_answered}  # it kept no evidence
     evidence = record.pop("evidence", format_1 if record["format"] == 1 else {})
     breaker = record["breaker"] = {
         "has_answered": has_answered,
         "has_served": evidence.get("has_succeeded", False),
-        "suspects": evidence.get("pages", []),
         "judged_at": health.get("incident_at", 0),
     }
     if "down_since" in health:
         breaker["opening"] = {
             "since": health["down_since"],
-            "failures": 2 + health.get("probes", 0),
             "holds": health.get("holds", health.get("incidents", 1)),
             "gave_up_at": health.get("gave_up_at"),
         }
@@ -36,7 +33,24 @@ def from_format_1_or_2(record: dict[str, Any]) -> None:
             "high": 1 / interval / MARGIN,
             "rise_time": MIN_STEPS * interval,
             "is_explicit": learning.get("taught_by") == 429,
-            "sent": 1,
-            "accepted": 1,
-            "departed": record.get("departed", 1),
         }
+
+
+def from_format_3(record: dict[str, Any]) -> None:
+    """Format 3 kept the limit within the breaker, and let each hold lower the load."""
+    breaker = record.setdefault("breaker", {})
+    breaker.pop("alarm", None)  # its level was on another scale
+    opening, departed = breaker.get("opening", {}), record.get("departed", 0)
+    if "since" in opening:
+        breaker["phase"] = "open"
+        opening.setdefault("held", max(departed - opening["since"], LASTING))
+    elif breaker.get("is_patience_spent"):
+        breaker["phase"] = "spent"
+    breaker["streak"] = {"mark": breaker.get("streak_of", 0), "length": breaker.get("streak", 0)}
+    if (curve := breaker.pop("curve", {})).get("high"):
+        kind = 429 if curve.get("is_explicit") else 503
+        record["limit"] = {**curve, "kind": kind, "accepted": 0, "began": departed}
+    capacity = record.get("capacity", {})
+    # A load that holds have bounded says nothing of the site, and a start had other spells.
+    if "safe" in capacity or capacity.get("limit") == "overload" or capacity.get("is_starting"):
+        del record["capacity"]
