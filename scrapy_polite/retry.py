@@ -172,11 +172,9 @@ class BackoffRetryMiddleware:
         if keeps_try and trip.redirected_from:
             trip.redirected_from["was_held"] = True
         if keeps_try and 0 < runtime.most_retries(request) <= meta.tries(request):
-            at_least = 0.0
-            if trip.permit and trip.permit.is_uplink_at_fault:
-                # No hold spaces these tries, so each waits as long as all before it have taken.
-                failing_for = crawl.gate.store.now() - trip.failures.first_at
-                at_least = min(failing_for, runtime.config.backoff.max)
+            at_least = min(
+                (trip.permit and trip.permit.uplink_wait) or 0, runtime.config.backoff.max
+            )
             return back_off(runtime, meta.copy_to_requeue(request), at_least)
         # A throttle holds the whole key for as long as the site asked, unless an operator ends it.
         wait = 0.0 if settlement else stated_wait or 0.0

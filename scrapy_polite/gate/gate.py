@@ -134,8 +134,8 @@ class Gate:
     def _unless_uplink_failed(self, permit: Permit, answer: Answer) -> Answer:
         """While our own network is down, a failure is no evidence about a key that is new."""
         key = permit.ticket.key
-        permit.is_uplink_at_fault = self.uplink.observe(key, answer, len(self.lines))
-        state = permit.is_uplink_at_fault and self.store.peek(key)
+        permit.uplink_wait = self.uplink.observe(key, answer, len(self.lines))
+        state = permit.uplink_wait is not None and self.store.peek(key)
         if state and not state.breaker.has_served:
             return replace(answer, reading=Reading(Kind.INCONCLUSIVE), took=0.0)
         return answer

@@ -170,7 +170,7 @@ class Lanes:
             self._awaiting_settlement.setdefault(permit, []).append(settled)
             await maybe_deferred_to_future(settled)
         settlement = permit.settlement or Settlement()
-        return settlement._replace(keeps_try=True) if permit.is_uplink_at_fault else settlement
+        return settlement if permit.uplink_wait is None else settlement._replace(keeps_try=True)
 
     def stop_waiting(self) -> None:
         """Once closing has begun, no request waits for its settlement: the store may be away."""

@@ -62,7 +62,7 @@ class Permit:
     slack: float = 0.0  # the store counts its keys' gaps from this long after its time
     sent_at: float | None = None
     is_released: bool = False
-    is_uplink_at_fault: bool = False  # the request failed while our own network was down
+    uplink_wait: float | None = None  # for its retry, if it failed while our own network was down
     settlement: Settlement | None = None  # what the policy made of its answer
 
 

@@ -32,8 +32,11 @@ class Uplink:
         self._down_since: float | None = None
         self._patience = 0.0
 
-    def observe(self, key: str, answer: Answer, waiting: int) -> bool:
-        """Return whether the uplink is to blame, in which case the request keeps its last try."""
+    def observe(self, key: str, answer: Answer, waiting: int) -> float | None:
+        """If the uplink is to blame, return the least seconds until the request's next try.
+
+        No hold spaces these tries, so each waits as long as the line has been down.
+        """
         reading = answer.reading
         if reading.is_heard and answer.departed >= self._heard:
             self.has_served |= reading.kind is Kind.FINE and answer.source is Source.PAGE
@@ -41,13 +44,14 @@ class Uplink:
             self._silent.clear()
         # A name that fails on both sides of another key's answer is dead itself.
         if reading.is_heard or reading.kind not in ERRORS or answer.failed_at < self._heard:
-            return False
+            return None
         now = self._clock.seconds()
         if self._down_since is None:
             self._silent.add(key)
             if len(self._silent) < SILENT_KEYS:
-                return False
+                return None
             self._down_since = now
             self._patience = patience.for_the_pages(self._rule, True, now - self._born, waiting)
             self._tell("", Notice("finding", "uplink"))
-        return now - self._down_since < self._patience
+        down_for = now - self._down_since
+        return min(down_for, self._patience - down_for) if down_for < self._patience else None

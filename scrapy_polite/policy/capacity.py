@@ -42,7 +42,7 @@ TARGET_HARM = 0.07
 # Each success of the start adds this much to the load, which so grows fourfold in each round.
 START_STEP = 300.0
 # The start lasts for this many rounds of requests at its load.
-START_ROUNDS = 12
+START_ROUNDS = 24
 GROWTH, MEMORY, LONG_MEMORY = 1.5, 8, 40
 # How far the load wanders with noise, and the limits on what one comparison may add to it.
 WANDER, MAX_GAIN, MAX_RISE = 0.02, 2.0, 1.2
@@ -66,6 +66,10 @@ class Spell(NamedTuple):
         return self.total / self.samples
 
     @property
+    def latency(self) -> float:
+        return self.busy / self.samples
+
+    @property
     def variance(self) -> float:
         return max(self.squares / self.samples - self.mean**2, 0.0)
 
@@ -73,6 +77,10 @@ class Spell(NamedTuple):
     def is_loop_busy(self) -> bool:
         """Whether our own process was so slow that these times say little about the site."""
         return self.lag > MAX_LAG * self.busy
+
+    def load_until(self, ended: float) -> float:
+        """The load that its requests really made."""
+        return ONE_IN_FLIGHT * self.busy / max(ended - self.began, MIN_ROUND)
 
     def joined(self, other: Spell) -> Spell:
         return Spell._make([self.began, *map(add, self[1:], other[1:])])
@@ -175,7 +183,7 @@ def _sample(latency: float, scale: float, lag: float) -> Spell:
 
 
 def _rounds(spell: Spell, now: float) -> float:
-    return (now - spell.began) / max(spell.busy / spell.samples, MIN_ROUND)
+    return (now - spell.began) / max(spell.latency, MIN_ROUND)
 
 
 def _in_start(
@@ -187,18 +195,24 @@ def _in_start(
         alone = alone.joined(sample)
     else:
         crowded = crowded.joined(sample)
-    load = min(capacity.load + START_STEP, rule.most_load)
-    if crowded.samples >= MIN_SAMPLES / 2 and not crowded.is_loop_busy:
-        rise = crowded.mean - alone.mean
-        error = sqrt(_pooled(alone, crowded) * (1 / alone.samples + 1 / crowded.samples))
-        if rise > MIN_JUMP + JUMP_DEVIATIONS * error:
-            fallen = max(load / exp(2 * rise), FLOOR)
-            grows_to = load if fallen > MIN_HIGH else 0.0
-            return Capacity(
-                fallen, "latency", spells=(Spell(now),), scale=capacity.scale, grows_to=grows_to
+    load, deviations = capacity.load, 0.0
+    if crowded.samples > 1 and not crowded.is_loop_busy:
+        rise, variance = crowded.mean - alone.mean, _pooled(alone, crowded)
+        error = sqrt(max(variance, 1e-4) * (1 / alone.samples + 1 / crowded.samples))
+        deviations = (rise - MIN_JUMP) / error
+        found = Capacity(load, spells=(Spell(now),), scale=crowded.latency, variance=variance)
+        if deviations > JUMP_DEVIATIONS and crowded.samples >= MIN_SAMPLES:
+            reached = crowded.load_until(now)
+            fallen = max(reached / exp(2 * rise), FLOOR)
+            grows_to = reached if fallen > MIN_HIGH else GROWTH * MIN_HIGH
+            return found._replace(
+                load=fallen, limit="latency", grows_to=grows_to, scale=alone.latency
             )
-    if crowded.samples >= START_ROUNDS * load / ONE_IN_FLIGHT:
-        return Capacity(load, "concurrency", spells=(Spell(now),), scale=capacity.scale)
+        rounds = START_ROUNDS if deviations < JUMP_DEVIATIONS / 2 else START_ROUNDS / 4
+        if crowded.samples >= rounds * load / ONE_IN_FLIGHT:
+            return found._replace(limit="concurrency", grows_to=rule.most_load)
+    if deviations < 1:
+        load = min(load + START_STEP, rule.most_load)
     return capacity._replace(load=load, spells=(alone, crowded))
 
 
@@ -212,7 +226,9 @@ def _in_high_spell(capacity: Capacity, now: float) -> Capacity:
     low, high = capacity.spells
     variance = max(capacity.variance, low.variance)
     deviation = sqrt(variance * (RECENT_WEIGHT / 2 + 1 / low.samples))
-    is_jump = capacity.recent - low.mean > max(MIN_JUMP, JUMP_DEVIATIONS * deviation)
+    is_jump = capacity.recent - low.mean > max(
+        MIN_JUMP, (3 + (capacity.limit != "latency")) * deviation
+    )
     if is_jump and not high.is_loop_busy:
         load, grows_to = max(capacity.load / 2, FLOOR), max(capacity.grows_to, capacity.load)
         capacity = capacity._replace(load=load, limit="latency", grows_to=grows_to, comparisons=0)
@@ -240,7 +256,7 @@ def _in_low_spell(rule: Rule, capacity: Capacity, now: float) -> Capacity:
         share = capacity.high_share
         if _rounds(current, now) < _high_rounds(capacity) * (1 - share) / share:
             return capacity
-    usual = current.busy / current.samples
+    usual = current.latency
     if not capacity.scale / 2 < usual < 2 * capacity.scale:
         return capacity._replace(scale=usual, spells=(Spell(now),))
     return capacity._replace(is_high=True, spells=(current, Spell(now)), recent=current.mean)
@@ -248,8 +264,8 @@ def _in_low_spell(rule: Rule, capacity: Capacity, now: float) -> Capacity:
 
 def _compared(rule: Rule, capacity: Capacity, low: Spell, high: Spell, ended: float) -> Capacity:
     """Move the load by what one pair of spells has shown."""
-    reached = ONE_IN_FLIGHT * high.busy / (ended - high.began)
-    before = max(ONE_IN_FLIGHT * low.busy / (high.began - low.began), ONE_IN_FLIGHT)
+    reached = high.load_until(ended)
+    before = max(low.load_until(high.began), ONE_IN_FLIGHT)
     if reached < 1.3 * before:
         return capacity._replace(limit="other")
     ceiling = rule.most_load

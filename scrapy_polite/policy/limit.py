@@ -28,7 +28,7 @@ It leaves `low` quickly and lingers just under `high`. One curve serves buckets,
 
 from __future__ import annotations
 
-from math import inf, log
+from math import inf, log, sqrt
 from typing import NamedTuple
 
 from scrapy_polite.policy.answers import Answer, Reading
@@ -43,9 +43,9 @@ LIMITER_MEMORY = 63.0
 HOLDS_PER_WIDTH, LONGEST_RISE = 4, 1800.0
 # A limiter counts whole requests, so even the widest bracket is crossed in this many steps.
 MIN_STEPS = 25
-# From this much of the rise on, the rate is within 3% of the bracket's width from `high`.
-PLATEAU = 0.7
 LIFTED = 3
+FEW = 4
+AGE = 0.04
 # A page that other pages have overtaken may open the breaker this often before it is at fault.
 EXCUSES = 4
 
@@ -70,20 +70,17 @@ class Limit(NamedTuple):
     high: float = 0.0
     rise_time: float = 0.0
     progress: float = 0.0  # t / rise_time, so above 1 in the state TESTING
-    lanes: int = 0  # the most requests in flight while it rises; 0 for any number
     held: float = 0.0  # by the latest refusals
-    confirmations: int = 0
     contradictions: int = 0
     # Since the first refusals.
-    accepted: int = 0
-    cycles: int = 0
+    accepted: float = 0.0
     seconds: float = 0.0
     borne: float = 0.0
+    most_served: int = 0  # the most requests in flight with which one has succeeded; 0 if unknown
     # The cycle under way.
     began: float = 0.0
     departed: float = 0.0  # of its latest success
     served: int = 0
-    most_served: int = 0  # the most requests in flight with which one has succeeded
 
     @property
     def interval(self) -> float:
@@ -92,7 +89,7 @@ class Limit(NamedTuple):
 
     @property
     def most_in_flight(self) -> int | None:
-        return self.lanes if self.lanes and self.progress < 1 else None
+        return self.most_served if self.high and self.progress < 1 else None
 
     def explains(self, reading: Reading) -> bool:
         """Whether the answer is the kind of refusal that has taught a rate."""
@@ -118,53 +115,56 @@ class Limit(NamedTuple):
     def after_refusals(self, refusals: Refusals, departed: float) -> Limit:
         """The probe that left at *departed* has succeeded, and begins the next cycle."""
         lasted = max(refusals.began - self.began, 1e-3)
-        cycle = {"began": departed, "departed": departed, "served": 0, "most_served": 0}
-        is_other_kind = refusals.kind != self.kind
-        if is_other_kind and self.high:
-            return self._replace(**cycle)  # type: ignore[arg-type]
-        is_real = not refusals.is_brief
-        if is_other_kind or (not self.high and lasted > max(2 * LIMITER_MEMORY, self.held)):
-            seconds = min(refusals.last_hold, LIMITER_MEMORY)
-            return Limit(refusals.kind, is_real, held=refusals.held, seconds=seconds, **cycle)  # type: ignore[arg-type]
-
-        refused = self._rate_at(self.progress) if self.high else (self.served + 1) / lasted
-        is_under = self.high > 0 and refused <= MARGIN * self.borne
-        accepted, seconds = self.served, lasted + min(refusals.held, LIMITER_MEMORY)
-        if is_under and not refusals.is_brief:  # the limit has been lowered, so count afresh
-            borne = accepted / seconds
+        is_soon = lasted < max(2 * LIMITER_MEMORY, self.held)
+        if refusals.kind == self.kind and (self.high or is_soon):
+            limit = self._measured(refusals, lasted)._with_new_curve(self, lasted)
+        elif self.high:  # a site that has one way to say "too fast" means something else by another
+            limit = self
         else:
-            accepted, seconds = accepted + self.accepted, seconds + self.seconds
+            # The limiter was empty at the last refusal, so the count is safe from then on.
+            seconds = min(refusals.last_hold, LIMITER_MEMORY)
+            limit = Limit(refusals.kind, not refusals.is_brief, held=refusals.held, seconds=seconds)
+        return limit._replace(began=departed, departed=departed, served=0)
+
+    def _measured(self, refusals: Refusals, lasted: float) -> Limit:
+        """Add the cycle that has ended to the borne rate."""
+        is_under = self.high > 0 and self._rate_at(self.progress) <= MARGIN * self.borne
+        seconds = lasted + min(refusals.held, LIMITER_MEMORY)
+        if is_under and not refusals.is_brief:  # the limit has been lowered, so the count restarts
+            borne = max(self.served / seconds, self.borne / 2)
+            accepted = borne * seconds
+        else:
+            accepted, seconds = self.accepted + self.served, self.seconds + seconds
             borne = max(self.borne, accepted / seconds)
-        low = MARGIN**2 * borne
-        if (earlier := self.progress - LIMITER_MEMORY / (self.rise_time or inf)) > 0:
-            low = max(low, MARGIN**2 * self._rate_at(earlier))  # it had time to be refused
-        high = MARGIN * refused
-        low = min(low, MARGIN * high)
-        confirmations = self.confirmations + 1 if self.progress > PLATEAU else 0
-        rise_time = HOLDS_PER_WIDTH * (refusals.held + 1 / high) / log(high / low)
-        return Limit(
-            self.kind,
-            self.is_real or is_real,
-            low=low,
-            high=high,
-            rise_time=min(rise_time * 2**confirmations, max(LONGEST_RISE, 20 * refusals.held)),
-            lanes=self.most_served,
+        return self._replace(
+            is_real=self.is_real or not refusals.is_brief,
             held=refusals.held,
-            confirmations=min(confirmations, MIN_STEPS),
             contradictions=self.contradictions + 1 if is_under and refusals.is_brief else 0,
             accepted=accepted,
-            cycles=self.cycles + 1,
             seconds=seconds,
             borne=borne,
-            **cycle,  # type: ignore[arg-type]
         )
+
+    def _with_new_curve(self, old: Limit, lasted: float) -> Limit:
+        refused = old._rate_at(old.progress) if old.high else (old.served + 1) / lasted
+        if old.served < FEW and old.high:  # the last refusals may just not have been over
+            refused = sqrt(refused * old.high)
+        low = self.borne
+        if old.high and (earlier := old.progress - LIMITER_MEMORY / old.rise_time) > 0:
+            low = max(low, old._rate_at(earlier))  # that rate had time to be refused
+        high = MARGIN * refused
+        low = MARGIN * min(MARGIN * low, high)
+        cost = self.held + 1 / high + AGE * self.seconds
+        longest = max(min(2 * self.seconds, LONGEST_RISE), 20 * self.held)
+        rise_time = min(HOLDS_PER_WIDTH * cost / log(high / low), longest)
+        return self._replace(low=low, high=high, rise_time=rise_time, progress=0.0)
 
     def retested(self, now: float) -> Limit:
         """After a long pause the limit may have been lifted, so the test comes soon."""
         if not self.high:
             return Limit()
         rise_time = min(self.rise_time, LIMITER_MEMORY)
-        return self._replace(rise_time=rise_time, confirmations=0, began=now, served=0)
+        return self._replace(rise_time=rise_time, began=now, served=0)
 
     def _rate_at(self, progress: float) -> float:
         # A narrow bracket says nothing of how far a limit may have been raised.

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from scrapy_polite.hints import NO_HINTS
 from scrapy_polite.policy import allowances, breaker, capacity, lockout, overrides, quota
 from scrapy_polite.policy.alarm import Alarm
-from scrapy_polite.policy.answers import Answer, Kind, heeding, unchallenged
+from scrapy_polite.policy.answers import FAILURES, Answer, Kind, heeding, unchallenged
 from scrapy_polite.policy.breaker import Breaker, Ruling
 from scrapy_polite.policy.limit import Limit, Refusals
 from scrapy_polite.policy.rule import Rule
@@ -132,12 +132,17 @@ def _is_routine(rule: Rule, state: KeyState, answer: Answer) -> bool:
 
 
 def _other_lanes(state: KeyState, answer: Answer) -> tuple[Lane, ...]:
-    """A success also shows that a stalled lane hangs for a reason of its own page."""
     lanes = []
     for lane in state.lanes:
-        if lane.id != answer.lane:
-            is_outlived = lane.is_stalled and answer.reading.kind is Kind.FINE
-            lanes.append(lane._replace(is_outlived=True) if is_outlived else lane)
+        if lane.id == answer.lane:
+            continue
+        if lane.is_stalled and answer.reading.kind is Kind.FINE:
+            lanes.append(lane._replace(is_outlived=True))  # it hangs for a reason of its own page
+        elif answer.reading.kind in FAILURES and answer.departed <= lane.departed:
+            # The site was not serving the failed request when this one left.
+            lanes.append(lane._replace(in_flight=max(lane.in_flight - 1, 1)))
+        else:
+            lanes.append(lane)
     return tuple(lanes)
 
 
