@@ -149,7 +149,7 @@ class BackoffRetryMiddleware:
     ) -> bool:
         """Whether the answer calls for a retry although RETRY_HTTP_CODES leaves its status out."""
         kind, status, hints, *_ = reading
-        if settlement and settlement.is_unwelcome:
+        if settlement and settlement.finding == "challenge":
             return False
         if kind is not Kind.OVERLOADED:  # it may have met a block or an outage
             return bool(settlement and settlement.keeps_try)

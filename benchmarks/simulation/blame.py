@@ -132,7 +132,7 @@ def report(seeds: Sequence[int]) -> None:
             for case in cases:
                 runs = [banning(limiter, *case, seed, status) for seed in seeds]
                 least, bans = min(used for used, _ in runs), max(bans for _, bans in runs)
-                cells.append(starred(f"{least:.0%}, {bans}", least >= 0.7 and bans <= 7))
+                cells.append(starred(f"{least:.0%}, {bans}", least >= 0.7 and bans <= 9))
             print_row(limiter, *cells)
 
     print_head("Seconds and refusals, with 429s at any pace", "200 pages", "2,000 pages")

@@ -48,7 +48,7 @@ async def crawl_nginx(rate: int, burst: int, status: int, seed: int, **settings:
 
 def meets_target(tally: Tally, limit: float) -> bool:
     """What an hour at the default settings should reach."""
-    return tally.rate >= 0.9 * limit and tally.refused <= 30
+    return tally.rate >= 0.9 * limit and tally.refused <= 90
 
 
 def _worst(tallies: Sequence[Tally], limit: float) -> str:

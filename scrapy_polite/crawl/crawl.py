@@ -178,6 +178,7 @@ class Crawl(Core):
         if isinstance(result, Response):
             reading, status = self.reader.of_response(trip, result), result.status
             if reading.kind is Kind.FINE and reading.mark <= 0 and status not in _NEEDS_LOGIN:
+                self.leftovers.has_crawl_succeeded |= trip.source is Source.PAGE
                 return
             if reading.is_handled or (status == 429 and self.reader.is_accepted(trip, status)):
                 return  # the spider deals with it

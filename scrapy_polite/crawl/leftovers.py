@@ -32,6 +32,7 @@ class Leftovers(Part):
     def __init__(self, core: Core) -> None:
         super().__init__(core)
         self.given_up = Recent[str, None](MAX_KEYS)
+        self.has_crawl_succeeded = False  # with any page, even from the cache
         self._has_turned_away_pages = False  # of a site that has answered
         # By key, when the first of its latest failures in a row departed, and their number.
         self._failures = Recent[str, tuple[float, int]](MAX_KEYS)

@@ -102,7 +102,7 @@ class ExitHealth:
         if exit in suspects:  # this exit had failed too, so the site was down
             suspects = set()
         self._suspects.put(key, set())
-        for suspect in sorted(suspects):
+        for suspect in self.not_set_aside(terms, sorted(suspects)):
             self._suspicions[suspect] += 1
             if self._is_at_fault(suspect, self._suspicions[suspect]):
                 why = "it fails where other exits work"

@@ -21,11 +21,11 @@ from scrapy_polite.errors import Throttled
 from scrapy_polite.exits import ExitHealth
 from scrapy_polite.gate.lanes import Events, Lanes, Reply
 from scrapy_polite.gate.line import Line, Permit, Ticket
+from scrapy_polite.gate.notices import Notice
 from scrapy_polite.gate.prospects import Prospects
 from scrapy_polite.gate.uplink import Uplink
 from scrapy_polite.gate.watch import Watch
 from scrapy_polite.policy.answers import Answer, Kind, Reading
-from scrapy_polite.policy.settling import Notice
 from scrapy_polite.policy.turns import GiveUp, Wait
 from scrapy_polite.stores.base import Store
 
@@ -51,7 +51,7 @@ class Gate:
         self._events = events
         self._concurrency = concurrency
         self._started = clock.seconds()
-        self.uplink = Uplink(config.keys.default.rule, clock, events.notice)
+        self._uplink = Uplink(config.keys.default.rule, clock, events.notice)
         self.store = store
         self.exits = ExitHealth(clock, events.exit_set_aside)
         self.lanes = Lanes(store, timers, events, config.lease, self._settled)
@@ -134,7 +134,7 @@ class Gate:
     def _unless_uplink_failed(self, permit: Permit, answer: Answer) -> Answer:
         """While our own network is down, a failure is no evidence about a key that is new."""
         key = permit.ticket.key
-        permit.uplink_wait = self.uplink.observe(key, answer, len(self.lines))
+        permit.uplink_wait = self._uplink.observe(key, answer, len(self.lines))
         state = permit.uplink_wait is not None and self.store.peek(key)
         if state and not state.breaker.has_served:
             return replace(answer, reading=Reading(Kind.INCONCLUSIVE), took=0.0)

@@ -20,10 +20,11 @@ from scrapy_polite._util.clock import Timers
 from scrapy_polite._util.machine import machine
 from scrapy_polite.gate.lateness import STALE_AFTER, Lateness
 from scrapy_polite.gate.line import Permit, Ticket
+from scrapy_polite.gate.notices import Notice, notices
 from scrapy_polite.policy import nesting, turns
 from scrapy_polite.policy.answers import Answer, Kind
 from scrapy_polite.policy.nesting import Nest
-from scrapy_polite.policy.settling import Notice, Settlement
+from scrapy_polite.policy.settling import Settlement
 from scrapy_polite.policy.state import KeyState, Lane, Pace
 from scrapy_polite.policy.turns import Ask, GiveUp, Go, Wait
 from scrapy_polite.stores.base import Store
@@ -34,6 +35,7 @@ NOTABLE_LATENESS = 0.005
 CLOCK_ROUNDING = 1e-5
 
 Reply = Permit | Wait | GiveUp
+_Settled = tuple[Sequence[Settlement], Sequence[Sequence[Notice]]]  # each by key
 
 
 class Events(Protocol):
@@ -159,7 +161,7 @@ class Lanes:
                     del self._leased[key]
         self._store.update(
             nest.keys,
-            lambda states, now: nesting.settle(nest, states, answer, now, exits),
+            partial(_settle, nest, answer, exits),
             partial(self._settled, permit, nest, answer),
         )
 
@@ -219,15 +221,13 @@ class Lanes:
         finds_load = any(rule.finds_load for rule in nest.rules)
         return Permit(ticket, lane, go, nest, finds_load, asked_at, slack)
 
-    def _settled(
-        self, permit: Permit, nest: Nest, answer: Answer, settlements: Sequence[Settlement]
-    ) -> None:
-        is_nested = len(nest.keys) > 1
+    def _settled(self, permit: Permit, nest: Nest, answer: Answer, outcome: _Settled) -> None:
+        (settlements, news), is_nested = outcome, len(nest.keys) > 1
         if answer.reading.kind is not Kind.UNSENT:
             state = self._slowest(nest) if is_nested else self._store.peek(nest.keys[0])
             self._events.answered(nest.keys[0], answer, state)
-        for key, settlement in zip(nest.keys, settlements, strict=True):
-            for notice in settlement.notices:
+        for key, of_key in zip(nest.keys, news, strict=True):
+            for notice in of_key:
                 self._events.notice(key, notice)
             self._on_settled(key)
         permit.settlement = (
@@ -253,6 +253,14 @@ class Lanes:
 
     def _renewed(self, lanes: Sequence[Lane], state: KeyState, now: float) -> KeyState:
         return turns.renew(state, lanes, now + self._lease)
+
+
+def _settle(
+    nest: Nest, answer: Answer, exits: Sequence[str], states: Sequence[KeyState], now: float
+) -> tuple[Sequence[KeyState], _Settled]:
+    after, settlements = nesting.settle(nest, states, answer, now, exits)
+    by_key = zip(nest.rules, states, after, settlements, strict=True)
+    return after, (settlements, [[*notices(*each, answer.reading.status, now)] for each in by_key])
 
 
 def _depart(

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from scrapy_polite._util.clock import Clock
+from scrapy_polite.gate.notices import Notice
 from scrapy_polite.policy import patience
-from scrapy_polite.policy.answers import ERRORS, Answer, Kind, Source
+from scrapy_polite.policy.answers import ERRORS, Answer
 from scrapy_polite.policy.rule import Rule
-from scrapy_polite.policy.settling import Notice
 
 # Dead names are common, so it takes this many silent keys in a row to suspect our own line.
 SILENT_KEYS = 16
@@ -22,7 +22,6 @@ class Uplink:
     """
 
     def __init__(self, rule: Rule, clock: Clock, tell: Callable[[str, Notice], None]) -> None:
-        self.has_served = False  # with any page of any key
         self._rule = rule
         self._clock = clock
         self._tell = tell
@@ -39,7 +38,6 @@ class Uplink:
         """
         reading = answer.reading
         if reading.is_heard and answer.departed >= self._heard:
-            self.has_served |= reading.kind is Kind.FINE and answer.source is Source.PAGE
             self._heard, self._down_since = answer.departed, None
             self._silent.clear()
         # A name that fails on both sides of another key's answer is dead itself.

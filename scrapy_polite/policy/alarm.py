@@ -21,6 +21,8 @@ LEAST_USUAL = 0.02
 RINGS_AT = 5.8
 # The usual share is a moving average over about this many requests.
 MEMORY = 100
+# The least and the most that refusals which turn out to be chance raise the usual share to.
+USUAL_BY_CHANCE = (0.2, 0.7)
 
 
 class Alarm(NamedTuple):
@@ -43,6 +45,11 @@ class Alarm(NamedTuple):
         level = self.level + log((1 - sqrt(usual)) / (1 - usual))
         alarm = Alarm(level, self.usual * (1 - 1 / MEMORY), self.unjudged)
         return alarm if level > 0 else alarm.reset(harmless=self.unjudged)
+
+    def after_chance_refusals(self) -> Alarm:
+        """Going slower has not helped, so the share that seemed sick is this key's usual one."""
+        least, most = USUAL_BY_CHANCE
+        return Alarm(usual=min(max(2 * self.usual, least), most))
 
     def reset(self, harmless: int) -> Alarm:
         """Start again from level 0, with that many failures added to the usual share."""

@@ -30,28 +30,23 @@ from scrapy_polite.policy.alarm import LEAST_USUAL, Alarm
 from scrapy_polite.policy.answers import Answer, Kind, Source
 from scrapy_polite.policy.backoff import exponential
 from scrapy_polite.policy.limit import Limit
+from scrapy_polite.policy.patience import Opening
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.streak import BLOCK, Streak
 
 FIRST_HOLD = 0.5
-# A stated wait of this many seconds is no stray error.
+# A wait of this many seconds is no stray error, whether the site states it or the holds add up to
+# it. Only then does the log speak of an outage or a block.
 LONG_WAIT = 10.0
-# The log speaks of an outage or a block only once the holds add up to this many seconds.
-LASTING = 5.0
+# This many successes end the states RECOVERING and SPENT.
 CALM = 30
+# This many pages, probes or ports are a few.
+FEW = 5
 # The usual share of failures among inner keys that have never served us. Dead names are common.
 NEW_KEYS_THAT_FAIL = 0.5
 
-
-class Opening(NamedTuple):
-    """What has happened since the breaker opened."""
-
-    since: float = 0.0
-    holds: int = 0
-    held: float = 0.0  # from `since` to the end of the latest hold
-    refusal: int = 0  # the `Reading.refusal` of the latest failure
-    has_canary_failed: bool = False
-    gave_up_at: float | None = None
+# Whose fault a failure is. "either" is waited for, but only for as long as the patience lasts.
+Blame = Literal["page", "either", "site"]
 
 
 class Breaker(NamedTuple):
@@ -82,7 +77,7 @@ class Breaker(NamedTuple):
     def down_since(self) -> float | None:
         """None until a probe has failed too, and the failures have lasted."""
         opening = self.opening
-        return opening.since if opening.holds > 1 and opening.held >= LASTING else None
+        return opening.since if opening.holds > 1 and opening.held >= LONG_WAIT else None
 
     @property
     def most_in_flight(self) -> int | None:
@@ -95,16 +90,13 @@ class Breaker(NamedTuple):
         """Where in the queue, from 0 to 1, to take the next probe from. None for no such place.
 
         Broken pages come in runs, so each probe comes from a new place. The multiples of the
-        golden ratio spread those places most evenly. In a block, every other hold is followed by
-        the newest request instead, since that may be the login that ends the block.
+        golden ratio spread those places most evenly, and each opening starts them elsewhere. In a
+        block, every third probe is the newest request, which may be the login that ends the block.
         """
         holds = self.opening.holds
-        if not self.is_open or (self.is_blocked and holds % 2 == 0):
+        if not self.is_open or (self.is_blocked and holds % 3 == 2):
             return None
-        return float(holds * (1 + 5**0.5) / 2 % 1)
-
-    def with_success(self, departed: float, now: float) -> Breaker:
-        return self._replace(success_left=max(self.success_left, departed), success_came=now)
+        return float((self.opening.since + holds * (1 + 5**0.5) / 2) % 1)
 
 
 class Ruling(NamedTuple):
@@ -123,10 +115,8 @@ def observe(
 ) -> tuple[Breaker, Ruling]:
     """Take in one answer. The key was first met at *born*."""
     reading = answer.reading
-    if reading.is_heard:
-        # A URL can name any port, so only the latest few are kept.
-        ports = (*(port for port in breaker.ports if port != answer.port), answer.port)[-BLOCK:]
-        breaker = breaker._replace(has_answered=True, ports=ports)
+    if reading.is_heard and answer.port not in breaker.ports:
+        breaker = breaker._replace(has_answered=True, ports=(*breaker.ports, answer.port)[-FEW:])
     is_old_news = answer.departed < breaker.judged_at
     if reading.status and breaker.has_served and not (reading.is_failure or is_old_news):
         breaker = breaker._replace(streak=breaker.streak.after(answer))
@@ -137,7 +127,9 @@ def observe(
     is_forbidden = reading.mark > 0 and not breaker.is_open
     if not reading.status or may_be_block or is_forbidden or breaker.streak.leads_to(answer):
         return breaker, Ruling()
-    breaker = breaker.with_success(answer.departed, now)
+    breaker = breaker._replace(
+        success_left=max(breaker.success_left, answer.departed), success_came=now
+    )
     return breaker if is_old_news else _after_success(breaker, answer), Ruling(is_success=True)
 
 
@@ -166,34 +158,38 @@ def _after_success(breaker: Breaker, answer: Answer) -> Breaker:
 def _after_failure(
     rule: Rule, breaker: Breaker, limit: Limit, answer: Answer, born: float, now: float
 ) -> tuple[Breaker, Ruling]:
-    is_on_both_sides = answer.failed_at < breaker.success_left
-    is_excused = is_on_both_sides and limit.excuses(answer)
-    is_closed_port = bool(breaker.ports) and answer.port not in breaker.ports
-    if is_closed_port or (is_on_both_sides and not is_excused):
+    blame = _blame(breaker, limit, answer)
+    if blame == "page":
         is_news = answer.tries == 1 and not answer.source.is_inner_key
         return breaker, Ruling(finding="page" if is_news else "")
-
-    was_unlucky = is_excused and not breaker.is_open
-    blames_site = patience.blames_site(answer, breaker.has_answered) and not is_on_both_sides
-    # One of the last few pages, which failed beside a success, is more likely broken than refused.
-    blames_site &= not (answer.failed_at < breaker.success_came and answer.waiting < BLOCK)
-    ruling = None
-    if answer.departed >= breaker.judged_at:
-        if not breaker.is_open:
-            breaker = _alarmed(breaker, limit, answer, now, blames_site=blames_site)
-        if breaker.is_open:
-            breaker, ruling = _held(rule, breaker, limit, answer, born, now, blames_site)
-    ruling = ruling or Ruling(keeps_try=breaker.is_open or is_excused)
-    keeps_try = ruling.keeps_try and _may_keep_try(rule, breaker, answer)
+    is_excused = answer.failed_at < breaker.success_left  # or else the page would be to blame
+    was_unlucky, is_news = is_excused and not breaker.is_open, answer.departed >= breaker.judged_at
+    if is_news and not breaker.is_open:
+        breaker = _alarmed(breaker, limit, answer, blame, now)
+    if is_news and breaker.is_open:
+        breaker, ruling = _held(rule, breaker, limit, answer, blame, born, now)
+    else:
+        ruling = Ruling(keeps_try=breaker.is_open or is_excused)
+    keeps_try = ruling.keeps_try and _may_keep_try(rule, breaker, answer, now)
     return breaker, ruling._replace(keeps_try=keeps_try, was_unlucky=was_unlucky)
 
 
-def _alarmed(
-    breaker: Breaker, limit: Limit, answer: Answer, now: float, *, blames_site: bool
-) -> Breaker:
+def _blame(breaker: Breaker, limit: Limit, answer: Answer) -> Blame:
+    # Failing to connect speaks only of one scheme and port, and this key answers on others.
+    if breaker.ports and answer.port not in breaker.ports:
+        return "page"
+    if answer.failed_at < breaker.success_left:  # it fails on both sides of a success
+        return "either" if limit.excuses(answer) else "page"
+    # One of the last few pages, which first failed beside a success, may well be broken itself.
+    if answer.failed_at < breaker.success_came and answer.waiting < FEW:
+        return "either"
+    return "site" if patience.blames_site(answer, breaker.has_answered) else "either"
+
+
+def _alarmed(breaker: Breaker, limit: Limit, answer: Answer, blame: Blame, now: float) -> Breaker:
     """Show the failure to the alarm, and open the breaker if the alarm rings."""
     reading, alarm = answer.reading, breaker.alarm
-    if breaker.phase == "spent" and not blames_site:
+    if breaker.phase == "spent" and blame != "site":
         return breaker._replace(successes=0)
     if answer.is_first_try:
         is_new_key = answer.source is Source.NEW_KEY
@@ -202,10 +198,10 @@ def _alarmed(
     else:
         # Nothing has succeeded since this page first failed, which is all that a paged API can
         # show. But an inner key has its own breaker, and a 500 beside a success is a broken page.
-        is_broken = reading.kind is Kind.BROKEN and answer.failed_at < breaker.success_came
+        is_broken = reading.status == 500 and answer.failed_at < breaker.success_came
         rings = not (answer.source.is_inner_key or is_broken)
     rings |= (reading.hints.wait or 0) >= LONG_WAIT or limit.explains(reading)
-    # A slow failure, such as a timeout, is old news if a later request has succeeded.
+    # A slow failure, such as a timeout, opens nothing if a later request has succeeded.
     if breaker.streak.is_block_of(answer) or (rings and answer.departed >= breaker.success_left):
         return breaker._replace(phase="open", alarm=alarm, opening=Opening(now), successes=0)
     return breaker._replace(alarm=alarm)
@@ -216,67 +212,86 @@ def _held(
     breaker: Breaker,
     limit: Limit,
     answer: Answer,
+    blame: Blame,
     born: float,
     now: float,
-    blames_site: bool,
 ) -> tuple[Breaker, Ruling]:
     """Hold the key once more. If its time is up, give it up, or else stop waiting for it."""
     opening, reading, has_answered = breaker.opening, answer.reading, breaker.has_answered
-    has_canary_failed = opening.has_canary_failed or answer.source is Source.CANARY
-    may_give_up, open_for = blames_site or has_canary_failed, now - opening.since
-    if may_give_up:
+    if answer.source is Source.CANARY:
+        opening = opening._replace(has_canary_failed=True)
+    is_down, open_for = blame == "site" or opening.has_canary_failed, now - opening.since
+    if is_down:
         time_left = patience.for_the_site(rule, answer, has_answered) - open_for
     else:
-        crawled = min(opening.since - born, answer.uptime - open_for)
-        worth = max(
-            patience.for_the_pages(rule, has_answered, crawled, answer.waiting), 2 * limit.held
-        )
-        time_left = worth - min(open_for, answer.uptime)
+        # A 500 is most often the page's own, so a long crawl buys it no more time.
+        crawled = min(opening.since - born, answer.uptime - open_for) * (reading.status != 500)
+        worth = patience.for_the_pages(rule, has_answered, crawled, answer.waiting)
+        # Under a known limit, the refusals may well last as long as the last ones did.
+        time_left = max(worth, 2 * limit.held) - min(open_for, answer.uptime)
 
-    pause = FIRST_HOLD if rule.overload_pause is None else rule.overload_pause
-    # Under a known limit, the first hold is a good part of what the last refusals took.
-    first = reading.hints.wait or (pause and max(pause, limit.held / 3))
-    hold = exponential(first, 2, opening.holds, max(rule.max_delay, pause))
-    is_rerun = opening.gave_up_at is not None and now - opening.gave_up_at > answer.uptime
-    keeps_try, is_robots = True, answer.source is Source.ROBOTS
-    if time_left > 0:
-        # The last probe goes when time is up, rather than a whole hold later.
-        hold = min(hold, max(time_left, pause))
-        if not (has_answered or _is_expected(breaker, answer)) and open_for >= answer.waiting:
-            # The name is probably a dead link, so it was worth only a second for each page.
-            return breaker, Ruling()
-    elif may_give_up or (answer.is_saved and not is_rerun and reading.mark >= 0):
+    hold, keeps_try = _next_hold(rule, breaker, limit, answer, time_left), True
+    if time_left <= 0:
+        is_rerun = opening.gave_up_at is not None and now - opening.gave_up_at > answer.uptime
+        # A saved queue gets one more run, unless its pages are redirected and so have an answer.
+        if not (is_down or (answer.is_saved and not is_rerun and reading.mark >= 0)):
+            return _out_of_patience(breaker, answer)
         hold = max(hold, min(patience.give_up_limit(rule, has_answered), patience.MINUTE))
         opening = opening._replace(gave_up_at=now)
-        # A later run spends the tries of a site that answers, so that a saved queue can end.
-        keeps_try = is_robots or (answer.is_saved and not (is_rerun and reading.status))
-    elif is_robots:
-        return breaker, Ruling()  # all is allowed now, and the first page has the last word
-    else:
-        spent = breaker._replace(phase="spent", alarm=breaker.alarm.reset(0), opening=Opening())
-        return spent, Ruling(finding="patience")
+        # That later run spends the tries of a site that answers, so that the queue can end.
+        is_for_later = answer.is_saved and not (is_rerun and reading.status)
+        keeps_try = is_for_later or answer.source is Source.ROBOTS
+    elif not (has_answered or _is_expected(breaker, answer)) and open_for >= answer.waiting:
+        return breaker, Ruling()  # it is probably a dead name, and has had a second for each page
 
-    hold = max(hold, reading.hints.wait or 0)
     # A block that is over within moments was only a run of forbidden pages.
-    is_refusal = breaker.has_served and (reading.is_failure or open_for + hold >= LASTING)
+    is_refusal = breaker.has_served and (reading.is_failure or open_for >= LONG_WAIT)
+    refusal = reading.refusal if is_refusal and answer.source is not Source.NEW_KEY else 0
     opening = opening._replace(
-        holds=opening.holds + 1,
-        held=open_for + hold,
-        refusal=reading.refusal if is_refusal and answer.source is not Source.NEW_KEY else 0,
-        has_canary_failed=has_canary_failed,
+        holds=opening.holds + 1, held=open_for + hold, last_hold=hold, refusal=refusal
     )
-    wants_canary = bool(rule.canary) and answer.source is Source.PAGE and time_left > 0
-    ruling = Ruling(hold=hold, keeps_try=keeps_try, wants_canary=wants_canary and not blames_site)
+    wants_canary = bool(rule.canary) and answer.source is Source.PAGE and blame != "site"
+    ruling = Ruling(hold=hold, keeps_try=keeps_try, wants_canary=wants_canary and time_left > 0)
     return breaker._replace(opening=opening, judged_at=now), ruling
 
 
+def _next_hold(
+    rule: Rule, breaker: Breaker, limit: Limit, answer: Answer, time_left: float
+) -> float:
+    """Holds double. A stated wait is doubled too, and is never shortened."""
+    stated = answer.reading.hints.wait or 0.0
+    pause = FIRST_HOLD if rule.overload_pause is None else rule.overload_pause
+    # Under a known limit, the first hold is a good part of what the last refusals took.
+    first = stated or (pause and max(pause, limit.held / 3))
+    # Half of a site's pages may be forbidden, so a block gets a few probes before holds double.
+    hold = exponential(
+        first,
+        2,
+        max(breaker.opening.holds - FEW * breaker.is_blocked, 0),
+        max(rule.max_delay, pause),
+    )
+    if time_left > 0:  # the last probe goes when time is up, rather than a whole hold later
+        hold = min(hold, max(time_left, pause))
+    return max(hold, stated)
+
+
+def _out_of_patience(breaker: Breaker, answer: Answer) -> tuple[Breaker, Ruling]:
+    if answer.source is Source.ROBOTS:
+        return breaker, Ruling()  # all is allowed now, and the first page has the last word
+    spent = breaker._replace(phase="spent", alarm=breaker.alarm.reset(0), opening=Opening())
+    return spent, Ruling(finding="patience")
+
+
 def _is_expected(breaker: Breaker, answer: Answer) -> bool:
-    """Whether there is reason to think that the key has pages for us, or the queue can wait."""
-    has_served = breaker.has_served or breaker.served_earlier_run
-    return has_served or answer.is_saved or not answer.has_crawl_succeeded
+    """Whether a key that has served no page in this run is worth waiting for all the same."""
+    return breaker.served_earlier_run or answer.is_saved or not answer.has_crawl_succeeded
 
 
-def _may_keep_try(rule: Rule, breaker: Breaker, answer: Answer) -> bool:
+def _may_keep_try(rule: Rule, breaker: Breaker, answer: Answer, now: float) -> bool:
     # With no pause, or no end to the waiting, a kept try could be sent for ever.
-    is_bounded = rule.overload_pause != 0 and rule.give_up_after is not None
-    return is_bounded and (_is_expected(breaker, answer) or answer.source is Source.ROBOTS)
+    if rule.overload_pause == 0 or rule.give_up_after is None:
+        return False
+    if breaker.has_served or answer.is_saved or answer.source is Source.ROBOTS:
+        return True
+    # A site that refuses us from the start may never want this client.
+    return _is_expected(breaker, answer) and now - breaker.opening.since < patience.MINUTE

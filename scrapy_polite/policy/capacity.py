@@ -3,17 +3,26 @@
 The aim is that the site's other visitors wait at most 10% longer because of us. All that we can
 see is our own time to the first byte, so the question is whether that rises with our load.
 
-A key begins with a *slow start*, as in TCP. It has one request in flight, and doubles that after a
-few answers that are no slower than the earlier ones. A doubtful step is measured for longer.
+    START  The first request goes alone and the next two together. The load then rises to the
+           project's concurrency within a round or two, as it would be without us.
+    LOW    A short *spell* at a third of the load, which shows the site's latency without us.
+    HIGH   A spell at the load, which is compared with the LOW spell just before it.
 
-From then on it is steered by *extremum seeking*: it takes turns between a *high spell* at its load,
-and a short *low spell* at a third of it. Each high spell is compared with the low spell just before
-it, and never with a remembered minimum, which a lucky answer or heavier pages would spoil for good.
+    START  --START_ROUNDS pass------------------------------->  LOW
+    START  --crowded requests are far slower than lone ones-->  LOW, at a much lower load
+    LOW    --its time is up---------------------------------->  HIGH, after the last comparison
+    HIGH   --its time is up---------------------------------->  LOW
+    HIGH   --the latency jumps------------------------------->  LOW, at half of the load
 
-- Each comparison nudges the load up or down. The noisier they are, the smaller the nudge, so noise
-  averages out instead of deciding anything.
-- A jump in latency, or a hold, halves it at once. It then *grows* back, by half after each
-  comparison that shows no harm.
+This is *extremum seeking*. No spell is compared with a remembered minimum, which a lucky answer or
+heavier pages would spoil for good. A comparison measures the *harm*, which is how much longer the
+visitors wait, and moves the load in one of two ways:
+
+- Usually it *nudges* the load up or down. The noisier the comparisons are, the smaller the nudge,
+  so noise averages out instead of deciding anything.
+- After a fall, and in a new run, the load *grows* by half for each comparison that shows no harm.
+
+Failures and holds change nothing here, and nor do times taken while our own process was busy.
 
 A request never queues behind itself, so one at a time shows nothing of the harm that it does. A
 high spell therefore has at least two in flight. A load below that is reached by making high spells
@@ -24,7 +33,7 @@ from __future__ import annotations
 
 from math import exp, expm1, inf, log, sqrt
 from operator import add
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from scrapy_polite.policy.answers import Answer
 from scrapy_polite.policy.rule import Rule
@@ -89,9 +98,10 @@ class Spell(NamedTuple):
 class Capacity(NamedTuple):
     load: float = FLOOR
     limit: str = ""  # what stopped the load from rising at the last comparison
-    is_starting: bool = False  # the spells are then all earlier steps as one, and this step
-    is_high: bool = False
-    spells: tuple[Spell, ...] = ()  # a low one, then a high one, then the next low one
+    phase: Literal["start", "low", "high"] = "low"
+    # In the start, the lone requests and the crowded ones. Later a low spell, then a high one, then
+    # the next low one.
+    spells: tuple[Spell, ...] = ()
     scale: float = 0.0  # a typical latency, by which all spells in hand are squashed
     recent: float = 0.0  # the smoothed squashed latency of this high spell
     grows_to: float = 0.0  # the load grows quickly while it is below this
@@ -115,13 +125,15 @@ class Capacity(NamedTuple):
 
 
 def rule_in_force(rule: Rule, capacity: Capacity) -> Rule:
-    """The rule, with the load of the current spell."""
+    """The rule, with the load of the current spell.
+
+    A user who has set a long rest after each response wants no second request meanwhile.
+    """
     if not rule.finds_load:
         return rule
-    load = MIN_HIGH
-    if capacity.spells and can_measure(rule):
-        load = capacity.high if capacity.is_high else capacity.low
-        load = capacity.load if capacity.is_starting else round(load, -1)
+    load = ONE_IN_FLIGHT if rule.extra_rest else MIN_HIGH
+    if capacity.spells and can_measure(rule) and rule.extra_rest <= capacity.scale:
+        load = round(capacity.low if capacity.phase == "low" else capacity.high, -1)
     return rule.at_load(min(load, rule.most_load))
 
 
@@ -132,28 +144,28 @@ def can_measure(rule: Rule) -> bool:
 def begin(latency: float, now: float) -> Capacity:
     """*latency* is that of the requests which have gone alone, and counts as one sample."""
     alone = _sample(latency, latency, 0.0)._replace(began=now)
-    return Capacity(MIN_HIGH, is_starting=True, spells=(alone, Spell(now)), scale=latency)
+    return Capacity(MIN_HIGH, phase="start", spells=(alone, Spell(now)), scale=latency)
 
 
 def resume(capacity: Capacity, now: float) -> Capacity:
     """Go on at the load that was found, and soon try a higher one."""
-    if capacity.is_starting or not capacity.spells:
+    if capacity.phase == "start" or not capacity.spells:
         return capacity
     low, *later = capacity.spells
     capacity = capacity._replace(grows_to=max(capacity.grows_to, 2 * capacity.high), comparisons=0)
     if not later or capacity.load < MIN_HIGH:
-        return capacity._replace(is_high=False, spells=(Spell(now),))
+        return capacity._replace(phase="low", spells=(Spell(now),))
     # The last low spell that is known serves for the first comparison.
     low = low._replace(began=now - (later[0].began - low.began))
-    return capacity._replace(is_high=True, spells=(low, Spell(now)), recent=low.mean)
+    return capacity._replace(phase="high", spells=(low, Spell(now)), recent=low.mean)
 
 
 def observe(rule: Rule, capacity: Capacity, answer: Answer, in_flight: int, now: float) -> Capacity:
-    """Take in a success, which left as one of *in_flight* requests."""
+    """Take in a success, which was one of *in_flight* requests as it left or as it came back."""
     timing = answer.timing
     is_the_sites = not (timing.is_from_cdn or timing.was_suspended)
     sample = _sample(answer.took, capacity.scale, timing.lag) if is_the_sites else Spell()
-    if capacity.is_starting:
+    if capacity.phase == "start":
         return _in_start(rule, capacity, sample, in_flight, now)
     spells = capacity.spells
     # A slow answer belongs to the spell in which it left, or short spells would look quick.
@@ -166,7 +178,7 @@ def observe(rule: Rule, capacity: Capacity, answer: Answer, in_flight: int, now:
     spells = (*spells[:index], new, *spells[index + 1 :])
     if index < len(spells) - 1:
         return capacity._replace(spells=spells)
-    if capacity.is_high:
+    if capacity.phase == "high":
         recent = capacity.recent + RECENT_WEIGHT * (sample.total - capacity.recent)
         return _in_high_spell(capacity._replace(spells=spells, recent=recent), now)
     return _in_low_spell(rule, capacity._replace(spells=spells), now)
@@ -191,7 +203,8 @@ def _in_start(
 ) -> Capacity:
     """Rise to the project's concurrency, unless crowded requests are clearly the slower ones."""
     alone, crowded = capacity.spells
-    if in_flight * ONE_IN_FLIGHT <= MIN_HIGH < rule.most_load:
+    is_of_first_pair = alone.samples < 3
+    if (is_of_first_pair or in_flight * ONE_IN_FLIGHT <= MIN_HIGH) and rule.most_load > MIN_HIGH:
         alone = alone.joined(sample)
     else:
         crowded = crowded.joined(sample)
@@ -226,15 +239,15 @@ def _in_high_spell(capacity: Capacity, now: float) -> Capacity:
     low, high = capacity.spells
     variance = max(capacity.variance, low.variance)
     deviation = sqrt(variance * (RECENT_WEIGHT / 2 + 1 / low.samples))
-    is_jump = capacity.recent - low.mean > max(
-        MIN_JUMP, (3 + (capacity.limit != "latency")) * deviation
-    )
+    # Each answer is another chance for noise, so a site that has shown no harm gets more doubt.
+    deviations = JUMP_DEVIATIONS + (capacity.limit != "latency")
+    is_jump = capacity.recent - low.mean > max(MIN_JUMP, deviations * deviation)
     if is_jump and not high.is_loop_busy:
         load, grows_to = max(capacity.load / 2, FLOOR), max(capacity.grows_to, capacity.load)
         capacity = capacity._replace(load=load, limit="latency", grows_to=grows_to, comparisons=0)
     elif high.samples < MIN_SAMPLES or _rounds(high, now) < _high_rounds(capacity):
         return capacity
-    return capacity._replace(is_high=False, spells=(low, high, Spell(now)))
+    return capacity._replace(phase="low", spells=(low, high, Spell(now)))
 
 
 def _high_rounds(capacity: Capacity) -> float:
@@ -259,7 +272,7 @@ def _in_low_spell(rule: Rule, capacity: Capacity, now: float) -> Capacity:
     usual = current.latency
     if not capacity.scale / 2 < usual < 2 * capacity.scale:
         return capacity._replace(scale=usual, spells=(Spell(now),))
-    return capacity._replace(is_high=True, spells=(current, Spell(now)), recent=current.mean)
+    return capacity._replace(phase="high", spells=(current, Spell(now)), recent=current.mean)
 
 
 def _compared(rule: Rule, capacity: Capacity, low: Spell, high: Spell, ended: float) -> Capacity:

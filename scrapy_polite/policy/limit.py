@@ -11,13 +11,13 @@
     MEASURING        --refusals end, soon after the first ones--->  RISING
     RISING           --its rise time passes---------------------->  TESTING
     RISING, TESTING  --refusals end------------------------------>  RISING, with new bounds
-    RISING           --refusals contradict it twice in a row----->  NONE
+    RISING           --refusals contradict it twice-------------->  NONE
     TESTING          --LIFTED times the refused rate is served--->  NONE
 
-A *cycle* runs from one closing of the breaker to the next. The *borne* rate is the accepted
-requests over the time since the first refusals, with the holds counted in. A real limit cannot
-refuse that rate, so a brief refusal below it is chance, and *contradicts* the limit. A refusal near
-the top of the curve *confirms* the limit, and doubles the next rise time.
+Refusals *end* when the breaker that they opened closes again, and a *cycle* runs from one such end
+to the next. The *borne* rate is the best average of accepted requests since the first refusals,
+with the holds counted in. A real limit cannot refuse that rate, so a refusal below it is chance,
+and *contradicts* the limit. The longer a limit has stood, the later it is tested again.
 
 The curve is that of TCP CUBIC (RFC 9438), on a logarithmic scale of requests a second:
 
@@ -32,32 +32,27 @@ from math import inf, log, sqrt
 from typing import NamedTuple
 
 from scrapy_polite.policy.answers import Answer, Reading
+from scrapy_polite.policy.patience import Opening
 
 # Each bound stays this far under the rate above it: room for jitter, at a cost that is hard to see.
 MARGIN = 0.96
 # The longest of the usual windows. Any more of a hold is a punishment, and refills nothing.
 LIMITER_MEMORY = 63.0
-# The rise takes this many holds' time, divided by the bracket's width. The less a faster rate could
-# gain, and the more a refusal costs, the later the next one is risked. But that is never later than
-# LONGEST_RISE, unless the refusals are long bans.
-HOLDS_PER_WIDTH, LONGEST_RISE = 4, 1800.0
+# The rise time is what a refusal costs, times this, divided by the bracket's width. The less a
+# faster rate could gain, and the more a refusal costs, the later the next one is risked.
+COSTS_PER_WIDTH = 4
+# Beside its holds, a refusal is taken to cost this share of the time that the limit has stood.
+COST_OF_AGE = 0.04
+# So that a limit which was raised, or was wrong, is found out. Only long bans make a rise longer.
+LONGEST_RISE = 900.0
 # A limiter counts whole requests, so even the widest bracket is crossed in this many steps.
 MIN_STEPS = 25
+# A rate that is this many times another is more than a limiter's bursts and windows can explain.
 LIFTED = 3
-FEW = 4
-AGE = 0.04
-# A page that other pages have overtaken may open the breaker this often before it is at fault.
+# A cycle with fewer successes than this says little about the rate.
+MIN_SERVED = 4
+# A page that fails on both sides of a success is excused this often, for six sends in all.
 EXCUSES = 4
-
-
-class Refusals(NamedTuple):
-    """An opening of the breaker that refusals caused, as it stood when a probe succeeded."""
-
-    kind: int  # the `Reading.refusal` of the last of them
-    began: float
-    held: float  # the seconds of all of its holds
-    last_hold: float  # the seconds since the last refusal
-    is_brief: bool  # the first probe succeeded
 
 
 class Limit(NamedTuple):
@@ -73,9 +68,9 @@ class Limit(NamedTuple):
     held: float = 0.0  # by the latest refusals
     contradictions: int = 0
     # Since the first refusals.
-    accepted: float = 0.0
+    accepted: int = 0
     seconds: float = 0.0
-    borne: float = 0.0
+    borne: float = 0.0  # in requests a second, as are `low` and `high`
     most_served: int = 0  # the most requests in flight with which one has succeeded; 0 if unknown
     # The cycle under way.
     began: float = 0.0
@@ -101,7 +96,7 @@ class Limit(NamedTuple):
 
     def after_success(self, answer: Answer, in_flight: int) -> Limit:
         """*in_flight* counts the requests at its departure, with this one."""
-        if not self.kind or (self.high and self._rate_at(self.progress) >= LIFTED * self.high):
+        if self.high and self._rate_at(self.progress) >= LIFTED * self.high:
             return Limit()
         gap = max(answer.departed - self.departed, 0)
         return self._replace(
@@ -112,59 +107,56 @@ class Limit(NamedTuple):
             most_served=max(self.most_served, in_flight),
         )
 
-    def after_refusals(self, refusals: Refusals, departed: float) -> Limit:
-        """The probe that left at *departed* has succeeded, and begins the next cycle."""
-        lasted = max(refusals.began - self.began, 1e-3)
+    def after_refusals(self, opening: Opening, departed: float) -> Limit:
+        """The probe that left at *departed* has closed the breaker, and begins the next cycle."""
+        lasted = max(opening.since - self.began, 1e-3)
+        # The probe may have left late because the crawl had nothing to send.
+        held = min(departed - opening.since, opening.held + self.interval)
         is_soon = lasted < max(2 * LIMITER_MEMORY, self.held)
-        if refusals.kind == self.kind and (self.high or is_soon):
-            limit = self._measured(refusals, lasted)._with_new_curve(self, lasted)
+        if opening.refusal == self.kind and (self.high or is_soon):
+            limit = self._measured(lasted, held)._with_new_curve(lasted)
         elif self.high:  # a site that has one way to say "too fast" means something else by another
             limit = self
-        else:
-            # The limiter was empty at the last refusal, so the count is safe from then on.
-            seconds = min(refusals.last_hold, LIMITER_MEMORY)
-            limit = Limit(refusals.kind, not refusals.is_brief, held=refusals.held, seconds=seconds)
-        return limit._replace(began=departed, departed=departed, served=0)
+        else:  # the limiter was empty at the last refusal, so the count is safe from then on
+            limit = Limit(opening.refusal, held=held, seconds=opening.last_hold)
+        is_real = limit.is_real or opening.holds > 1
+        return limit._replace(is_real=is_real, began=departed, departed=departed, served=0)
 
-    def _measured(self, refusals: Refusals, lasted: float) -> Limit:
+    def _measured(self, lasted: float, held: float) -> Limit:
         """Add the cycle that has ended to the borne rate."""
         is_under = self.high > 0 and self._rate_at(self.progress) <= MARGIN * self.borne
-        seconds = lasted + min(refusals.held, LIMITER_MEMORY)
-        if is_under and not refusals.is_brief:  # the limit has been lowered, so the count restarts
-            borne = max(self.served / seconds, self.borne / 2)
-            accepted = borne * seconds
-        else:
-            accepted, seconds = self.accepted + self.served, self.seconds + seconds
-            borne = max(self.borne, accepted / seconds)
+        accepted, seconds = self.accepted + self.served, self.seconds + lasted + held
+        # Only a long run of successes confirms the limit, and clears its contradictions.
+        contradictions = (
+            self.contradictions + is_under if is_under or self.served < MIN_STEPS else 0
+        )
         return self._replace(
-            is_real=self.is_real or not refusals.is_brief,
-            held=refusals.held,
-            contradictions=self.contradictions + 1 if is_under and refusals.is_brief else 0,
+            held=held,
+            contradictions=contradictions,
             accepted=accepted,
             seconds=seconds,
-            borne=borne,
+            borne=max(self.borne, accepted / seconds),
         )
 
-    def _with_new_curve(self, old: Limit, lasted: float) -> Limit:
-        refused = old._rate_at(old.progress) if old.high else (old.served + 1) / lasted
-        if old.served < FEW and old.high:  # the last refusals may just not have been over
-            refused = sqrt(refused * old.high)
-        low = self.borne
-        if old.high and (earlier := old.progress - LIMITER_MEMORY / old.rise_time) > 0:
-            low = max(low, old._rate_at(earlier))  # that rate had time to be refused
-        high = MARGIN * refused
+    def _with_new_curve(self, lasted: float) -> Limit:
+        refused = self._rate_at(self.progress) if self.high else (self.served + 1) / lasted
+        if self.high and self.served < MIN_SERVED:  # the last refusals may not have been over
+            refused = sqrt(refused * self.high)
+        # A long ban drags the borne rate far under what this cycle has shown to be safe.
+        low, high = max(self.borne, self.served / (lasted + LIMITER_MEMORY)), MARGIN * refused
+        if self.high and (earlier := self.progress - LIMITER_MEMORY / self.rise_time) > 0:
+            low = max(low, self._rate_at(earlier))  # that rate had time to be refused
         low = MARGIN * min(MARGIN * low, high)
-        cost = self.held + 1 / high + AGE * self.seconds
+        cost = self.held + 1 / high + COST_OF_AGE * self.seconds
+        # A young limit may be wrong, so its rise takes no more than twice its age.
         longest = max(min(2 * self.seconds, LONGEST_RISE), 20 * self.held)
-        rise_time = min(HOLDS_PER_WIDTH * cost / log(high / low), longest)
+        rise_time = min(COSTS_PER_WIDTH * cost / log(high / low), longest)
         return self._replace(low=low, high=high, rise_time=rise_time, progress=0.0)
 
     def retested(self, now: float) -> Limit:
         """After a long pause the limit may have been lifted, so the test comes soon."""
-        if not self.high:
-            return Limit()
         rise_time = min(self.rise_time, LIMITER_MEMORY)
-        return self._replace(rise_time=rise_time, began=now, served=0)
+        return self._replace(rise_time=rise_time, began=now, served=0) if self.high else Limit()
 
     def _rate_at(self, progress: float) -> float:
         # A narrow bracket says nothing of how far a limit may have been raised.

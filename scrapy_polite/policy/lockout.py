@@ -45,32 +45,31 @@ def is_refusal(answer: Answer) -> bool:
     return kind is Kind.REFUSED or (status in (403, 429) and kind is Kind.OVERLOADED)
 
 
-def observe(rule: Rule, record: Exits, answer: Answer, now: float) -> tuple[Exits, Lockout | None]:
-    """Return the new record, and the lockout that the answer began, if any."""
+def observe(rule: Rule, record: Exits, answer: Answer, now: float) -> Exits:
     exit = answer.exit
     assert exit is not None
     assert rule.lock_base is not None
     own = next((lockout for lockout in record.lockouts if lockout.exit == exit), None)
     if own and answer.departed < own.since:
-        return record, None  # it was in flight when the lockout began
+        return record  # it was in flight when the lockout began
     others = tuple(lockout for lockout in record.lockouts if lockout is not own)
     if answer.reading.kind in (Kind.FINE, Kind.RETRYABLE):
         good = (*_without(record.good, exit, *record.pardoned), *_without(record.pardoned, exit))
-        return Exits(others, (*good, exit)[-MAX_GOOD_EXITS:]), None
+        return Exits(others, (*good, exit)[-MAX_GOOD_EXITS:])
     if not is_refusal(answer):
-        return record, None
+        return record
 
     may_be_the_page = answer.reading.kind is Kind.REFUSED and exit in record.good
     good = _without(record.good, exit)
     witness = next((other for other in others if other.page == answer.page), None)
     if may_be_the_page and witness:
         lockouts = tuple(other for other in others if other is not witness)
-        return Exits(lockouts, good, (*record.pardoned, witness.exit, exit)), None
+        return Exits(lockouts, good, (*record.pardoned, witness.exit, exit))
 
     strikes = own.strikes if own else 0
     length = exponential(rule.lock_base, 2, strikes, max(rule.lock_max, rule.lock_base))
     began = Lockout(exit, now, now + length, strikes + 1, answer.page if may_be_the_page else None)
-    return Exits((*others, began), good, _without(record.pardoned, exit)), began
+    return Exits((*others, began), good, _without(record.pardoned, exit))
 
 
 def _without(exits: Iterable[str], *unwanted: str) -> tuple[str, ...]:

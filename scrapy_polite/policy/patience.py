@@ -11,6 +11,7 @@
 from __future__ import annotations
 
 from math import inf
+from typing import NamedTuple
 
 from scrapy_polite.policy.answers import Answer, Kind, Source
 from scrapy_polite.policy.rule import Rule
@@ -21,6 +22,18 @@ MINUTE = 60.0
 # A site that answers 429 is up, and its window may be an hour long. By default this many times
 # give_up_after is two hours.
 RATE_LIMIT_FACTOR = 8
+
+
+class Opening(NamedTuple):
+    """What has happened since a breaker opened."""
+
+    since: float = 0.0
+    holds: int = 0
+    held: float = 0.0  # the seconds from `since` to the end of the latest hold
+    last_hold: float = 0.0
+    refusal: int = 0  # the `Reading.refusal` of the latest failure
+    has_canary_failed: bool = False
+    gave_up_at: float | None = None
 
 
 def give_up_limit(rule: Rule, has_answered: bool) -> float:

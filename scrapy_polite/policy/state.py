@@ -27,7 +27,6 @@ class Lane(NamedTuple):
     expires: float
     unstated: int = 0  # other requests that ended meanwhile without stating the quota
     is_stalled: bool = False  # it has hung for so long that it no longer counts as load
-    is_outlived: bool = False  # another request has succeeded since it stalled
     in_flight: int = 1  # the key's requests at its departure, with this one
     waits_until: float = 0.0  # its headers state a wait, and its body is yet to come
 

@@ -299,9 +299,11 @@ def stalls_after(state: KeyState) -> float:
 def stall(state: KeyState, lane_id: str, is_retry: bool) -> KeyState:
     """Stop counting one lane, unless the whole site may be hanging.
 
-    That is so while another has stalled with no success since. A retry is known to hang.
+    That is so while another has stalled with no later success. A retry is known to hang.
     """
-    if not is_retry and any(lane.is_stalled and not lane.is_outlived for lane in state.lanes):
+    if not is_retry and any(
+        lane.is_stalled and lane.departed > state.breaker.success_left for lane in state.lanes
+    ):
         return state
     lanes = (lane._replace(is_stalled=True) if lane.id == lane_id else lane for lane in state.lanes)
     return state._replace(lanes=tuple(lanes))
@@ -311,10 +313,7 @@ def stream(rule: Rule, state: KeyState, lane_id: str, first_byte: float, now: fl
     """Under "auto", a body that takes long to arrive counts only against the concurrency."""
     if not rule.finds_load or all(lane.id != lane_id for lane in state.lanes):
         return state
-    lanes = [
-        lane._replace(is_stalled=True, is_outlived=True) if lane.id == lane_id else lane
-        for lane in state.lanes
-    ]
+    lanes = [lane._replace(is_stalled=True) if lane.id == lane_id else lane for lane in state.lanes]
     rested_at = now + current_rule(rule, state, now).rest_after(first_byte)
     return state._replace(lanes=tuple(lanes), rests=tuple(sorted([*state.rests, rested_at])))
 

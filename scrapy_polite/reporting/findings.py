@@ -6,7 +6,7 @@ from logging import INFO, WARNING
 
 from scrapy_polite._util.clock import Clock
 from scrapy_polite._util.recent import Recent
-from scrapy_polite.policy.settling import Notice
+from scrapy_polite.gate.notices import Notice
 from scrapy_polite.reporting.log import LimitedLog
 from scrapy_polite.reporting.text import printable, rate
 

@@ -14,9 +14,9 @@ from scrapy_polite._util.clock import Clock
 from scrapy_polite.config import meta
 from scrapy_polite.config.keys import Keys
 from scrapy_polite.errors import Throttled
+from scrapy_polite.gate.notices import Notice
 from scrapy_polite.policy.answers import ERRORS, Answer, Kind
 from scrapy_polite.policy.capacity import ONE_IN_FLIGHT
-from scrapy_polite.policy.settling import Notice
 from scrapy_polite.policy.state import Hold, KeyState
 from scrapy_polite.reporting.advice import Advice
 from scrapy_polite.reporting.failures.recorder import Failure, Recorder

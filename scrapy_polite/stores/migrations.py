@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from scrapy_polite.policy.breaker import LASTING
+from scrapy_polite.policy.breaker import LONG_WAIT
 from scrapy_polite.policy.limit import MARGIN, MIN_STEPS
 
 
@@ -43,7 +43,7 @@ def from_format_3(record: dict[str, Any]) -> None:
     opening, departed = breaker.get("opening", {}), record.get("departed", 0)
     if "since" in opening:
         breaker["phase"] = "open"
-        opening.setdefault("held", max(departed - opening["since"], LASTING))
+        opening.setdefault("held", max(departed - opening["since"], LONG_WAIT))
     elif breaker.get("is_patience_spent"):
         breaker["phase"] = "spent"
     breaker["streak"] = {"mark": breaker.get("streak_of", 0), "length": breaker.get("streak", 0)}
@@ -54,3 +54,5 @@ def from_format_3(record: dict[str, Any]) -> None:
     # A load that holds have bounded says nothing of the site, and a start had other spells.
     if "safe" in capacity or capacity.get("limit") == "overload" or capacity.get("is_starting"):
         del record["capacity"]
+    elif capacity.get("is_high"):
+        capacity["phase"] = "high"

@@ -59,7 +59,7 @@ def test_the_defaults():
         "load_ceiling": None,
         "extra_rest": 0,
         "max_delay": 120,
-        "overload_pause": 5,
+        "overload_pause": None,  # "auto"
         "max_hold": 7200,
         "give_up_after": 900,
         "max_wait": None,

@@ -10,7 +10,7 @@ from scrapy.settings import Settings
 from scrapy_polite import config, signals
 from scrapy_polite.config import meta
 from scrapy_polite.config.rules import RULE_FIELDS
-from scrapy_polite.policy.settling import Notice
+from scrapy_polite.gate.notices import Notice
 
 ROOT = Path(__file__).parents[2]
 SOURCE = "\n".join(path.read_text("utf-8") for path in (ROOT / "scrapy_polite").rglob("*.py"))
@@ -55,7 +55,11 @@ def test_every_meta_key_and_spider_attribute_is_listed():
     """The page names the public meta keys, and what the code looks up on a spider."""
     keys = {v for v in vars(meta).values() if isinstance(v, str) and v.startswith("polite_")}
     assert rows("settings", "Meta keys").keys() == keys
-    attributes = {meta.KEY, *re.findall(r'getattr\([\w.]*spider, "(polite_\w+)"', SOURCE)}
+    attributes = {
+        meta.KEY,
+        meta.IDEMPOTENT,
+        *re.findall(r'getattr\([\w.]*spider, "(polite_\w+)"', SOURCE),
+    }
     assert rows("settings", "Spider attributes").keys() == attributes
 
 

@@ -62,26 +62,52 @@ def check_store(settings):
 
 def test_every_field_of_a_keys_state_is_read():
     """Written out again, a saved state has lost nothing."""
-    line = (SAVED.with_name("3") / "polite-state.jsonl").read_text()
+    line = (SAVED.with_name("4") / "polite-state.jsonl").read_text()
     state = codec.decode(line, "The fixture")
     assert json.loads(codec.encode(state, key="held.test")) == json.loads(line)
 
 
 @pytest.mark.parametrize("path", ["1/jobdir/polite-state.jsonl", "2/polite-state.jsonl"])
 def test_an_older_keys_state_is_migrated(path):
-    """Its learned pace and its giving up go into the breaker, and all the rest stays as it was."""
+    """Its learned pace and its giving up go on, and all the rest stays as it was."""
     line = (SAVED.parent / path).read_text()
     state = codec.decode(line, "The fixture")
     old, new = json.loads(line), json.loads(codec.encode(state, key="held.test"))
     learned = max(old.pop("learning")["interval"], old.pop("trial", {"interval": 0})["interval"])
     health, breaker = old.pop("health"), state.breaker
-    assert breaker.curve.interval == pytest.approx(learned)
+    assert state.limit.interval == pytest.approx(learned)
     assert (breaker.down_since, breaker.opening.holds) == (health["down_since"], 2)
     assert (breaker.opening.gave_up_at, breaker.has_served) == (health["gave_up_at"], True)
-    old.pop("evidence", None)
-    for spell in old.get("capacity", {}).get("spells", ()):
-        del spell["latency"]  # nothing ever rested on it
-    assert new == {**old, "format": 3, "breaker": new["breaker"]}
+    check_rest(old, new)
+
+
+def check_rest(old, new):
+    """Holds, quotas, lockouts and overrides are as they were."""
+    for lane in old["lanes"]:
+        lane.pop("is_outlived", None)  # the breaker's last success tells that
+    for name in old.keys() - {"format", "evidence", "breaker", "capacity"}:
+        assert new[name] == old[name]
+
+
+def test_a_keys_state_in_format_3_is_migrated():
+    """Its open breaker and its learned rate go on."""
+    line = (SAVED.with_name("3") / "polite-state.jsonl").read_text()
+    old, state = json.loads(line), codec.decode(line, "The fixture")
+    assert (state.breaker.is_open, state.breaker.opening.gave_up_at) == (True, 1598000007)
+    assert (state.limit.kind, state.limit.low, state.limit.high) == (429, 0.4, 0.5)
+    check_rest(old, json.loads(codec.encode(state, key="held.test")))
+
+
+@pytest.mark.parametrize(
+    ("capacity", "load"),
+    [({"limit": "latency"}, 300), ({"safe": 310}, None), ({"limit": "overload"}, None)],
+    ids=str,
+)
+def test_a_load_that_holds_have_bounded_is_dropped(capacity, load):
+    """A load that the latency has shown is kept."""
+    saved = {"format": 3, "capacity": {"load": 300, "spells": [{"began": 1}], **capacity}}
+    found = codec.decode(json.dumps(saved), "The state").capacity
+    assert (found.load if found.spells else None) == load
 
 
 @pytest.mark.parametrize(

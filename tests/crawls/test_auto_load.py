@@ -63,12 +63,22 @@ def test_lucky_answers_and_heavier_pages_do_not_pin_it():
     assert (found(world).load, found(world).limit) == (800, "concurrency")
 
 
-def test_it_starts_with_one_in_flight_and_keeps_to_the_concurrency():
-    """The first requests go one at a time, and the rule's ceiling is reached."""
-    rules = {"a": {"concurrency": 3}}
-    world = World([OK], POLITE_KEYS=rules).send_many(300).run()
-    assert world.starts[:5] == about([0, 0.1, 0.2, 0.3, 0.4])
-    assert most_at_once(world.flights) == 3
+def test_it_starts_with_one_then_two_and_then_the_concurrency():
+    """The rule's ceiling is reached in the third round."""
+    world = World([OK], POLITE_KEYS={"a": {"concurrency": 6}}).send_many(300).run()
+    assert world.starts[:10] == about([0, 0.1, 0.1, *[0.2] * 6, 0.3])
+    assert most_at_once(world.flights) == 6
+
+
+def test_it_falls_within_a_few_rounds_on_a_small_site():
+    """The site has one worker, so each request waits for all that are before it."""
+
+    def behave(flight):
+        free_at = max([flight.start, *(each.end for each in world.flights[:-1])])
+        return Outcome(took=free_at + 0.1 - flight.start)
+
+    world = World(behave)
+    assert most_at_once(world.send_many(100).run().flights[30:]) <= 2
 
 
 def test_it_does_not_rise_while_another_limit_binds():
@@ -78,23 +88,34 @@ def test_it_does_not_rise_while_another_limit_binds():
     assert world.starts[-1] >= 299 * 0.19
 
 
-def test_a_hold_halves_it():
-    """It grows back only to well under the load at which the site refused us."""
-    world = World(
-        lambda flight: Outcome(429, 0.1) if (flight.page, flight.tries) == (299, 0) else OK
-    )
-    assert (found(world.send_many(300).run()).load, found(world).safe) == (400, 800 / 1.5)
+def test_a_hold_changes_nothing_that_it_has_found():
+    """After an outage of a minute, the key is back at its load within a second."""
+    world = World(lambda flight: Outcome(502, 0.1) if 5 <= flight.start < 65 else OK)
+    back = [each for each in world.send_many(500).run().flights if each.start > 65]
+    assert most_at_once([each for each in back if each.start < back[0].start + 1]) == 8
+    assert found(world).load == 800
 
 
-def test_a_key_that_is_asked_a_few_times_gets_no_record():
+def test_a_load_that_is_remembered_is_soon_tested_upward():
+    """The site was slow in a crowd, and an hour later it no longer is."""
+
+    def behave(flight):
+        crowd = sum(each.end > flight.start for each in world.flights[:-1])
+        return Outcome(took=0.1 * (1 + crowd * (flight.start < 3600)))
+
+    world = World(behave)
+    world.send_many(100).send_many(300, at=3600).run()
+    assert most_at_once(world.flights[50:100]) <= 2 < most_at_once(world.flights[100:])
+
+
+def test_a_key_that_is_asked_one_page_at_a_time_gets_no_record():
     """A broad crawl has many such keys, which all share one empty value."""
-    assert found(World([OK]).send_many(4).run()) is KeyState().capacity
+    assert found(World([OK]).send_many(2).send(2, at=1).run()) is KeyState().capacity
 
 
-@pytest.mark.parametrize("cause", ["a busy loop", "a CDN"])
-def test_it_does_not_rise_on_times_that_are_not_the_sites(clock, cause):
-    """Our own busy loop, or a CDN's cache, may hide how the site is doing."""
-    world = World([Outcome(took=0.1, headers={"Age": "9"} if cause == "a CDN" else {})])
-    for stall in range(200 if cause == "a busy loop" else 0):
-        world.at(stall * 0.3, clock.sleep, 0.29)
-    assert most_at_once(world.send_many(150).run().flights) <= 2
+def test_our_own_busy_loop_does_not_lower_it(clock):
+    """The answers seem six times as slow, but only because they wait for our process."""
+    world = World([Outcome(took=0.05)])
+    for stall in range(200):
+        world.at(0.12 + stall * 0.3, clock.sleep, 0.29)
+    assert found(world.send_many(400).run()).load == 800

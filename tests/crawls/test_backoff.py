@@ -37,7 +37,9 @@ async def test_the_backoff_follows_its_settings(site, crawl, middlewares):
 async def test_nothing_waits_after_the_last_try(site, crawl, clock, middlewares):
     """The last failure is reported at once, whatever wait it asks for."""
     site.behave = script(503, 503, come_back_in(3000))
-    spider = await crawl.run(site.pages("a", 1), DOWNLOADER_MIDDLEWARES=middlewares)
+    spider = await crawl.run(
+        site.pages("a", 1), DOWNLOADER_MIDDLEWARES=middlewares, POLITE_OVERLOAD_PAUSE=0
+    )
     assert [error.response.status for error in spider.errors] == [429]
     assert clock.monotonic() == about(site.hits[-1].end)
 

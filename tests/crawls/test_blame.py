@@ -65,37 +65,77 @@ async def test_the_canary_takes_the_pages_own_proxy(crawl):
     }
 
 
-@either_set_up
+@pytest.mark.parametrize("set_up", [{}, ADDON, "fleet"], ids=["pair", "addon", "fleet"])
+@pytest.mark.parametrize(("location", "lost"), [("/soon", 1), ("/login?next={}", 4)])
 @ensureDeferred
-async def test_a_maintenance_redirect_is_waited_out(site, crawl, set_up):
-    """Only the first five pages follow it. The probes after them are sent again."""
+async def test_a_redirect_to_one_place_is_waited_out(site, crawl, request, set_up, location, lost):
+    """Only the pages whose callback got the notice are lost. The others are asked for again."""
+    if set_up == "fleet":
+        redis_url = request.getfixturevalue("redis_server").url
+        set_up = {**ADDON, "SCHEDULER": "scrapy_polite.RedisScheduler", "REDIS_URL": redis_url}
 
     def behave(hit):
-        is_closed = 3 < len(site.hits) < 14 and hit.path != "/soon"
-        return Reply(302, {"Location": "/soon"}) if is_closed else Reply()
+        is_closed = len(site.hits) > 3 and hit.start < site.hits[3].start + 25
+        if is_closed and hit.path.startswith("/page"):
+            return Reply(302, {"Location": location.format(hit.path)}, latency=0.02)
+        return Reply(latency=0.02)
 
     site.behave = behave
-    spider = await crawl.run(site.pages("a", 30), **set_up)
-    assert len(set(spider.pages) & set(site.pages("a", 30))) == 25
-    assert site.paths().count("/soon") == 1
+    spider = await crawl.run(site.pages("a", 60), **set_up)
+    assert len(set(site.pages("a", 60)) - set(spider.pages)) == lost
+    assert len(spider.pages) == 60
+
+
+@ensureDeferred
+async def test_a_cookie_check_that_comes_back_is_no_block(site, crawl):
+    """No page is asked for again, although every one is redirected to the same place."""
+
+    def behave(hit):
+        if hit.path.startswith("/check"):
+            return Reply(302, {"Location": hit.query.partition("=")[2] + "?ok"}, latency=0.02)
+        is_page = len(site.hits) <= 5 or hit.query == "ok"
+        return Reply(latency=0.1) if is_page else Reply(302, {"Location": f"/check?to={hit.path}"})
+
+    site.behave = behave
+    spider = await crawl.run(site.pages("a", 60))
+    assert (len(spider.pages), len(site.hits)) == (60, 5 + 55 * 3)
+    assert site.hits[-1].start - site.hits[0].start < 3
 
 
 @either_set_up
 @ensureDeferred
-async def test_a_refusal_after_a_redirect_is_retried_from_its_source(site, crawl, set_up):
-    """The retry gets a fresh link, and the project sees one redirect and none of our notes."""
+async def test_a_redirects_target_is_retried_as_in_scrapy(site, crawl, set_up):
+    """The first URL may be a ticket that works once, or may start a job."""
+    site.behave = script(Reply(302, {"Location": "/file"}), 503, 503)
+    spider = await crawl.run([site.url("a", "/ticket")], **set_up)
+    assert (site.paths(), len(spider.pages)) == (["/ticket", "/file", "/file", "/file"], 1)
+
+
+def with_links_that_expire(site):
+    """Host b is down for its first 30 s, and takes a link from host a for only 10 s."""
 
     def behave(hit):
+        now = hit.start - site.hits[0].start
         if hit.host == "a":
-            return Reply(302, {"Location": site.url("b", f"/signed/{len(site.hits)}")})
-        return Reply(503 if len(site.hits) == 2 else 200)
+            return Reply(302, {"Location": site.url("b", f"/signed/{now:.0f}")})
+        if hit.path == "/":
+            return Reply()
+        return Reply(503 if now < 30 else 200 if now < int(hit.path[8:]) + 10 else 403)
 
     site.behave = behave
-    request = Request(site.url("a", "/file"), headers={"Authorization": "own"})
-    (response,) = (await crawl.run([request], **set_up)).responses
-    assert site.paths() == ["/file", "/signed/1", "/file", "/signed/3"]
-    assert [hit.headers.get("authorization") for hit in site.hits] == ["own", None] * 2
-    assert response.meta["redirect_urls"] == [request.url]
+    file = Request(site.url("a", "/file"), headers={"Authorization": "own"})
+    return [site.url("b", "/"), file]
+
+
+@either_set_up
+@ensureDeferred
+async def test_a_link_that_expired_in_an_outage_is_fetched_afresh(site, crawl, set_up):
+    """The project sees one redirect and none of our notes, and the target sees no login."""
+    requests = with_links_that_expire(site)
+    _, response = (await crawl.run(requests, **set_up)).responses
+    assert (site.paths().count("/file"), response.status) == (2, 200)
+    assert {hit.host for hit in site.hits if "authorization" in hit.headers} == {"a"}
+    assert response.meta["redirect_urls"] == [requests[1].url]
     assert not [name for name in response.meta if "polite" in name]
 
 
@@ -215,14 +255,8 @@ async def test_redirects_to_one_place_stay_within_the_projects_filters(site, cra
 @ensureDeferred
 async def test_a_retry_from_the_source_leaves_the_targets_proxy_behind(crawl, monkeypatch):
     """The source is exempt from the proxy, which must not see its login."""
-
-    def behave(hit):
-        if hit.host == "a":
-            return Reply(302, {"Location": site.url("b", f"/{len(site.hits)}")})
-        return Reply(503 if len(site.hits) == 2 else 200)
-
-    with Site(behave, proxies=1) as site:
+    with Site(proxies=1) as site:
         monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{site.ports[1]}")
         monkeypatch.setenv("no_proxy", "a.test")
-        await crawl.run([site.url("a", "/file")])
-    assert [hit.port for hit in site.hits] == [site.ports[0], site.ports[1]] * 2
+        await crawl.run(with_links_that_expire(site))
+    assert [hit.port for hit in site.hits if hit.host == "a"] == [site.ports[0]] * 2

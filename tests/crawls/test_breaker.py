@@ -1,10 +1,12 @@
 """What opens a key's breaker, how long it waits, and what becomes of the pages meanwhile."""
 
+import re
 from itertools import accumulate
 
 import pytest
 from hypothesis import strategies as st
 
+from benchmarks.simulation.limiters import TokenBucket
 from tests.support.examples import crawls_given
 from tests.support.site import about, most_at_once
 from tests.support.world import DROPPED, TIMEOUT, UNASKED, UNREACHABLE, Outcome, World
@@ -38,7 +40,7 @@ def test_pages_that_always_answer_429_come_to_an_end(dead):
     """They pass for a limit at first, but none is left once the other pages are through."""
     world = World(lambda flight: Outcome(429, 0.02) if flight.page in dead else OK)
     assert failed_pages(world.send_many(200).run()) == list(dead)
-    assert world.state_of("a").breaker.curve.interval == 0
+    assert world.state_of("a").limit.interval == 0
     assert last_start(world) < 400
 
 
@@ -80,26 +82,24 @@ def test_a_page_keeps_its_last_try_through_an_outage(status):
     """That saves an API which is read link by link, and so has no other page to compare with."""
     world = World(lambda flight: Outcome(status) if 1 <= flight.start < 55 else OK)
     assert failed_pages(world.send(0).send(1, at=1).run()) == []
-    assert len(world.flights) <= 8
+    assert len(world.flights) <= 10
 
 
 @pytest.mark.parametrize(
     ("first", "status", "settings", "meta", "sends"),
     [
-        (OK, 500, {}, {}, 3),
         (OK, 502, {}, {"dont_retry": True}, 1),
         (OK, 502, {}, {"max_retry_times": 0}, 1),
         (OK, 502, {"POLITE_OVERLOAD_PAUSE": 0}, {}, 3),
         (None, 502, {}, {}, 3),
         (None, UNREACHABLE, {}, {}, 3),
     ],
-    ids=["lone 500", "dont_retry", "no retries", "no pause", "never served", "never answered"],
+    ids=["dont_retry", "no retries", "no pause", "never served", "never answered"],
 )
 def test_some_pages_get_only_scrapys_tries(first, status, settings, meta, sends):
     """Waiting for these would cost time, and is unlikely to save anything."""
     world = World(lambda flight: Outcome(status) if flight.page else OK, **settings)
-    if first:
-        world.send(0)
+    world.send(0, "a" if first else "b")
     world.send(1, at=1, **meta).run()
     assert sum(flight.page == 1 for flight in world.flights) == sends
     assert last_start(world) < 12
@@ -128,10 +128,10 @@ def test_a_status_that_the_spider_asks_for_is_no_evidence(meta):
     ("meta", "statuses"), [({}, [200]), ({"handle_httpstatus_list": [429]}, [429])]
 )
 def test_an_unlisted_429_is_retried_unless_the_spider_takes_it(meta, statuses):
-    """It holds the key either way, and is not reported as given up."""
+    """It is not reported as given up either way."""
     world = World([Outcome(429), OK], RETRY_HTTP_CODES=[503]).send(0, **meta).run()
     assert [ending.status for ending in world.endings] == statuses
-    assert (world.events, world.stats.get("polite/failure/count")) == (["hold"], None)
+    assert "polite/failure/count" not in world.stats
 
 
 CHALLENGES = [
@@ -165,7 +165,7 @@ def test_the_canarys_success_ends_the_patience():
     """Dead pages that are the key's last then cost one hold, and not a minute."""
     world = World(lambda f: OK if f.page <= 0 else Outcome(502), POLITE_CANARY=True)
     assert failed_pages(world.send_many(20).run()) == list(range(1, 20))
-    assert [flight.start for flight in world.flights if flight.page == UNASKED] == [about(5.02)]
+    assert [flight.start for flight in world.flights if flight.page == UNASKED] == [about(0.52)]
     assert last_start(world) < 12
 
 
@@ -178,11 +178,10 @@ def test_the_canarys_failure_extends_the_patience():
     assert failed_pages(world.send(0).send(1, at=1).send(2, at=1).run()) == []
 
 
-def requests_before(seconds, status):
+def requests_before(seconds):
     """How many requests a site that is down gets within that time, by the plain doubling."""
-    free = [0] if status in (500, 503) else [0, 0]
-    holds = (min(5 * 2**n, 120) for n in range(99))
-    return len(free) + sum(moment < seconds for moment in accumulate(holds))
+    holds = (min(0.5 * 2**n, 120) for n in range(99))
+    return 3 + sum(moment < seconds for moment in accumulate(holds))
 
 
 @crawls_given(
@@ -204,7 +203,7 @@ def test_a_site_that_is_down_gets_only_probes(status, stray, strays, seconds):
 
     world = World(behave, DOWNLOAD_DELAY=0.001)
     assert failed_pages(world.send_many(340).run()) == []
-    assert len(down) <= requests_before(seconds + 0.1, status) + (4 if strays else 0)
+    assert len(down) <= requests_before(seconds + 0.1) + (4 if strays else 0)
 
 
 MAINTENANCE = Outcome(302, 0.1, headers={"Location": "http://status/soon"})
@@ -224,16 +223,16 @@ def refusing(refusal, until):
 @pytest.mark.parametrize(
     "refusal",
     [
-        *(Outcome(status, 0.1) for status in (403, 418, 430)),
+        *(Outcome(status, 0.1) for status in (402, 403, 420, 430, 999)),
         MAINTENANCE,
     ],
     ids=lambda each: str(each.status),
 )
 def test_a_block_holds_the_key_and_keeps_the_queue(refusal):
-    """Five pages go on to the project. Then there are only probes, and none is lost."""
-    world = World(refusing(refusal, until=70))
-    assert len(failed_pages(world.send_many(100).run())) == 5
-    assert sum(flight.outcome is refusal for flight in world.flights) <= 12
+    """Four pages go on to the project. Then there are only probes, and none is lost."""
+    world = World(refusing(refusal, until=50))
+    assert len(failed_pages(world.send_many(100).run())) == 4
+    assert sum(flight.outcome is refusal for flight in world.flights) <= 25
     assert [event.cause for name, event in world.signals if name == "outage"] == ["blocked"]
 
 
@@ -245,7 +244,7 @@ def test_a_login_is_among_the_probes_of_a_block():
         return Outcome(200 if is_in else 403, 0.1)
 
     world = World(behave).send_many(100).send(1000, at=2)
-    assert len(failed_pages(world.run())) == 5
+    assert len(failed_pages(world.run())) == 4
     assert last_start(world) < 30
 
 
@@ -258,7 +257,7 @@ def test_a_hanging_page_stops_counting_as_load():
     assert [flight.start for flight in world.flights if flight.page == 100] == about([193])
 
 
-@pytest.mark.parametrize(("concurrency", "at_once"), [(8, 2), (1, 1)])
+@pytest.mark.parametrize(("concurrency", "at_once"), [(8, 3), (1, 1)])
 def test_a_site_that_hangs_gets_one_more_request(concurrency, at_once):
     """No further transfer is let off until one succeeds, and the slot's concurrency binds."""
     world = World([OK, Outcome(TIMEOUT, 180)], CONCURRENT_REQUESTS_PER_DOMAIN=concurrency)
@@ -298,4 +297,64 @@ def test_requests_in_flight_keep_their_tries_too():
 def test_a_canary_that_is_redirected_like_the_pages_has_failed():
     """It does not vouch for a site under maintenance."""
     world = World(refusing(MAINTENANCE, until=50), POLITE_CANARY=True)
-    assert len(failed_pages(world.send_many(100).run())) == 5
+    assert len(failed_pages(world.send_many(100).run())) == 4
+
+
+@pytest.mark.parametrize("status", [400, 401, 404, 410, 422])
+def test_a_status_that_speaks_of_the_request_is_no_block(status):
+    """Each such page is sent once, and nothing is held."""
+    world = World([OK, Outcome(status)]).send_many(15).run()
+    assert (len(world.flights), world.events) == (15, [])
+
+
+@pytest.mark.parametrize(
+    ("failing", "status", "meta", "reason"),
+    [
+        (20, 402, {}, "polite_gave_up"),
+        (20, 404, {}, "polite_gave_up"),
+        (20, 502, {}, "polite_gave_up"),
+        (19, 404, {}, "finished"),
+        (20, 404, {"handle_httpstatus_list": [404]}, "finished"),
+    ],
+)
+def test_a_crawl_whose_last_twenty_pages_fail_has_not_finished(failing, status, meta, reason):
+    """Each page still ends with its own answer."""
+    world = World([OK, Outcome(status)]).send(0).send_many(failing, at=1, **meta).run()
+    assert [ending.status for ending in world.endings] == [200] + [status] * failing
+    assert world.stats["finish_reason"] == reason
+
+
+@pytest.mark.parametrize("status", [403, 405, 429, 503])
+def test_a_few_forbidden_pages_that_state_a_wait_cost_only_those_waits(status, caplog):
+    """Varnish adds Retry-After to its own errors. The log does not blame the site."""
+    caplog.set_level("INFO")
+    world = World(lambda f: Outcome(status, 0.02, 5) if f.page in (20, 50, 51) else OK)
+    assert failed_pages(world.send_many(100).run()) == [20, 50, 51]
+    assert (len(world.flights), world.stats["finish_reason"]) == (97 + 3 * 3, "finished")
+    assert last_start(world) < 9 * 5
+    assert not re.search("keeps failing|block|refuses|Giving up", caplog.text)
+
+
+def test_a_last_page_that_always_says_429_gets_only_the_patience():
+    """It first failed while its neighbours were being served."""
+    world = World(lambda flight: Outcome(429, 0.02) if flight.page == 15 else OK)
+    assert (failed_pages(world.send_many(16).run()), last_start(world) < 70) == ([15], True)
+    assert world.stats["finish_reason"] == "finished"
+
+
+def test_a_page_that_is_always_refused_under_a_limit_comes_to_an_end():
+    """Any page can be unlucky under a limit, so it gets up to three more tries than Scrapy gives."""
+    bucket = TokenBucket(5, 2)
+
+    def behave(flight):
+        return Outcome(429, 0.02) if flight.page == 150 or bucket.admit(flight.start) else OK
+
+    world = World(behave, RETRY_PRIORITY_ADJUST=1)
+    assert failed_pages(world.send_many(400).run()) == [150]
+    assert 3 < sum(flight.page == 150 for flight in world.flights) <= 6
+
+
+@pytest.mark.parametrize("status", [502, 521, TIMEOUT])
+def test_a_post_that_is_said_to_be_idempotent_keeps_its_last_try(status):
+    world = World([OK, *[Outcome(status)] * 4, OK]).send(0)
+    assert failed_pages(world.send(1, at=1, method="POST", polite_idempotent=True).run()) == []

@@ -106,11 +106,11 @@ async def test_a_bad_delay_reaches_the_errback(site, crawl, addon):
 
 @ensureDeferred
 async def test_a_probe_comes_from_beyond_a_run_of_broken_pages(site, crawl, addon):
-    """After a failure the next request is not their neighbour."""
+    """Once three have failed, the next request is not their neighbour."""
     site.behave = lambda hit: Reply(502 if int(hit.path.rpartition("/")[2]) < 5 else 200)
     requests = [Request(url, meta={"is_start_request": True}) for url in site.pages("a", 20)]
-    await crawl.run(requests, AllAtOnce, **addon)
-    assert [hit.status for hit in site.hits[:2]] == [502, 200]
+    await crawl.run(requests, AllAtOnce, **addon, POLITE_MAX_LOAD=100)
+    assert [hit.status for hit in site.hits[:4]] == [502, 502, 502, 200]
 
 
 @ensureDeferred

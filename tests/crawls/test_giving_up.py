@@ -1,5 +1,4 @@
 import pickle
-from itertools import accumulate
 
 import pytest
 from pytest_twisted import ensureDeferred
@@ -18,7 +17,7 @@ CASES = {
     "on robots.txt": (come_back_in(9000), OBEY, "past max_hold"),
     "crawl-delay": (Reply(body="User-agent: *\nCrawl-delay: 9000"), OBEY, "robots.txt asks"),
 }
-DOWN = come_back_in(25, 503), {}, "down for too long"
+DOWN = come_back_in(25, 503), {}, "failed for too long"
 
 
 def for_each(cases):
@@ -50,7 +49,7 @@ async def test_with_no_saved_queue_a_host_that_stays_down_fails_its_requests(sit
     assert {error.key for error in spider.errors[:-1]} == {"bad.test"}
     assert spider.stats["polite/throttled/count"] == 19
     assert spider.stats["finish_reason"] == "polite_gave_up"
-    assert f"Giving up on bad.test: it has been {why}" in caplog.text
+    assert f"Giving up on bad.test: it has {why}" in caplog.text
 
 
 @for_each({**CASES, "down": DOWN})
@@ -151,10 +150,11 @@ async def test_throttled_is_never_retried(site, crawl):
 
 @ensureDeferred
 async def test_probes_of_a_silent_host_do_not_drain_a_small_queue(site, crawl, tmp_path):
-    """Two pages with one retry each are sent six times, and both are still in the queue."""
+    """Two pages with one retry each are probes for a minute, and both are still in the queue."""
     site.behave = lambda _: Reply(hang_up=True)
     spider = await crawl.run(site.pages("a", 2), JOBDIR=str(tmp_path), RETRY_TIMES=1)
-    assert list(accumulate(site.gaps())) == about([0, 5, 15, 35, 60])
+    assert 8 <= len(site.hits) <= 11
+    assert 60 < sum(site.gaps()) < 63
     assert (spider.stats["finish_reason"], spider.errors) == ("polite_gave_up", [])
 
 
@@ -162,7 +162,7 @@ async def test_probes_of_a_silent_host_do_not_drain_a_small_queue(site, crawl, t
 async def test_a_name_that_never_answered_does_not_change_the_reason(site, crawl):
     """It is more likely a dead link. Only the pages that never left are said to be "not sent"."""
     site.behave = lambda hit: Reply(hang_up=hit.host == "bad")
-    urls = site.pages("bad", 20)
+    urls = site.pages("bad", 70)
     spider = await crawl.run(urls + site.pages("good", 2))
     assert spider.stats["finish_reason"] == "finished"
     sent = {site.url(hit.host, hit.path) for hit in site.hits}

@@ -70,7 +70,9 @@ async def test_a_slow_middleware_works_on_several_requests_at_once(site, crawl):
                 await maybe_deferred_to_future(crawl.sleep(0.01))
 
     site.behave = lambda _: Reply(latency=0.1)
-    spider = await crawl.run(site.pages("a", 6), **with_middleware(ADDON, Slow, 543))
+    spider = await crawl.run(
+        site.pages("a", 6), **with_middleware(ADDON, Slow, 543), POLITE_MAX_LOAD=100
+    )
     assert (len(spider.pages), most_at_once(site.hits)) == (6, 1)
 
 
@@ -88,7 +90,9 @@ async def test_a_later_middleware_can_download(site, crawl, set_up, token_host):
 
     site.behave = lambda _: Reply(latency=0.1)
     urls = [url for host in "abcd" for url in site.pages(host, 2)]
-    spider = await crawl.run(urls, **with_middleware(set_up, Tokens, 990), CONCURRENT_REQUESTS=4)
+    spider = await crawl.run(
+        urls, **with_middleware(set_up, Tokens, 990), CONCURRENT_REQUESTS=4, POLITE_MAX_LOAD=100
+    )
     assert sorted(spider.pages) == urls
     assert most_at_once([hit for hit in site.hits if hit.host == "a"]) == 1
 

@@ -279,7 +279,13 @@ async def test_scrapy_gets_the_marks_with_the_jobdir(site, crawl, job, folder, e
     if ending == "finished":
         await crawl.run(site.pages("a", 5), **job)
     else:
-        await crawl.run(map(Request, site.pages("a", 5)), AllAtOnce, **job, CLOSESPIDER_PAGECOUNT=1)
+        await crawl.run(
+            map(Request, site.pages("a", 5)),
+            AllAtOnce,
+            **job,
+            CLOSESPIDER_PAGECOUNT=1,
+            DOWNLOAD_DELAY=1,
+        )
         assert (folder / QUEUE).exists()
         await crawl.run(**job, POLITE_ENABLED=False)
     await crawl.run(site.pages("a", 6), **plain)

@@ -19,7 +19,6 @@ async def test_a_real_site_gets_its_rest(site, crawl):
 @pytest.mark.parametrize(
     ("settings", "rest"),
     [
-        ({}, 0),
         ({"POLITE_EXTRA_REST": 0.5}, 0.5),
         ({"POLITE_MAX_LOAD": 50}, 0.2),
         ({"POLITE_MAX_LOAD": 50, "POLITE_EXTRA_REST": 0.5}, 0.7),

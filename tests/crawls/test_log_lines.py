@@ -16,8 +16,8 @@ from twisted.internet.task import Clock
 from scrapy_polite import Throttle, signals
 from scrapy_polite.config import Config
 from scrapy_polite.config.keys import Keys
+from scrapy_polite.gate.notices import Notice
 from scrapy_polite.policy.answers import Answer, Kind, Reading
-from scrapy_polite.policy.settling import Notice
 from scrapy_polite.reporting import board, log, tally
 from scrapy_polite.reporting.journal import MAX_THROTTLED_LINES, Journal
 from scrapy_polite.reporting.text import duration
@@ -74,9 +74,9 @@ async def test_each_hold_has_a_line_at_both_ends(site, crawl, lines):
 @ensureDeferred
 async def test_an_outage_has_a_line_and_a_signal_at_both_ends(site, crawl, lines):
     """A site that goes down and comes back is reported once each way."""
-    site.behave = script(200, 502, 502)
+    site.behave = script(200, *[502] * 8)
     spider = await crawl.run(site.pages("a", 4), Listener)
-    assert [line[:14] for line in lines("is down|is back")] == ["a.test is down", "a.test is back"]
+    assert [line[:14] for line in lines("failing|is back")] == ["a.test keeps f", "a.test is back"]
     assert [name for name, _ in spider.events if name != "hold"] == ["outage", "recovery"]
 
 
@@ -84,7 +84,7 @@ async def test_an_outage_has_a_line_and_a_signal_at_both_ends(site, crawl, lines
 async def test_a_lockout_has_a_line_at_both_ends(site, crawl, lines):
     """An exit's lockout is logged when it begins and ends, and its signal names the exit."""
     site.behave = script(200, 403)
-    spider = await crawl.run(site.pages("a", 3), Listener, POLITE_LOCK_BASE=30)
+    spider = await crawl.run(site.pages("a", 3), Listener, POLITE_LOCK_BASE=30, DOWNLOAD_DELAY=1)
     began, ended = lines("lock")
     assert began == "Exit direct is locked out of a.test for 30 s after status 403"
     assert ended == "The lockout of direct from a.test is over after 30 s"

@@ -55,7 +55,9 @@ async def test_the_figures_of_a_held_key_are_served(site, crawl, caplog, taken_p
     caplog.set_level(logging.INFO)
     site.behave = script(Reply(latency=0.1), Reply(429, {"Retry-After": "3000"}, latency=0.1))
     port = taken_port + 1
-    crawler, done = crawl.start(site.pages("a", 5), **ADDON, POLITE_METRICS_PORT=[taken_port, port])
+    crawler, done = crawl.start(
+        site.pages("a", 5), **ADDON, POLITE_METRICS_PORT=[taken_port, port], POLITE_MAX_LOAD=100
+    )
     await crawl.until(lambda: crawl.stat(crawler, "retry/count"))
     assert f"served on 127.0.0.1, port {port}" in caplog.text
     for n in range(metrics.MAX_KEYS + 2):

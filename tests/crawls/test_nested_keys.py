@@ -38,7 +38,7 @@ def test_a_refusal_or_an_empty_quota_holds_only_the_inner_key(refusal):
     """Its sibling and the rest of the host go on at the host's load."""
     world = send_to_three(World(fails_first("a/search", refusal), **ENDPOINTS))
     assert world.starts_of("a/search")[1] >= 30
-    assert world.starts[:11] == about([n * OK.took for n in range(11)])
+    assert max(world.starts_of("a/items") + world.starts_of("a")) < 5 * OK.took
 
 
 def test_a_5xx_with_a_wait_holds_the_host():
@@ -49,8 +49,10 @@ def test_a_5xx_with_a_wait_holds_the_host():
 
 def test_a_bare_5xx_holds_only_the_inner_key():
     """The host is down only once its different keys fail."""
-    world = send_to_three(World(fails_first("a/search", Outcome(500, 0.05)), **ENDPOINTS))
-    assert world.starts_of("a/search")[1] >= 5 > 2 > world.starts_of("a/items")[-1]
+    world = World(lambda f: Outcome(502, 0.05) if f.key == "a/search" else OK, **ENDPOINTS)
+    send_to_three(world.send(9, "a/items", at=20))
+    assert {event.key for name, event in world.signals if name == "hold"} == {"a/search"}
+    assert world.starts_of("a/items")[-1] == about(20)
 
 
 def test_a_failure_still_states_the_inner_keys_quota():
@@ -76,7 +78,7 @@ def test_a_host_that_is_given_up_ends_all_of_its_keys():
     assert [ending.error.reason for ending in world.refusals] == ["max_hold"] * 15
 
 
-@pytest.mark.parametrize("settings", [{}, {"DOWNLOAD_DELAY": 1}, {"POLITE_MAX_LOAD": 100}])
+@pytest.mark.parametrize("settings", [{"DOWNLOAD_DELAY": 1}, {"POLITE_MAX_LOAD": 100}])
 def test_siblings_take_turns(settings):
     """None is starved by another, and a higher priority goes first."""
     world = World([OK], **ENDPOINTS, **settings).send(9, "a/items", priority=5, at=0.001)
@@ -207,10 +209,11 @@ def test_an_inner_keys_own_quota_spares_the_hosts():
     assert world.send(0).send_many(20, "a/items").run().starts[-1] < 3
 
 
-def test_auto_measures_the_host_through_an_inner_key():
-    """Without the answer's timing, it could not tell our own delays or a CDN from the site."""
-    world = World([Outcome(200, 0.05, headers={"Age": "9"})], **ENDPOINTS)
-    assert world.send_many(300, "a/items").run().starts[-1] == pytest.approx(299 * 0.05, abs=0.5)
+@pytest.mark.parametrize(("headers", "limit"), [({}, "latency"), ({"Age": "9"}, "")])
+def test_auto_measures_the_host_through_an_inner_key(headers, limit):
+    """Without the answer's timing, it could not tell a CDN's latency from the site's."""
+    world = World(lambda f: Outcome(200, 0.05 if f.page < 3 else 1, headers=headers), **ENDPOINTS)
+    assert world.send_many(30, "a/items").run().state_of("a").capacity.limit == limit
 
 
 outcomes = st.builds(

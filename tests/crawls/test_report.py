@@ -34,7 +34,9 @@ async def test_a_browser_shows_the_figures_and_charts(site, crawl, tmp_path):
     site.behave = script(200, come_back_in(10), 502)
     key = '<b>$\\x$"{{ 1 }}</b>'
     requests = [Request(url, meta={"polite_key": key}) for url in site.pages("a", 4)]
-    await crawl.run(requests, POLITE_REPORT_FILE=str(tmp_path / "%(name)s.html"))
+    await crawl.run(
+        requests, POLITE_REPORT_FILE=str(tmp_path / "%(name)s.html"), POLITE_MAX_LOAD=100
+    )
     assert not re.search(r'(src|href)="(?!data:)', (tmp_path / "recorder.html").read_text("utf-8"))
 
     (viewer := tmp_path / "viewer.html").write_text(VIEWER)
@@ -44,7 +46,7 @@ async def test_a_browser_shows_the_figures_and_charts(site, crawl, tmp_path):
     command = ["chromium", *options, "--dump-dom", viewer.as_uri()]
     shown = " ".join(run(command).split())
     assert "charts 1 of 1, bold 0," in shown
-    assert re.search(r"Requests 6 Mean response time .* Refusals 1 Time on hold 20 s", shown)
+    assert re.search(r"Requests 6 Mean response time .* Refusals 1 Time on hold 10 s", shown)
     assert '&lt;b&gt;$\\x$"{{ 1 }}&lt;/b&gt;' in shown
 
 

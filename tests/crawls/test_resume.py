@@ -9,8 +9,7 @@ from scrapy import Request
 from twisted.internet.task import Clock
 
 from scrapy_polite.errors import FormatError
-from scrapy_polite.policy.breaker import Breaker
-from scrapy_polite.policy.curve import Curve
+from scrapy_polite.policy.limit import Limit
 from scrapy_polite.policy.settling import impose_hold
 from scrapy_polite.stores.memory import MemoryStore
 from scrapy_polite.stores.state_file import NAME as STATE_FILE
@@ -26,6 +25,7 @@ async def test_a_retry_resumes_with_its_tries_and_its_wait(
     """The next run waits for what is left, and gives only the tries that are left."""
     caplog.set_level(logging.DEBUG, "scrapy_polite")
     settings = {"JOBDIR": str(tmp_path), "DOWNLOADER_MIDDLEWARES": middlewares}
+    settings["POLITE_OVERLOAD_PAUSE"] = 0  # so that it is not waited for beyond its tries
     site.behave = lambda _: Reply(502)
     crawler, done = crawl.start(site.pages("a", 1), **settings)
     await crawl.sleep(0.5)
@@ -105,7 +105,7 @@ def test_holds_outlive_a_kill_and_an_editor(saved, spoil):
 def test_unreadable_state_is_refused_and_left_alone(saved, line, message):
     """Each record has a format version, and a newer or damaged one stops the crawl."""
     text = saved.read_text()
-    assert json.loads(text.splitlines()[0])["format"] == 3
+    assert json.loads(text.splitlines()[0])["format"] == 4
     saved.write_text(text + line)
     with pytest.raises(FormatError, match=message):
         MemoryStore(Clock(), saved.parent)
@@ -116,11 +116,11 @@ def test_unreadable_state_is_refused_and_left_alone(saved, line, message):
 async def test_a_learned_rate_is_saved_and_stale_state_is_not(saved):
     """A day later, only the key with a learned rate is remembered."""
     store = MemoryStore(clock := Clock(), saved.parent)
-    store.edit("a", lambda state, _: state._replace(breaker=Breaker(curve=Curve(0.5, 1, 9))))
+    store.edit("a", lambda state, _: state._replace(limit=Limit(429, low=0.5, high=1, rise_time=9)))
     await store.close()
     clock.advance(86400)
     store = MemoryStore(clock, saved.parent)
-    assert (store.peek("a").breaker.curve.interval, store.peek("b{")) == (2, None)
+    assert (store.peek("a").limit.interval, store.peek("b{")) == (2, None)
 
 
 def test_a_hold_binds_although_it_cannot_be_saved(tmp_path, caplog):

@@ -98,3 +98,21 @@ async def test_no_response_raises(site, crawl, middlewares):
         RETRY_TIMES=0,  # or a retry would be turned away for the absurd wait
     )
     assert (len(spider.responses), spider.errors) == (len(replies), [])
+
+
+@pytest.mark.parametrize(("attribute", "sends"), [(False, 1), (True, 2), ("True", 2)])
+@ensureDeferred
+async def test_polite_idempotent_is_not_passed_on_with_the_meta(site, crawl, attribute, sends):
+    """A search may be repeated, and the order that follows it only if the spider says so."""
+
+    class Shopping(crawl.Recorder):
+        polite_idempotent = attribute
+
+        def parse(self, response):
+            if response.url.endswith("/search"):
+                yield Request(site.url("a", "/order"), method="POST", meta=response.meta)
+
+    site.behave = script(521, 200, 521)
+    search = Request(site.url("a", "/search"), method="POST", meta={"polite_idempotent": True})
+    await crawl.run([search], Shopping)
+    assert site.paths() == ["/search"] * 2 + ["/order"] * sends

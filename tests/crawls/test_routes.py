@@ -145,7 +145,7 @@ async def test_a_crawl_spider_follows_its_rules(site, crawl):
     )
     spider = await crawl.run(spider=Spider, DOWNLOAD_DELAY=2)
     assert crawl.stat(spider.crawler, "item_scraped_count") == 3
-    assert site.gaps() == about([2, 5, 2, 2])
+    assert site.gaps() == about([2, 2, 2, 2])
 
 
 @ensureDeferred

@@ -17,6 +17,7 @@ RESET = "X-RateLimit-Reset-After"
 
 def starts(*outcomes, count=2, **settings):
     """When each page first left."""
+    settings = {"CONCURRENT_REQUESTS_PER_DOMAIN": 1} | settings
     world = World([*outcomes, OK], **settings).send_many(count).run()
     return [flight.start for flight in world.flights if not flight.tries]
 

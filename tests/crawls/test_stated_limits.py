@@ -110,3 +110,25 @@ def test_a_request_that_ends_with_no_statement_still_counts():
     outcomes = [Outcome(quota=(2, 60)), Outcome(took=2, quota=(1, 60)), Outcome(TIMEOUT, 1), OK]
     world = World(outcomes, POLITE_MAX_LOAD=0).send_many(4).run()
     assert world.starts == about([0, 0, 0, 62, 62])
+
+
+@pytest.mark.parametrize("store", ["memory", "sqlite:///{}/store.db"])
+@pytest.mark.parametrize("body_takes", [0, 2])
+@ensureDeferred
+async def test_a_stated_wait_binds_from_its_headers(site, crawl, tmp_path, store, body_takes):
+    """Nothing leaves while the refusal's body arrives, not even on a lane that was granted."""
+    refusal = Reply(503, {"Retry-After": "5"}, latency=0.013, body_takes=body_takes)
+    site.behave = lambda hit: (
+        refusal if len(site.hits) == 20 else Reply(latency=len(site.hits) % 7 / 500)
+    )
+    await crawl.run(site.pages("a", 100), POLITE_STORE=store.format(tmp_path))
+    heard_at = site.hits[19].start + 0.013
+    assert [hit for hit in site.hits if heard_at + 0.001 < hit.start < heard_at + 5] == []
+    assert len(site.hits) == 101
+
+
+@ensureDeferred
+async def test_a_wait_for_one_url_stops_the_key_only_until_its_status_is_known(site, crawl):
+    site.behave = script(200, Reply(202, {"Retry-After": "600"}, body_takes=2))
+    await crawl.run(site.pages("a", 30), DOWNLOAD_DELAY=0.01)
+    assert site.hits[-1].start - site.hits[0].start < 3

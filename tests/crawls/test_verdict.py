@@ -2,6 +2,7 @@ import gzip
 
 import pytest
 from pytest_twisted import ensureDeferred
+from scrapy import Request
 
 from scrapy_polite import Verdict
 from tests.support.crawls import PAIR, RETRY, Recorder
@@ -36,11 +37,20 @@ async def test_a_200_can_say_slow_down(site, crawl, middlewares, is_zipped):
 
 
 @ensureDeferred
-async def test_overloaded_holds_the_whole_key(site, crawl):
-    """A plain string will do, and earns the overload pause for the key's other pages."""
-    spider = judged_by(lambda _: "overloaded" if len(site.hits) == 1 else None)
-    await crawl.run(site.pages("a", 2), spider)
-    assert rests(site.hits) == about([5, 0])
+async def test_overloaded_counts_as_an_overload_status(site, crawl):
+    """A plain string will do, and three in a row hold the key's other pages."""
+    spider = judged_by(lambda _: "overloaded" if len(site.hits) <= 3 else None)
+    await crawl.run(site.pages("a", 4), spider, CONCURRENT_REQUESTS_PER_DOMAIN=1)
+    assert rests(site.hits)[:3] == about([0, 0, 0.5])
+
+
+@ensureDeferred
+async def test_overloaded_keeps_a_posts_last_try(site, crawl):
+    """The spider has said that the site did not act on it."""
+    spider = judged_by(lambda _: "overloaded" if 1 < len(site.hits) < 7 else None)
+    post = Request(site.url("a", "/search"), method="POST", meta={"polite_delay": 1})
+    await crawl.run([site.url("a", "/"), post], spider)
+    assert site.paths() == ["/"] + ["/search"] * 6
 
 
 @pytest.mark.parametrize(("status", "verdict"), [(503, "fine"), (200, "refused")])

@@ -99,7 +99,9 @@ async def test_a_parked_request_leaves_with_fresh_credentials(site, crawl):
             request.headers["Authorization"] = str(len(site.hits))
 
     middlewares = {**PAIR, Signer: 310}
-    spider = await crawl.run(site.pages("a", 4), DOWNLOADER_MIDDLEWARES=middlewares)
+    spider = await crawl.run(
+        site.pages("a", 4), DOWNLOADER_MIDDLEWARES=middlewares, DOWNLOAD_DELAY=3
+    )
     assert [hit.headers["authorization"] for hit in site.hits] == ["0", "1", "2", "3"]
     assert spider.stats["downloader/request_count"] == 4
 

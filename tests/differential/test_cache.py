@@ -49,7 +49,7 @@ class FailuresAreNotStored(Cached):
 class StoredFailure(Cached):
     """A page that always answers 500 reaches the errback in both runs."""
 
-    links = [*PAGES, "/always/500"]
+    links = [*PAGES[:3], "/always/500", *PAGES[3:]]
 
 
 @row(items=12, errbacks=2, shows="IgnoreRequest")

@@ -229,7 +229,7 @@ class CutBodies(Project):
 class ErrorStatuses(Project):
     """Some pages fail once, and others are gone, forbidden or broken for good."""
 
-    links = [f"/always/{status}" for status in (400, 401, 403, 404, 500)]
+    links = [f"/always/{status}" for status in (400, 401, 500, 403, 404)]
     links += [f"host{status}:/once/{status}" for status in (408, 429, 502, 503)]
 
 

@@ -28,6 +28,7 @@ class Interrupted(Project):
         if hit.host == self.pausing_host and hit.path != "/" and not self.world.run:
             if not self.has_paused:
                 reply.headers["Retry-After"] = str(self.pause)
+                reply.latency += 0.05  # so a request that has passed the middlewares has left
             self.has_paused = True
         return reply
 

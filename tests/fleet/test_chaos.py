@@ -10,7 +10,7 @@ from scrapy import signals
 
 from benchmarks.chaos import judges
 from benchmarks.chaos.finite_faults import run_finite_crawl
-from benchmarks.chaos.hosts import Host, draw_limits
+from benchmarks.chaos.hosts import OVERLOAD_PAUSE, Host, draw_limits
 from benchmarks.chaos.records import Ending, Limits, Records, Visit
 from benchmarks.chaos.run import known_rules, run
 from benchmarks.chaos.saved_queue import saved_urls
@@ -53,6 +53,7 @@ async def test_a_fleet_keeps_its_promises_under_faults(
     site.behave = lambda hit: hosts[hit.host].answer(hit)
     records.start_urls = [site.url(name, "/page/0") for name in hosts]
     settings = {**FLEET, "ROBOTSTXT_OBEY": True, "POLITE_KEYS": known_rules(records.limits)}
+    settings["POLITE_OVERLOAD_PAUSE"] = OVERLOAD_PAUSE  # the judges hold each 429 to it
     cables, crawlers, runs = {}, {}, {}
     for name in ("victim", "near", "far"):
         cables[name] = cable = virtual_redis.cable(redis_server.url)

@@ -66,7 +66,9 @@ def test_a_request_that_a_peer_has_overtaken_asks_again(start_fleet):
     assert min(fleet.gaps) >= SHORTEST_GAP
 
 
-@pytest.mark.parametrize("settings", [{"POLITE_MAX_LOAD": 0, "DOWNLOAD_DELAY": 5}, {}])
+@pytest.mark.parametrize(
+    "settings", [{"POLITE_MAX_LOAD": 0, "DOWNLOAD_DELAY": 5}, {"POLITE_MAX_LOAD": 100}]
+)
 def test_a_late_request_that_harms_no_gap_keeps_its_turn(start_fleet, clock, settings):
     """The store hears of it in time, or its key has only the one lane."""
     fleet = start_fleet(1, **{"DOWNLOAD_DELAY": 0.2, **settings})

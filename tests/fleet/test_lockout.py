@@ -7,6 +7,7 @@ from w3lib.http import basic_auth_header
 
 from tests.support.fleet import KEY, answer
 
+ONE_AT_A_TIME = {"POLITE_MAX_LOAD": 100}
 POOL = ["p.test:1", "p.test:2", "p.test:3"]
 
 
@@ -26,7 +27,13 @@ def exit_of(visit):
 def test_lockouts_double_until_a_success(start_fleet, status, settings):
     """Five refusals lock the whole fleet out for 12, 24, 48, 60, 60; after a success, 12."""
     fleet = start_fleet(
-        2, [0, 5000], POLITE_LOCK_BASE=12, POLITE_LOCK_MAX=60, RETRY_TIMES=0, **settings
+        2,
+        [0, 5000],
+        POLITE_LOCK_BASE=12,
+        POLITE_LOCK_MAX=60,
+        RETRY_TIMES=0,
+        **ONE_AT_A_TIME,
+        **settings,
     )
     statuses = iter([status] * 5 + [200, status, 200])
     fleet.behave = lambda _: answer(next(statuses))
@@ -69,7 +76,10 @@ def test_a_pool_spreads_requests_and_never_multiplies_the_rate(start_fleet):
 def test_one_login_of_a_gateway_is_locked_alone(start_fleet):
     """The other logins go on, and the locked one still serves other keys."""
     logins = [f"gw.test:1:user{n}:pw" for n in range(3)]
-    fleet, banned = start_fleet(2, POLITE_PROXIES=logins), basic_auth_header("user0", "pw")
+    fleet, banned = (
+        start_fleet(2, POLITE_PROXIES=logins, **ONE_AT_A_TIME),
+        basic_auth_header("user0", "pw"),
+    )
     fleet.behave = lambda visit: answer(403 if (visit.login, visit.key) == (banned, KEY) else 200)
     fleet.send_each(15)
     fleet.run(5)
@@ -95,7 +105,7 @@ def test_with_all_exits_locked_requests_wait_for_the_first(start_fleet):
 
 def test_an_exit_that_is_set_aside_is_no_reason_to_retry(start_fleet):
     """A 403 fails if the only other exit is dead, and the line goes on as soon as that is back."""
-    fleet = start_fleet(1, POLITE_PROXIES=POOL[:2])
+    fleet = start_fleet(1, POLITE_PROXIES=POOL[:2], **ONE_AT_A_TIME)
     fleet.behave = lambda visit: answer(407 if len(fleet.flights) == 1 else 200)
     fleet[0].send_pages()
     fleet.run(100)

@@ -17,7 +17,7 @@ from scrapy_polite.config import Config
 from scrapy_polite.crawl.runtime import Runtime
 from scrapy_polite.errors import FormatError
 from scrapy_polite.policy.breaker import Breaker, Opening
-from scrapy_polite.policy.curve import Curve
+from scrapy_polite.policy.limit import Limit
 from scrapy_polite.policy.lockout import Exits, Lockout
 from scrapy_polite.policy.quota import Window
 from scrapy_polite.policy.state import KEEP_FOR, Hold, KeyState, Lane, Pace, Turn
@@ -90,7 +90,8 @@ async def test_a_state_comes_back_as_it_was_written(connect):
         rests=(4.0, 5.0),
         turns=(Turn("w", 6),),
         hold=Hold(7, "retry-after", 429, 8),
-        breaker=Breaker(opening=Opening(10, 2), curve=Curve(4, 5, 9), has_answered=True),
+        breaker=Breaker("open", opening=Opening(10, 2), ports=("https",), has_answered=True),
+        limit=Limit(429, low=4, high=5, rise_time=9),
         quota=(Window(0, 11, 12),),
         exits=Exits((Lockout("p:1", 13, 14, 2, 15),), ("p:2",), ("p:3",)),
     )
@@ -195,7 +196,7 @@ def test_state_is_versioned_json(url):
         throttle.hold(60)
     with closing(backend_of(url)) as backend:
         record = json.loads(backend.swap([Swap("k", "", "", 0)], 0, 0).found[0])
-    assert (record["format"], record["hold"]["cause"]) == (3, "operator")
+    assert (record["format"], record["hold"]["cause"]) == (4, "operator")
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 from twisted.internet.task import Clock
 
-from scrapy_polite.policy.settling import Notice
+from scrapy_polite.gate.notices import Notice
 from scrapy_polite.reporting.findings import Findings
 from scrapy_polite.reporting.log import LimitedLog
 

@@ -37,7 +37,7 @@ def test_the_defaults_are_the_documented_ones():
     rule, backoff, parked, grace = summary(config := read())
     assert (backoff.base, backoff.factor, backoff.max, backoff.jitter) == (1, 2, 120, "additive")
     assert (rule.interval, rule.finds_load, rule.extra_rest, rule.max_delay) == (0, True, 0, 120)
-    assert (rule.overload_pause, rule.max_hold, rule.give_up_after) == (5, 7200, 900)
+    assert (rule.overload_pause, rule.max_hold, rule.give_up_after) == (None, 7200, 900)
     assert (config.overload_codes, parked, grace) == ({429, 500, 503}, 5000, None)
 
 

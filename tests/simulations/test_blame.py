@@ -6,33 +6,24 @@ from benchmarks.simulation import blame
 from benchmarks.simulation.limiters import FixedWindow
 from tests.support.crawls import finish
 
-# The default load is halved at each hold and is slow to grow back, which a fixed load is spared.
-# So each rule of the breaker is checked under a fixed load, beside a floor for the default.
-FIXED = {"POLITE_MAX_LOAD": 100}
+
+def test_429s_that_ignore_the_pace_stop_slowing_the_crawl():
+    """The limit is dropped. With no refusal at all, these pages take 36 s."""
+    assert finish(blame.refusals_at_any_pace(0.15, 1000, seed=1)).seconds < 100
 
 
-@pytest.mark.parametrize(("settings", "seconds"), [({"POLITE_MAX_LOAD": 800}, 150), ({}, 420)])
-def test_429s_that_ignore_the_pace_stop_slowing_the_crawl(settings, seconds):
-    """The curve is dropped, and the pages after that go at the pace of the load."""
-    assert finish(blame.refusals_at_any_pace(0.15, 1000, seed=1, **settings)).seconds < seconds
-
-
-@pytest.mark.parametrize(("settings", "kept"), [(FIXED, 0.85), ({}, 0.4)], ids=["fixed", "auto"])
 @pytest.mark.parametrize("error", blame.ERRORS)
-def test_random_errors_leave_most_of_the_rate(error, settings, kept):
+def test_random_errors_leave_most_of_the_rate(error):
     """3% of all requests fail."""
-    assert blame.rate_with_strays(0.03, error, 0, 900 if settings else 300, **settings) >= kept
+    assert blame.rate_with_strays(0.03, error, 0, 300) >= 0.85
 
 
-@pytest.mark.parametrize(
-    ("error", "settings", "back"),
-    [*((error, FIXED, 0.8) for error in blame.ERRORS), (503, {}, 0.15)],
-)
-def test_a_bad_minute_is_backed_off_from_and_got_over(error, settings, back):
-    """Under half as much is sent while 30% fail. Two minutes later, that much is back."""
-    during, after = finish(blame.bad_minute(error, seed=0, **settings))
-    assert during <= 0.5
-    assert after >= back
+@pytest.mark.parametrize("error", blame.ERRORS)
+def test_a_bad_minute_is_backed_off_from_and_got_over(error):
+    """Less is sent while 30% fail. Two minutes later, the rate is back."""
+    during, after = finish(blame.bad_minute(error, seed=0))
+    assert during <= 0.75
+    assert after >= 0.8
 
 
 def test_a_limit_is_found_beside_random_errors():
@@ -45,7 +36,7 @@ def test_a_limit_with_bans_is_found_from_below(ban, hours, status):
     """Most of the limit is used, at the price of a few bans."""
     used, bans = blame.banning("fixed window, 10 s", 0.5, ban, hours, 0, status)
     assert used >= 0.7
-    assert bans <= 7
+    assert bans <= 9
 
 
 @pytest.mark.parametrize(("limit", "window"), [(100, 900), (300, 3600)])

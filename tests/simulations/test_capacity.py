@@ -47,9 +47,9 @@ def test_it_gives_way_to_a_crowd_and_comes_back():
     assert slowdown < 1.25 < 2 < crawl(site, 120, configured(POLITE_MAX_LOAD=800))[1]
 
 
-@pytest.mark.parametrize(("pages", "at_most"), [(200, 2), (1000, 1.35)])
+@pytest.mark.parametrize(("pages", "at_most"), [(50, 1.25), (200, 1.15), (1000, 1.2)])
 def test_a_short_job_on_a_large_site_is_near_stocks_speed(pages, at_most):
-    """The slow start reaches the project's concurrency within a few dozen pages."""
+    """The start reaches the project's concurrency in its third round."""
     assert median(short_job(Site(24, 0.2), pages, seed)[0] for seed in range(5)) < at_most
 
 

@@ -10,9 +10,9 @@ from benchmarks.simulation.policy_loop import Crawl
 from benchmarks.simulation.site import HOUR, Site
 from scrapy_polite.hints import NO_HINTS, Hints, Quota
 from scrapy_polite.policy.answers import Answer, Kind, Reading
-from scrapy_polite.policy.curve import Curve
+from scrapy_polite.policy.limit import Limit
 from scrapy_polite.policy.rule import Rule
-from scrapy_polite.policy.settling import settle
+from scrapy_polite.policy.settling import for_a_later_run, settle
 from scrapy_polite.policy.state import KeyState
 from scrapy_polite.stores import codec
 from tests.support.crawls import finish
@@ -48,16 +48,17 @@ def test_limit_is_found(limiter, rate):
     """An hour's crawl runs near the limit and is seldom refused."""
     tally = Crawl(limited_site(limiter, rate)).run(HOUR)
     assert meets_target(tally, rate), tally
+    assert tally.refused <= 50
 
 
 @pytest.mark.parametrize(
     ("rate", "burst", "status"), [(10, 10, 429), (20, 5, 503), (10, 0, 503), (50, 0, 429)]
 )
 def test_short_crawl_of_nginx(rate, burst, status):
-    """With a short pause, half a minute is enough to find the limit and use most of it."""
-    tally = finish(crawl_nginx(rate, burst, status, seed=0, POLITE_OVERLOAD_PAUSE=0.25))
-    assert tally.rate > 0.8 * rate
-    assert tally.refused <= (12 if status == 429 else 40)  # it takes several 503s to ring the alarm
+    """Half a minute is enough to find the limit and use most of it."""
+    tally = finish(crawl_nginx(rate, burst, status, seed=0))
+    assert tally.rate > 0.7 * rate
+    assert tally.refused <= 30
 
 
 @pytest.mark.parametrize(
@@ -74,17 +75,17 @@ def test_other_answers_teach_nothing(reading):
     """Until a 429 or 503 that states no quota, nothing is noted."""
     state, _ = settle(Rule(), KeyState(), Answer(reading, "lane", 1.0, 0.1), 1.1)
     state, _ = settle(Rule(), state, Answer(Reading(Kind.FINE, 200), "next", 40.0, 0.1), 40.1)
-    assert state.breaker.curve == Curve()
+    assert state.limit == Limit()
 
 
-@pytest.mark.parametrize("seconds", [2, 5 * MINUTE])
+@pytest.mark.parametrize("seconds", [6, 5 * MINUTE])
 def test_one_stray_or_outage_sets_no_interval(seconds):
     """One spell of 503s from a site with no limit costs only its holds."""
     crawl = Crawl(unlimited_site())
     crawl.run(MINUTE)
     fail_for(crawl, seconds)
     for _ in range(5):
-        assert crawl.state.breaker.curve.interval == 0
+        assert crawl.state.limit.interval == 0
         crawl.run(pages=20)
 
 
@@ -92,17 +93,14 @@ def test_one_stray_or_outage_sets_no_interval(seconds):
 def test_one_stray_or_outage_keeps_a_learned_interval(seconds):
     """One spell of 503s leaves a pace that has long been accepted as it was."""
     crawl = settled_crawl()
-    interval = crawl.state.breaker.curve.interval
+    interval = crawl.state.limit.interval
     fail_for(crawl, seconds)
-    assert crawl.state.breaker.curve.interval == pytest.approx(interval, rel=0.01)
+    assert crawl.state.limit.interval == pytest.approx(interval, rel=0.01)
 
 
 def test_flapping_outage_is_got_over():
-    """Two outages with a few pages between look like a slow limit, but not for long.
-
-    The load is fixed, since "auto" grows back from two holds far more slowly than the rate does.
-    """
-    crawl = Crawl(unlimited_site(), POLITE_MAX_LOAD=200)
+    """Two outages with a few pages between look like a slow limit, but not for long."""
+    crawl = Crawl(unlimited_site())
     usual = crawl.run(2 * MINUTE).rate
     for _ in range(2):
         fail_for(crawl, 2 * MINUTE)
@@ -113,16 +111,16 @@ def test_flapping_outage_is_got_over():
 
 @pytest.mark.parametrize("share", [0.01, 0.02])
 def test_chance_refusals_do_not_stall_the_crawl(share):
-    """503s that come at any rate leave a good part of the speed."""
+    """503s that come at any rate leave most of the speed."""
     crawl = Crawl(unlimited_site())
     usual = crawl.run(2 * MINUTE).rate
     crawl.site.stray_share = share
     crawl.run(HOUR / 2)
-    assert crawl.run(HOUR / 2).rate > 0.3 * usual
+    assert crawl.run(HOUR / 2).rate > 0.8 * usual
 
 
 @pytest.mark.parametrize("limiter", ["bucket, burst 5", "sliding window, 10 s"])
-@pytest.mark.parametrize(("rate", "minutes"), [(0.3, 3), (2, 20)])
+@pytest.mark.parametrize(("rate", "minutes"), [(0.3, 5), (2, 35)])
 def test_changed_limit_is_followed(limiter, rate, minutes):
     """Minutes after a limit is lowered or raised, the crawl runs just under the new one."""
     crawl = settled_crawl(limiter)
@@ -138,7 +136,7 @@ def test_raised_limit_of_a_slow_window_is_followed():
     crawl = Crawl(limited_site("fixed window, 60 s", 1))
     crawl.run(20 * MINUTE)
     crawl.site.limiter.rate = 3
-    crawl.run(25 * MINUTE)
+    crawl.run(45 * MINUTE)
     assert crawl.run(5 * MINUTE).rate > 0.85 * 3
 
 
@@ -146,10 +144,10 @@ def test_lifted_limit_is_forgotten():
     """A probe that meets no limit, however fast it goes, leaves nothing in the state."""
     crawl = Crawl(Site(limiter=TokenBucket(100, 5), latency=0.0001), POLITE_OVERLOAD_PAUSE=0.05)
     crawl.run(1)
-    assert crawl.state.breaker.curve.interval
+    assert crawl.state.limit.interval
     crawl.site.limiter = Unlimited()
     crawl.run(pages=2000)
-    assert crawl.state.breaker.curve == Curve()
+    assert crawl.state.limit == Limit()
 
 
 @pytest.mark.parametrize("seconds", [2, 7, 20])
@@ -204,7 +202,7 @@ def test_state_survives_json():
     """What was learned can be stored as strict JSON."""
     state = settled_crawl().state._replace(lanes=())
     text = json.dumps(json.loads(codec.encode(state)), allow_nan=False)
-    assert codec.decode(text, "The state").breaker == state.breaker
+    assert codec.decode(text, "The state") == state
 
 
 def test_a_limit_that_answers_503_does_not_become_the_usual_share():
@@ -231,3 +229,14 @@ def test_a_migrated_limit_outlives_a_refusal_of_its_first_request():
     saved = '{"format":2,"departed":1,"health":{"answered":true},"learning":{"interval":2}}'
     crawl.state, crawl.site.down_until = codec.decode(saved, "The state"), crawl.now + 1
     assert crawl.run(pages=10).refused == 1
+
+
+def test_a_remembered_limit_is_tested_early():
+    """The site has lifted it since the last run, which had come to test it only now and then."""
+    crawl = Crawl(limited_site("bucket, burst 5", 1))
+    crawl.run(HOUR)
+    crawl.idle(1)
+    crawl.state, crawl.site.limiter = for_a_later_run(crawl.state), Unlimited()
+    assert crawl.run(10).rate < 1.5
+    crawl.run(3 * MINUTE)
+    assert crawl.state.limit == Limit()

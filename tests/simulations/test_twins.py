@@ -15,26 +15,11 @@ def small_trial(kind, **settings):
     return finish(try_out(kind, seed, settings))
 
 
-# These keep the laws that luck cannot break. docs/benchmarks.md says which kinds do not.
-SOUND = [
-    mishaps.Nothing,
-    mishaps.Stray,
-    mishaps.Chance,
-    mishaps.ClosedPort,
-    mishaps.HealthyRedirects,
-    mishaps.DeadPages,
-    mishaps.DeadNames,
-    mishaps.Outage,
-    mishaps.HiddenLimit,
-    mishaps.ConnectionLimit,
-]
-
-
-@pytest.mark.parametrize("kind", SOUND, ids=lambda kind: kind.__name__)
-def test_no_request_is_early_and_no_page_is_lost(kind):
+@pytest.mark.parametrize("kind", mishaps.MISHAPS, ids=lambda kind: kind.__name__)
+def test_every_law_holds(kind):
     trial = small_trial(kind)
     assert trial.ours.got
-    assert set(trial.broken) <= laws.SOFT, str(trial)
+    assert not trial.broken, str(trial)
 
 
 @pytest.mark.parametrize(("kind", "law"), [(mishaps.StatedWait, "early"), (mishaps.Outage, "lost")])
