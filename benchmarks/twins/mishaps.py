@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import inf
 from random import Random
 
+from benchmarks.simulation.limiters import FixedWindow, SlidingWindow
 from benchmarks.twins.world import HOST, Hit, Mishap, Reply
 
 Replies = tuple[Reply, ...]
@@ -272,6 +273,68 @@ class StuckPage(Wall):
     failures = (Reply(429, {"Retry-After": "2"}), Reply(503, {"Retry-After": "1"}))
 
 
+class LoginWall(Outage):
+    """For a while every page redirects to a login page, which is told the way back."""
+
+    shapes = ("list",)
+    may_lose = 5  # those go on to the project, so that it can log in again
+    failures = (Reply(302),)
+
+    def draw(self, random: Random) -> None:
+        super().draw(random)
+        self.most_failures += self.job.settings["CONCURRENT_REQUESTS"]
+
+    def reply(self, hit: Hit, hits: list[Hit]) -> Reply:
+        if "/login?" in hit.url:
+            return Reply(is_page=False)
+        location = {"Location": f"{HOST}/login?next=/page/{hit.page}"}
+        return Reply(302, location) if self.is_on(hit, hits) else Reply()
+
+
+class Restarts(Outage):
+    """A rolling deployment takes the site down for a few seconds, three times."""
+
+    def draw(self, random: Random) -> None:
+        super().draw(random)
+        self.lasts, self.every = random.choice([2, 5]), random.choice([20, 40])
+        self.price, self.most_failures = 3 * (3 * self.lasts + 4 * self.job.latency), inf
+        self.passes = False  # a page that meets two of them looks broken itself
+        self.told = f"{named(self.failure)} for {self.lasts} s in each {self.every} s"
+
+    def is_on(self, hit: Hit, hits: list[Hit]) -> bool:
+        since = hit.at - hits[self.after].at if len(hits) > self.after else inf
+        return since < 3 * self.every and since % self.every < self.lasts
+
+
+class ForbiddenSection(DeadPages):
+    """A tenth of the pages, all in a row, are for members only or are broken."""
+
+    shapes = ("list",)
+    failures = (Reply(403), Reply(451), Reply(500), Reply(503))
+
+    def draw(self, random: Random) -> None:
+        super().draw(random)
+        first = int(self.job.pages * random.uniform(0.1, 0.6))
+        self.dead = set(range(first, first + self.job.pages // 10))
+        self.price = len(self.dead) * (0.5 + 3 * self.job.latency) / 3
+        self.told = f"{len(self.dead)} of {named(self.failure)}"
+
+
+class WindowLimit(Mishap):
+    """So many requests in each ten seconds, with a bare 429 for any more."""
+
+    shapes = ("list", "tree")
+
+    def draw(self, random: Random) -> None:
+        rate = min(random.choice([2, 5]), self.job.pages / self.clean / 2)
+        self._limiter = random.choice([FixedWindow, SlidingWindow])(rate, 10)
+        self.price, self.most_failures = 1.5 * self.job.pages / rate + 20, 90
+        self.told = f"{type(self._limiter).__name__} of {rate:.1f}/s"
+
+    def reply(self, hit: Hit, hits: list[Hit]) -> Reply:
+        return Reply(429 if self._limiter.admit(hit.at) else 200)
+
+
 MISHAPS: list[type[Mishap]] = [
     Nothing,
     Stray,
@@ -291,4 +354,8 @@ MISHAPS: list[type[Mishap]] = [
     Maintenance,
     Wall,
     StuckPage,
+    LoginWall,
+    Restarts,
+    ForbiddenSection,
+    WindowLimit,
 ]

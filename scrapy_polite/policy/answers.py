@@ -129,6 +129,7 @@ class Answer:
     tries: int = 0  # how many came before this one
     failed_at: float = inf  # when the first of those tries departed
     unlucky: int = 0  # how often a limit has excused the page
+    in_flight: int = 1  # the key's requests at its departure, with this one; `settle` fills it in
     port: str = ""  # with its scheme
     exit: str | None = None
     source: Source = Source.PAGE

@@ -92,10 +92,12 @@ class Limit(NamedTuple):
 
     def excuses(self, answer: Answer) -> bool:
         """Under a limit, any page can be unlucky more than once."""
-        return self.is_real and answer.reading.refusal == self.kind and answer.unlucky < EXCUSES
+        is_like_the_limit = self.kind > 0 and answer.reading.refusal == self.kind
+        # Until the limit is known to be real, a page that is refused on its own is at fault.
+        may_be_luck = self.is_real or answer.in_flight > 1
+        return is_like_the_limit and may_be_luck and answer.unlucky < EXCUSES
 
-    def after_success(self, answer: Answer, in_flight: int) -> Limit:
-        """*in_flight* counts the requests at its departure, with this one."""
+    def after_success(self, answer: Answer) -> Limit:
         if self.high and self._rate_at(self.progress) >= LIFTED * self.high:
             return Limit()
         gap = max(answer.departed - self.departed, 0)
@@ -104,7 +106,7 @@ class Limit(NamedTuple):
             progress=self.progress + min(gap / (self.rise_time or inf), 1 / MIN_STEPS),
             departed=self.departed + gap,
             served=self.served + 1,
-            most_served=max(self.most_served, in_flight),
+            most_served=max(self.most_served, answer.in_flight),
         )
 
     def after_refusals(self, opening: Opening, departed: float) -> Limit:
@@ -139,11 +141,13 @@ class Limit(NamedTuple):
         )
 
     def _with_new_curve(self, lasted: float) -> Limit:
-        refused = self._rate_at(self.progress) if self.high else (self.served + 1) / lasted
+        # With no pace yet, the key was gathering speed, and ended at about twice its average.
+        refused = self._rate_at(self.progress) if self.high else 2 * (self.served + 1) / lasted
         if self.high and self.served < MIN_SERVED:  # the last refusals may not have been over
             refused = sqrt(refused * self.high)
-        # A long ban drags the borne rate far under what this cycle has shown to be safe.
-        low, high = max(self.borne, self.served / (lasted + LIMITER_MEMORY)), MARGIN * refused
+        # Early caution and long bans drag the borne rate under what this cycle has shown.
+        low = max(self.borne, self.served / (lasted + min(2 * self.held, LIMITER_MEMORY)))
+        high = MARGIN * refused
         if self.high and (earlier := self.progress - LIMITER_MEMORY / self.rise_time) > 0:
             low = max(low, self._rate_at(earlier))  # that rate had time to be refused
         low = MARGIN * min(MARGIN * low, high)

@@ -48,14 +48,14 @@ def settle(
             spent = tuple(each.refund(answer.departed, now) for each in spent)
         return before._replace(lanes=lanes, spent=spent), Settlement()
     own_rule, rule = rule, capacity.rule_in_force(rule, before.capacity)
-    body_took = 0.0
+    took = answer.took
     if own_rule.finds_load and answer.timing.first_byte is not None:
         # Under "auto", load is the time until the headers.
         took = before.latency if answer.timing.was_suspended else answer.timing.first_byte
-        body_took, answer = max(answer.took - took, 0), replace(answer, took=took)
-    state = _rested(rule, before, lanes, answer, body_took, now)
     in_flight = next((lane.in_flight for lane in before.lanes if lane.id == answer.lane), 1)
-    state = _with_capacity(own_rule, _resumed(state, before, answer), answer, in_flight, now)
+    body_took, answer = max(answer.took - took, 0), replace(answer, took=took, in_flight=in_flight)
+    state = _rested(rule, before, lanes, answer, body_took, now)
+    state = _with_capacity(own_rule, _resumed(state, before, answer), answer, now)
 
     # A challenge from a site that has never served us a page will not pass with time.
     is_unwelcome = hints.is_challenge and not before.breaker.has_served
@@ -68,7 +68,7 @@ def settle(
         was_refused = before.breaker.success_left < before.hold.until <= answer.departed
         answer = replace(answer, reading=heeding(answer.reading, was_refused=was_refused))
     judged, ruling = breaker.observe(rule, state.breaker, state.limit, answer, state.born, now)
-    state, ruling = _with_limit(state._replace(breaker=judged), before, answer, ruling, in_flight)
+    state, ruling = _with_limit(state._replace(breaker=judged), before, answer, ruling)
     state, answer = _counted(state, before, answer, now)
     state = _with_hold(rule, state, answer, ruling.hold, now)
     state, try_another_exit = _with_lockouts(rule, state, answer, now, exits)
@@ -122,12 +122,10 @@ def _resumed(state: KeyState, before: KeyState, answer: Answer) -> KeyState:
     return state._replace(capacity=found, limit=state.limit.retested(answer.departed))
 
 
-def _with_capacity(
-    rule: Rule, state: KeyState, answer: Answer, in_flight: int, now: float
-) -> KeyState:
+def _with_capacity(rule: Rule, state: KeyState, answer: Answer, now: float) -> KeyState:
     if answer.reading.kind is not Kind.FINE or not capacity.can_measure(rule):
         return state
-    found, in_flight = state.capacity, max(in_flight, len(state.lanes) + 1)
+    found, in_flight = state.capacity, max(answer.in_flight, len(state.lanes) + 1)
     if not found.spells:
         # A key that is asked for one page at a time needs no record, and a broad crawl has many.
         if not (rule.extra_rest < state.latency if rule.extra_rest else in_flight > 1):
@@ -137,7 +135,7 @@ def _with_capacity(
 
 
 def _with_limit(
-    state: KeyState, before: KeyState, answer: Answer, ruling: Ruling, in_flight: int
+    state: KeyState, before: KeyState, answer: Answer, ruling: Ruling
 ) -> tuple[KeyState, Ruling]:
     """Tell the limit of each success, and of the refusals that have ended with it."""
     limit = state.limit
@@ -150,7 +148,7 @@ def _with_limit(
     if limit.contradictions == 2:
         record = state.breaker._replace(alarm=state.breaker.alarm.after_chance_refusals())
         return state._replace(limit=Limit(), breaker=record), ruling._replace(finding="chance")
-    return state._replace(limit=limit.after_success(answer, in_flight)), ruling
+    return state._replace(limit=limit.after_success(answer)), ruling
 
 
 def _with_hold(

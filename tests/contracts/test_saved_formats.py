@@ -83,7 +83,7 @@ def test_an_older_keys_state_is_migrated(path):
 
 def check_rest(old, new):
     """Holds, quotas, lockouts and overrides are as they were."""
-    for lane in old["lanes"]:
+    for lane in old.get("lanes", ()):
         lane.pop("is_outlived", None)  # the breaker's last success tells that
     for name in old.keys() - {"format", "evidence", "breaker", "capacity"}:
         assert new[name] == old[name]

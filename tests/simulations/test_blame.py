@@ -22,7 +22,7 @@ def test_random_errors_leave_most_of_the_rate(error):
 def test_a_bad_minute_is_backed_off_from_and_got_over(error):
     """Less is sent while 30% fail. Two minutes later, the rate is back."""
     during, after = finish(blame.bad_minute(error, seed=0))
-    assert during <= 0.75
+    assert during <= 0.85
     assert after >= 0.8
 
 

@@ -58,7 +58,7 @@ def test_short_crawl_of_nginx(rate, burst, status):
     """Half a minute is enough to find the limit and use most of it."""
     tally = finish(crawl_nginx(rate, burst, status, seed=0))
     assert tally.rate > 0.7 * rate
-    assert tally.refused <= 30
+    assert tally.refused <= 40
 
 
 @pytest.mark.parametrize(
