@@ -56,6 +56,12 @@ def is_idempotent(request: Request, spider: object = None) -> bool:
     return request.method in _IDEMPOTENT_METHODS or str(said).lower() in ("true", "1")
 
 
+def takes_errors(request: Request) -> bool:
+    """Whether it asks to see even an outage's answer, as `scrapy fetch` and `scrapy shell` do."""
+    handled = request.meta.get("handle_httpstatus_list", ())
+    return bool(request.meta.get("handle_httpstatus_all")) or 503 in handled
+
+
 def user_agent(request: Request) -> str:
     return (request.headers.get("User-Agent") or b"").decode("latin-1")
 

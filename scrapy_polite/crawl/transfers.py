@@ -199,7 +199,7 @@ class Transfers(Part):
             uptime=self._gate.uptime(),
             timing=timing,
             was_sent=permit.sent_at is not None,
-            has_crawl_succeeded=self._leftovers.has_crawl_succeeded,
+            is_vital=not (self._leftovers.has_crawl_succeeded or meta.takes_errors(trip.request)),
         )
 
     def _timing(self, trip: Trip, permit: Permit, result: Response | Exception) -> Timing:

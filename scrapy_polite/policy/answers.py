@@ -139,7 +139,7 @@ class Answer:
     uptime: float = inf  # how long this run has lasted
     timing: Timing = Timing()  # noqa: RUF009  (it is immutable)
     was_sent: bool = True  # even one whose reading is UNSENT may have been, if its exit is blamed
-    has_crawl_succeeded: bool = True  # with any page of any key
+    is_vital: bool = False  # the crawl has had no success yet, so all depends on this request
     has_other_quota: bool = False  # it states a quota, which is that of an inner key
 
     @property

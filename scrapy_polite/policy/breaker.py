@@ -284,7 +284,7 @@ def _out_of_patience(breaker: Breaker, answer: Answer) -> tuple[Breaker, Ruling]
 
 def _is_expected(breaker: Breaker, answer: Answer) -> bool:
     """Whether a key that has served no page in this run is worth waiting for all the same."""
-    return breaker.served_earlier_run or answer.is_saved or not answer.has_crawl_succeeded
+    return breaker.served_earlier_run or answer.is_saved or answer.is_vital
 
 
 def _may_keep_try(rule: Rule, breaker: Breaker, answer: Answer, now: float) -> bool:

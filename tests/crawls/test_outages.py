@@ -177,3 +177,9 @@ def test_a_closed_port_stops_no_other_port(status, caplog):
     world.send(0).send_many(20, "a:8080", at=1).send_many(20, at=2).run()
     assert (len(world.flights), world.events) == (21 + 20 * 3, [])
     assert not re.search("keeps failing|block|refuses", caplog.text)
+
+
+@pytest.mark.parametrize("status", [502, UNREACHABLE])
+def test_a_first_request_that_takes_every_status_is_not_waited_for(status):
+    """That is how `scrapy fetch` and `scrapy shell` ask, and a person is waiting for the answer."""
+    assert len(World([Outcome(status)]).send(0, handle_httpstatus_all=True).run().flights) == 3
