@@ -78,7 +78,9 @@ class BackoffRetryMiddleware:
         crawl = self._runtime.attach()
         is_listed = crawl.reader.is_listed(request, response.status)
         retry = await self._retry_for(request, response, is_asked_for=is_listed)
-        return retry or self._source_again(crawl, crawl.trips.of(request), response) or response
+        return (
+            retry or self._source_again(crawl, crawl.trips.of(request), response.status) or response
+        )
 
     async def instead_of_redirect(self, request: Request, response: Response) -> Request | None:
         """A retry, if the redirect is a refusal. Scrapy would follow it, whatever is listed."""
@@ -117,17 +119,22 @@ class BackoffRetryMiddleware:
         wait = heeding(reading, was_refused=meta.tries(request) > 0).hints.wait
         return self._delayed_try(crawl, trip, reason, settlement, wait, may_repeat=may_repeat)
 
-    def _source_again(self, crawl: Crawl, trip: Trip, response: Response) -> Request | None:
+    def _source_again(self, crawl: Crawl, trip: Trip, status: int = 0) -> Request | None:
         """The request that the redirects began with, in the two cases that `redirects` names."""
         source, request = trip.redirected_from, trip.request
         if not (source and self._runtime.most_retries(request)):
             return None
         state = trip.ticket and crawl.gate.store.peek(trip.ticket.key)
         is_closed = state and state.breaker.phase in ("closed", "recovering")
-        is_refused = response.status >= 400 and not crawl.reader.is_accepted(trip, response.status)
-        has_expired = is_refused and is_closed and source.get("was_held") and source["is_first_try"]
+        is_refused = status >= 400 and not crawl.reader.is_accepted(trip, status)
+        has_expired = (
+            is_refused and is_closed and source.get("was_held") and source.get("is_first_try")
+        )
         if has_expired or crawl.redirects.ends_in_block(trip):
-            return redirects.source_again(request, source)
+            # The dupefilter has seen the target, and must let a redirect to it through again.
+            return meta.copy_to_requeue(
+                redirects.source_again(request, source).replace(dont_filter=True)
+            )
         return None
 
     async def process_exception(self, request: Request, exception: Exception) -> Request | None:
@@ -135,6 +142,8 @@ class BackoffRetryMiddleware:
         trip = crawl.trips.of(request)
         if not self._runtime.throttle and (requeued := await crawl.unsent.failed(trip, exception)):
             return requeued
+        if again := self._source_again(crawl, trip):  # a block's notice may be out of our reach
+            return again
         if request.meta.get("dont_retry") or not crawl.reader.is_retryable(exception):
             return None
         reading = crawl.reader.of_result(trip, exception)

@@ -24,6 +24,7 @@ class Hit:
     end: float = 0.0
     status: int = 0
     body: bytes = b""
+    query: str = ""
 
 
 @dataclass
@@ -117,7 +118,8 @@ def _parse(head: bytes, port: int) -> Hit:
     request_line, *lines = head.decode("latin-1").strip().split("\r\n")
     headers = {name.lower(): value.strip() for name, _, value in (x.partition(":") for x in lines)}
     host = headers["host"].partition(":")[0].removesuffix(".test")
-    return Hit(host, urlsplit(request_line.split()[1]).path, monotonic(), headers, port)
+    url = urlsplit(request_line.split()[1])
+    return Hit(host, url.path, monotonic(), headers, port, query=url.query)
 
 
 def _render(reply: Reply) -> bytes:

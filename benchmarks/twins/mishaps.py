@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import inf
 from random import Random
 
-from benchmarks.simulation.limiters import FixedWindow, SlidingWindow
+from benchmarks.simulation.limiters import FixedWindow, Limiter, SlidingWindow
 from benchmarks.twins.world import HOST, Hit, Mishap, Reply
 
 Replies = tuple[Reply, ...]
@@ -55,7 +55,7 @@ class Chance(Stray):
 class DeadPages(Mishap):
     """A few pages always fail."""
 
-    shapes = ("list", "tree")
+    shapes: tuple[str, ...] = ("list", "tree")
     failures: Replies = (*map(Reply, (404, 403, 500, 502, 503, 429)), DROPPED)
 
     def draw(self, random: Random) -> None:
@@ -327,7 +327,7 @@ class WindowLimit(Mishap):
 
     def draw(self, random: Random) -> None:
         rate = min(random.choice([2, 5]), self.job.pages / self.clean / 2)
-        self._limiter = random.choice([FixedWindow, SlidingWindow])(rate, 10)
+        self._limiter: Limiter = (FixedWindow if random.random() < 0.5 else SlidingWindow)(rate, 10)
         self.price, self.most_failures = 1.5 * self.job.pages / rate + 20, 90
         self.told = f"{type(self._limiter).__name__} of {rate:.1f}/s"
 

@@ -32,7 +32,7 @@ from scrapy_polite.crawl.start_urls import StartUrlFeed
 from scrapy_polite.crawl.transfers import Transfers
 from scrapy_polite.crawl.trips import Phase, Trip
 from scrapy_polite.crawl.unsent import Unsent
-from scrapy_polite.policy.answers import Kind, Source
+from scrapy_polite.policy.answers import UNSUPPORTED, Kind, Source
 from scrapy_polite.reporting.failures.recorder import Failure
 
 # No retry helps these statuses, but a replay with the right login does.
@@ -149,7 +149,7 @@ class Crawl(Core):
             if is_sent and (again := await retry.instead_of_redirect(request, trip.result)):
                 trip.pass_notes_to(again)
                 return cast(Request, again)
-            await self.redirects.follow(trip, onward)
+            onward = await self.redirects.follow(trip, onward)
             if request.cookies and self.context.config.failures_file:
                 onward.meta[meta.HAD_COOKIES] = True
         elif not meta.has_failures(onward):
@@ -177,7 +177,8 @@ class Crawl(Core):
         request = trip.request
         if isinstance(result, Response):
             reading, status = self.reader.of_response(trip, result), result.status
-            if reading.kind is Kind.FINE and reading.mark <= 0 and status not in _NEEDS_LOGIN:
+            is_refused = status in _NEEDS_LOGIN or (reading.mark > 0 and status not in UNSUPPORTED)
+            if reading.kind is Kind.FINE and not is_refused:
                 self.leftovers.has_crawl_succeeded |= trip.source is Source.PAGE
                 return
             if reading.is_handled or (status == 429 and self.reader.is_accepted(trip, status)):

@@ -21,8 +21,8 @@ SHUT_OUT = 20
 _LEFT = Failure("unsent", "closing", None, "it was still in the queue, which is not saved")
 
 _SHUT_OUT = (
-    "%s was serving pages, but the last %d have all failed. If that is expected, as in a scan past "
-    "the last id, have the spider handle their status with handle_httpstatus_list."
+    "%s was serving pages, but at least its last %d have failed. If that is expected, as in a scan "
+    "past the last id, have the spider handle their status with handle_httpstatus_list."
 )
 
 
@@ -34,24 +34,31 @@ class Leftovers(Part):
         self.given_up = Recent[str, None](MAX_KEYS)
         self.has_crawl_succeeded = False  # with any page, even from the cache
         self._has_turned_away_pages = False  # of a site that has answered
-        # By key, when the first of its latest failures in a row departed, and their number.
-        self._failures = Recent[str, tuple[float, int]](MAX_KEYS)
+        # By key, when the first tries departed that have failed since its latest success.
+        self._failures = Recent[str, list[float]](MAX_KEYS)
 
     def has_left_a_working_site(self) -> bool:
-        is_given_up = any(self._gate.prospects.of(key).is_given_up for key in self._failures)
+        is_given_up = any(
+            self._gate.prospects.of(key).is_given_up
+            for key, failed in self._failures.items()
+            if failed
+        )
         return self._has_turned_away_pages or is_given_up or bool(self._shut_out())
 
     def note_answer(self, key: str, answer: Answer) -> None:
-        reading, (since, count) = answer.reading, self._failures.get(key, (answer.departed, 0))
-        is_error = reading.status >= 400 and not reading.is_handled
-        if not (is_error or reading.is_failure or reading.mark > 0):
-            if count and reading.status and answer.departed > since:
-                del self._failures[key]
+        reading, failures = answer.reading, self._failures.get(key, [])
+        if not (
+            reading.is_failure
+            or reading.mark > 0
+            or (reading.status >= 400 and not reading.is_handled)
+        ):
+            if failures and reading.status:
+                failures[:] = [departed for departed in failures if departed >= answer.departed]
         elif answer.is_first_try and (state := self._gate.store.peek(key)):
             # A slow failure is not the site's last word, if a later request has succeeded.
-            is_latest = not reading.is_failure or answer.departed >= state.breaker.success_left
+            is_latest = not reading.is_failure or answer.departed >= state.breaker.success_departed
             if state.breaker.has_served and is_latest:
-                self._failures.put(key, (since, count + 1))
+                self._failures.put(key, [*failures, answer.departed][-SHUT_OUT:])
 
     def note_turned_away(self, error: Throttled) -> None:
         """A name that has never answered is more likely a dead link than a harvest cut short."""
@@ -67,16 +74,16 @@ class Leftovers(Part):
             total = saved + unsaved + context.journal.turned_away
             were = f"{counted(total, 'request')} {'was' if total == 1 else 'were'}"
             logger.warning("%s left unsent. %s", were, " ".join(parts + self._given_up_keys()))
-        for key, count in self._shut_out()[:NAMED_KEYS]:
-            logger.warning(_SHUT_OUT, printable(key), count)
+        for key in self._shut_out()[:NAMED_KEYS]:
+            logger.warning(_SHUT_OUT, printable(key), SHUT_OUT)
         is_lost = not (context.is_queue_saved or context.is_queue_shared)
         left = self._list_unsaved() if unsaved and is_lost and context.journal.recorder else []
         for request in left:
             context.journal.given_up(context.key_of(request), request, _LEFT, is_direct=False)
         context.journal.drained(len(left) >= unsaved and not context.is_queue_shared)
 
-    def _shut_out(self) -> list[tuple[str, int]]:
-        return [(key, count) for key, (_, count) in self._failures.items() if count >= SHUT_OUT]
+    def _shut_out(self) -> list[str]:
+        return [key for key, failures in self._failures.items() if len(failures) == SHUT_OUT]
 
     def _list_unsaved(self) -> list[Request]:
         frontier = self._context.frontier

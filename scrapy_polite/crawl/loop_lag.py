@@ -16,7 +16,8 @@ class LoopLag(Part):
 
     def __init__(self, core: Core) -> None:
         super().__init__(core)
-        self.lag = 0.0  # a moving average, in seconds
+        self._lag = 0.0  # a moving average, in seconds
+        self._last_late = 0.0
         self._due: float | None = None
         self._stood_still_until = 0.0
         self._alarm = core.timers.alarm(self._look)
@@ -25,6 +26,11 @@ class LoopLag(Part):
         if self._due is None:
             self._due = self._clock.seconds() + LOOK_EVERY
             self._alarm.ring_within(LOOK_EVERY)
+
+    def lag(self) -> float:
+        """One stall delays a whole round of answers, before the average has caught up with it."""
+        overdue = self._clock.seconds() - self._due - TIMER_SLACK if self._due else 0.0
+        return max(self._lag, self._last_late, overdue)
 
     def has_stood_still_since(self, moment: float) -> bool:
         """An overdue alarm counts too, since the loop may handle a response before the alarm."""
@@ -37,6 +43,7 @@ class LoopLag(Part):
         if late > STANDSTILL:
             self._stood_still_until = now
         else:
-            self.lag += WEIGHT * (max(late, 0.0) - self.lag)
+            self._last_late = max(late, 0.0)
+            self._lag += WEIGHT * (self._last_late - self._lag)
         if self._trips.in_phase(Phase.SENDING):
             self.start()

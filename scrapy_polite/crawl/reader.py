@@ -166,7 +166,7 @@ class Reader(Part):
             if reading.url_wait and not self.rule_of(trip).is_too_long(reading.url_wait):
                 self.url_waits.put(meta.page_id(request), self._clock.seconds() + reading.url_wait)
         if trip.redirected_from and not 300 <= status < 400:
-            self.redirects.note_end(trip)
+            self.redirects.note_end(trip, response)
         if status < 300 and verdict is None:
             return reading
         is_retried = self.is_listed(request, status) and self._context.most_retries(request) > 0

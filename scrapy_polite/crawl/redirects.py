@@ -11,18 +11,18 @@ its *source*, is asked for again in only two cases:
 from __future__ import annotations
 
 from typing import Any
-from urllib.parse import parse_qsl, unquote, urljoin, urlsplit
+from urllib.parse import unquote, urljoin, urlsplit
 from zlib import crc32
 
 from scrapy import Request, signals
-from scrapy.http import Response
+from scrapy.http import Response, TextResponse
 
 from scrapy_polite._scrapy.components import PROXY_META
 from scrapy_polite._util.recent import Recent
 from scrapy_polite.config import meta
 from scrapy_polite.crawl.core import Core, Part
 from scrapy_polite.crawl.trips import Trip
-from scrapy_polite.policy.streak import BLOCK
+from scrapy_polite.policy.streak import BLOCK_LENGTH
 
 _TEMPORARY = (302, 303, 307)
 # What Scrapy changes in meta from one redirect to the next.
@@ -59,17 +59,18 @@ class Redirects(Part):
         place = trip.redirected_from["place"] if trip.redirected_from else 0
         return 0 if self._ends.get(place) == _LEADS_ON else place
 
-    def note_end(self, trip: Trip) -> None:
-        """A chain that comes back to its path, as from a cookie check, is no block."""
+    def note_end(self, trip: Trip, response: Response) -> None:
+        """A chain is no block if it ends in a file, or comes back as from a cookie check."""
         if (source := trip.redirected_from) and (place := source["place"]):
             url = trip.request.url
             end = _place(url, source["url"])
             is_back = urlsplit(url).path == urlsplit(source["url"]).path
-            is_one_end = not is_back and self._ends.get(place, end) == end
+            is_file = response.body and not isinstance(response, TextResponse)
+            is_one_end = not (is_back or is_file) and self._ends.get(place, end) == end
             self._ends.put(place, end if is_one_end else _LEADS_ON)
 
-    async def follow(self, trip: Trip, onward: Request) -> None:
-        """Note the chain's first GET that was redirected only for now, which is its source."""
+    async def follow(self, trip: Trip, onward: Request) -> Request:
+        """Note the chain's first GET that was redirected only for now. Return what is to go on."""
         request, source, permit = trip.request, trip.redirected_from, trip.permit
         is_temporary = onward.meta.get("redirect_reasons", [0])[-1] in _TEMPORARY
         if source is None and is_temporary and request.method in ("GET", "HEAD"):
@@ -89,8 +90,13 @@ class Redirects(Part):
                 source["is_blocked"] = (await self._gate.lanes.settlement(permit)).keeps_try
                 for dropped in self._dropped.pop(place, ()) if source["is_blocked"] else ():
                     self._schedule_source_of(dropped)
+                # Another host is often outside allowed_domains, and nothing would tell us of that.
+                is_away = urlsplit(onward.url).hostname != urlsplit(request.url).hostname
+                if source["is_blocked"] and is_away and self._may_ask_again(request):
+                    return meta.copy_to_requeue(source_again(onward, source))
         if source:
             meta.note_redirect_source(onward, source)
+        return onward
 
     def ends_in_block(self, trip: Trip) -> bool:
         source = trip.redirected_from
@@ -98,7 +104,7 @@ class Redirects(Part):
 
     def _request_dropped(self, request: Request) -> None:
         source = meta.redirect_source(request)
-        if not (source and "key" in source and self._context.retry):
+        if not (source and "key" in source and self._may_ask_again(request)):
             return
         state, place = self._gate.store.peek(source["key"]), source["place"]
         if source["is_blocked"]:
@@ -107,13 +113,15 @@ class Redirects(Part):
             # Those of an earlier streak were no part of this one.
             since, earlier = state.breaker.streak.since, self._dropped.get(place, [])
             dropped = [each for each in earlier if _source_of(each)["failed_at"] >= since]
-            self._dropped.put(place, [*dropped, request][-BLOCK:])
+            self._dropped.put(place, [*dropped, request][-BLOCK_LENGTH:])
             for each in self._dropped.pop(place) if state.breaker.is_blocked else ():
                 self._schedule_source_of(each)
 
     def _schedule_source_of(self, dropped: Request) -> None:
-        if self._context.most_retries(dropped):
-            self._engine.schedule(source_again(dropped, _source_of(dropped)))
+        self._engine.schedule(meta.copy_to_requeue(source_again(dropped, _source_of(dropped))))
+
+    def _may_ask_again(self, request: Request) -> bool:
+        return bool(self._context.retry and self._context.most_retries(request))
 
 
 def source_again(request: Request, source: dict[str, Any]) -> Request:
@@ -127,7 +135,7 @@ def source_again(request: Request, source: dict[str, Any]) -> Request:
     )
     meta.take_notes(again)
     meta.note_failures(again, meta.Failures(source.get("failed_at", 0.0)))
-    return meta.copy_to_requeue(again)
+    return again
 
 
 def _source_of(request: Request) -> dict[str, Any]:
@@ -141,10 +149,10 @@ def _place(location: str, asked: str) -> int:
         url = urlsplit(urljoin(asked, location))
     except ValueError:
         return 0  # Scrapy reports it when it follows the redirect
-    query = [pair for pair in parse_qsl(url.query) if not _repeats(pair[1], path)]
+    query = [part for part in url.query.split("&") if not _repeats(part.partition("=")[2], path)]
     return -1 - crc32(ascii((*url[:3], query)).encode())
 
 
 def _repeats(value: str, path: str) -> bool:
     """The value may be a whole URL, or have a query of its own."""
-    return unquote(value.partition("?")[0]).endswith(path)
+    return unquote(unquote(value).partition("?")[0]).endswith(path)

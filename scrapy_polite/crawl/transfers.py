@@ -207,7 +207,7 @@ class Transfers(Part):
             return Timing()
         return Timing(
             trip.headers_at - permit.sent_at if trip.headers_at else trip.took,
-            self._loop_lag.lag,
+            self._loop_lag.lag(),
             isinstance(result, Response) and is_from_cache(result.headers),
             self._loop_lag.has_stood_still_since(permit.sent_at),
         )

@@ -26,7 +26,7 @@ def notices(
 ) -> Iterator[Notice]:
     """*status* is that of the answer which turned *before* into *after*."""
     was_down = before.breaker.down_since
-    if was_down is not None and after.breaker.success_came == now:
+    if was_down is not None and after.breaker.success_arrived == now:
         yield Notice("recovery", before.hold.cause, now - was_down)
     if after.hold != before.hold:
         yield from _of_hold(rule, before, after, now)

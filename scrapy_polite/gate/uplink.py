@@ -49,7 +49,9 @@ class Uplink:
             if len(self._silent) < SILENT_KEYS:
                 return None
             self._down_since = now
-            self._patience = patience.for_the_pages(self._rule, True, now - self._born, waiting)
+            self._patience = patience.seconds_worth_waiting(
+                self._rule, True, now - self._born, waiting
+            )
             self._tell("", Notice("finding", "uplink"))
         down_for = now - self._down_since
         return min(down_for, self._patience - down_for) if down_for < self._patience else None

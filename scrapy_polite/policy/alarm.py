@@ -7,7 +7,7 @@ against "it fails its *usual* share". The sick share is the square root of the u
     after a success:  level = max(level + log((1 - sick) / (1 - usual)), 0)
 
 Failures join the usual share only once they are judged to be harmless, so a sick site cannot
-teach the alarm to ignore it. The alarm is what opens the circuit breaker in `breaker.py`.
+teach the alarm to ignore it. When it rings, `breaker.py` opens the circuit breaker.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ LEAST_USUAL = 0.02
 RINGS_AT = 5.8
 # The usual share is a moving average over about this many requests.
 MEMORY = 100
-# The least and the most that refusals which turn out to be chance raise the usual share to.
+# If slowing down does not stop the refusals, the usual share is doubled, within these bounds.
 USUAL_BY_CHANCE = (0.2, 0.7)
 
 
@@ -30,7 +30,7 @@ class Alarm(NamedTuple):
 
     level: float = 0.0
     usual: float = 0.0
-    unjudged: int = 0  # the failures since the level was last at 0
+    recent_failures: int = 0  # the failures since the level was last at 0
 
     @property
     def is_ringing(self) -> bool:
@@ -38,13 +38,13 @@ class Alarm(NamedTuple):
 
     def after_failure(self, least_usual: float) -> Alarm:
         usual = max(self.usual, least_usual)
-        return Alarm(self.level + log(sqrt(usual) / usual), self.usual, self.unjudged + 1)
+        return Alarm(self.level + log(sqrt(usual) / usual), self.usual, self.recent_failures + 1)
 
     def after_success(self) -> Alarm:
         usual = max(self.usual, LEAST_USUAL)
         level = self.level + log((1 - sqrt(usual)) / (1 - usual))
-        alarm = Alarm(level, self.usual * (1 - 1 / MEMORY), self.unjudged)
-        return alarm if level > 0 else alarm.reset(harmless=self.unjudged)
+        alarm = Alarm(level, self.usual * (1 - 1 / MEMORY), self.recent_failures)
+        return alarm if level > 0 else alarm.reset(harmless=self.recent_failures)
 
     def after_chance_refusals(self) -> Alarm:
         """Going slower has not helped, so the share that seemed sick is this key's usual one."""

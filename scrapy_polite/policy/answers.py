@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from scrapy_polite.hints import NO_HINTS, Hints, Quota
 
 # The server is working, and says that it will never support the request (RFC 9110, 15.6).
-_UNSUPPORTED = (501, 505)
+UNSUPPORTED = (501, 505)
 # How sites block a client. Binance uses 418, and Shopify 430.
 BLOCKING_STATUSES = (403, 418, 430)
 # These speak of the request and not of the client, so no run of them is a block.
@@ -165,7 +165,7 @@ def read(
     elif status in retry_codes:
         kind = Kind.FAILED if status >= 500 or status == 408 else Kind.RETRYABLE
     else:
-        kind = Kind.FAILED if 500 <= status < 600 and status not in _UNSUPPORTED else Kind.FINE
+        kind = Kind.FAILED if 500 <= status < 600 and status not in UNSUPPORTED else Kind.FINE
     url_wait = 0.0
     if hints is not NO_HINTS:
         hints = _as_meant(status, kind, hints)

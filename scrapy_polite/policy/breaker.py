@@ -4,21 +4,26 @@
     OPEN        The key is held, for doubling times. After each hold one of the project's own
                 requests leaves as a probe. A page that fails keeps its last try.
     RECOVERING  Each success lets one more request be in flight.
-    SPENT       Waiting has not helped, so failures that a page could cause are not waited for.
+    SPENT       The patience is spent: the pages seem to be at fault, so they are not waited for.
 
-    CLOSED, RECOVERING  --the alarm rings------------------------>  OPEN
-    OPEN                --a probe succeeds----------------------->  RECOVERING
-    OPEN                --the patience ends, or a canary works--->  SPENT
-    SPENT               --the alarm rings, and blames the site--->  OPEN
-    RECOVERING, SPENT   --CALM successes------------------------->  CLOSED
-    SPENT               --a retry succeeds----------------------->  CLOSED
+    CLOSED, RECOVERING  --a failure opens it, see below--------------->  OPEN
+    OPEN                --a probe succeeds---------------------------->  RECOVERING
+    RECOVERING          --CALM successes------------------------------>  CLOSED
+    OPEN                --the patience ends--------------------------->  SPENT
+    any                 --the canary succeeds------------------------->  SPENT
+    SPENT               --a failure that blames the site opens it----->  OPEN
+    SPENT               --CALM successes in a row, or a retry's one--->  CLOSED
 
-The first hold is so short that nothing has to guard against a false alarm. A page that fails both
-before and after a success is at fault itself, and moves nothing. "Before" and "after" go by the
-time of departure. A key that is given up stays OPEN, and is still probed.
+Five things open it: the alarm (`alarm.py`), a block (`streak.py`), a long stated wait, a refusal
+under a known limit (`limit.py`), and a retry that fails when nothing has succeeded since its first
+try. The first hold is so short that nothing has to guard against a false alarm.
 
-`alarm.py` counts the failures, `streak.py` notices a block, and `patience.py` says how long to
-wait. A key around other keys has the same breaker, and its "pages" are the keys within it.
+A page that fails both before and after a success is at fault itself, and moves nothing, unless a
+limit may explain that. "Before" and "after" go by the time of departure.
+
+`patience.py` says how long the breaker waits. A key that is given up stays OPEN, and is still
+probed. The *canary* is a URL that the user says always works. A group of keys, such as a domain,
+has a breaker too, whose "pages" are the keys within the group.
 """
 
 from __future__ import annotations
@@ -32,7 +37,7 @@ from scrapy_polite.policy.backoff import exponential
 from scrapy_polite.policy.limit import Limit
 from scrapy_polite.policy.patience import Opening
 from scrapy_polite.policy.rule import Rule
-from scrapy_polite.policy.streak import BLOCK, Streak
+from scrapy_polite.policy.streak import BLOCK_LENGTH, Streak
 
 FIRST_HOLD = 0.5
 # A wait of this many seconds is no stray error, whether the site states it or the holds add up to
@@ -40,7 +45,8 @@ FIRST_HOLD = 0.5
 LONG_WAIT = 10.0
 # This many successes end the states RECOVERING and SPENT.
 CALM = 30
-# This many pages, probes or ports are a few.
+# A queue is at its end with fewer pages than this. It is also the number of ports that a key
+# remembers, and of the probes that a block gets before its holds double.
 FEW = 5
 # The usual share of failures among inner keys that have never served us. Dead names are common.
 NEW_KEYS_THAT_FAIL = 0.5
@@ -57,9 +63,9 @@ class Breaker(NamedTuple):
     streak: Streak = Streak()
     opening: Opening = Opening()
     successes: int = 0  # counted towards CALM
-    judged_at: float = 0.0  # the time of the latest hold; requests that left earlier are old news
-    success_left: float = 0.0  # when the latest success departed
-    success_came: float = 0.0  # when a success last arrived
+    last_hold_at: float = 0.0  # a request that left before then can neither hold nor close
+    success_departed: float = 0.0  # when the latest success departed
+    success_arrived: float = 0.0  # when a success last arrived
     ports: tuple[str, ...] = ()  # the schemes and ports on which the key has answered
     has_answered: bool = False  # with any status
     has_served: bool = False  # with a page
@@ -71,7 +77,7 @@ class Breaker(NamedTuple):
 
     @property
     def is_blocked(self) -> bool:
-        return self.is_open and self.streak.length == BLOCK
+        return self.is_open and self.streak.length == BLOCK_LENGTH
 
     @property
     def down_since(self) -> float | None:
@@ -117,33 +123,38 @@ def observe(
     reading = answer.reading
     if reading.is_heard and answer.port not in breaker.ports:
         breaker = breaker._replace(has_answered=True, ports=(*breaker.ports, answer.port)[-FEW:])
-    is_old_news = answer.departed < breaker.judged_at
-    if reading.status and breaker.has_served and not (reading.is_failure or is_old_news):
+    left_before_hold = answer.departed < breaker.last_hold_at
+    if reading.status and breaker.has_served and not (reading.is_failure or left_before_hold):
         breaker = breaker._replace(streak=breaker.streak.after(answer))
     if reading.is_failure or breaker.streak.is_block_of(answer):
         return _after_failure(rule, breaker, limit, answer, born, now)
     # An answer that may yet turn out to be part of a block is no success.
     may_be_block = reading.mark == breaker.streak.mark and breaker.streak.length > 1
-    is_forbidden = reading.mark > 0 and not breaker.is_open
-    if not reading.status or may_be_block or is_forbidden or breaker.streak.leads_to(answer):
+    is_forbidden = reading.mark > 0 and not breaker.is_open  # a status, and not a redirect
+    if (
+        not reading.status
+        or may_be_block
+        or is_forbidden
+        or breaker.streak.is_at_its_target(answer)
+    ):
         return breaker, Ruling()
     breaker = breaker._replace(
-        success_left=max(breaker.success_left, answer.departed), success_came=now
+        success_departed=max(breaker.success_departed, answer.departed), success_arrived=now
     )
-    return breaker if is_old_news else _after_success(breaker, answer), Ruling(is_success=True)
+    return breaker if left_before_hold else _after_success(breaker, answer), Ruling(is_success=True)
 
 
 def _after_success(breaker: Breaker, answer: Answer) -> Breaker:
     reading, phase, successes = answer.reading, breaker.phase, breaker.successes + 1
     if breaker.is_open:
         # Whether refusals are harmless is for the limit to find out.
-        harmless = 0 if breaker.opening.refusal else breaker.alarm.unjudged
+        harmless = 0 if breaker.opening.refusal else breaker.alarm.recent_failures
         alarm, phase, successes = breaker.alarm.reset(harmless), "recovering", 1
     else:
         alarm = breaker.alarm.after_success()
     if answer.source is Source.CANARY:  # the site is up, so the pages are at fault
         phase = "spent"
-    elif successes >= CALM or (phase == "spent" and not (answer.is_first_try or reading.mark)):
+    elif successes >= CALM or (phase == "spent" and not answer.is_first_try and not reading.mark):
         phase = "closed"
     is_page = reading.kind is Kind.FINE and not reading.mark and answer.source is not Source.ROBOTS
     return breaker._replace(
@@ -160,14 +171,16 @@ def _after_failure(
 ) -> tuple[Breaker, Ruling]:
     blame = _blame(breaker, limit, answer)
     if blame == "page":
-        is_news = answer.tries == 1 and not answer.source.is_inner_key
-        return breaker, Ruling(finding="page" if is_news else "")
-    is_excused = answer.failed_at < breaker.success_left  # or else the page would be to blame
-    was_unlucky, is_news = is_excused and not breaker.is_open, answer.departed >= breaker.judged_at
-    if is_news and not breaker.is_open:
-        breaker = _alarmed(breaker, limit, answer, blame, now)
-    if is_news and breaker.is_open:
-        breaker, ruling = _held(rule, breaker, limit, answer, blame, born, now)
+        is_worth_logging = answer.tries == 1 and not answer.source.is_inner_key
+        return breaker, Ruling(finding="page" if is_worth_logging else "")
+    # A page that failed before a success gets this far only if the limit has excused it.
+    is_excused = answer.failed_at < breaker.success_departed
+    was_unlucky = is_excused and not breaker.is_open
+    left_after_hold = answer.departed >= breaker.last_hold_at
+    if left_after_hold and not breaker.is_open:
+        breaker = _open_if_alarmed(breaker, limit, answer, blame, now)
+    if left_after_hold and breaker.is_open:
+        breaker, ruling = _hold_or_give_up(rule, breaker, limit, answer, blame, born, now)
     else:
         ruling = Ruling(keeps_try=breaker.is_open or is_excused)
     keeps_try = ruling.keeps_try and _may_keep_try(rule, breaker, answer, now)
@@ -178,15 +191,17 @@ def _blame(breaker: Breaker, limit: Limit, answer: Answer) -> Blame:
     # Failing to connect speaks only of one scheme and port, and this key answers on others.
     if breaker.ports and answer.port not in breaker.ports:
         return "page"
-    if answer.failed_at < breaker.success_left:  # it fails on both sides of a success
+    if answer.failed_at < breaker.success_departed:  # it fails on both sides of a success
         return "either" if limit.excuses(answer) else "page"
     # One of the last few pages, which first failed beside a success, may well be broken itself.
-    if answer.failed_at < breaker.success_came and answer.waiting < FEW:
+    if answer.failed_at < breaker.success_arrived and answer.waiting < FEW:
         return "either"
     return "site" if patience.blames_site(answer, breaker.has_answered) else "either"
 
 
-def _alarmed(breaker: Breaker, limit: Limit, answer: Answer, blame: Blame, now: float) -> Breaker:
+def _open_if_alarmed(
+    breaker: Breaker, limit: Limit, answer: Answer, blame: Blame, now: float
+) -> Breaker:
     """Show the failure to the alarm, and open the breaker if the alarm rings."""
     reading, alarm = answer.reading, breaker.alarm
     if breaker.phase == "spent" and blame != "site":
@@ -198,16 +213,18 @@ def _alarmed(breaker: Breaker, limit: Limit, answer: Answer, blame: Blame, now: 
     else:
         # Nothing has succeeded since this page first failed, which is all that a paged API can
         # show. But an inner key has its own breaker, and a 500 beside a success is a broken page.
-        is_broken = reading.status == 500 and answer.failed_at < breaker.success_came
+        is_broken = reading.status == 500 and answer.failed_at < breaker.success_arrived
         rings = not (answer.source.is_inner_key or is_broken)
     rings |= (reading.hints.wait or 0) >= LONG_WAIT or limit.explains(reading)
     # A slow failure, such as a timeout, opens nothing if a later request has succeeded.
-    if breaker.streak.is_block_of(answer) or (rings and answer.departed >= breaker.success_left):
+    if breaker.streak.is_block_of(answer) or (
+        rings and answer.departed >= breaker.success_departed
+    ):
         return breaker._replace(phase="open", alarm=alarm, opening=Opening(now), successes=0)
     return breaker._replace(alarm=alarm)
 
 
-def _held(
+def _hold_or_give_up(
     rule: Rule,
     breaker: Breaker,
     limit: Limit,
@@ -222,27 +239,31 @@ def _held(
         opening = opening._replace(has_canary_failed=True)
     is_down, open_for = blame == "site" or opening.has_canary_failed, now - opening.since
     if is_down:
-        time_left = patience.for_the_site(rule, answer, has_answered) - open_for
+        time_left = patience.until_giving_up(rule, answer, has_answered) - open_for
     else:
         # A 500 is most often the page's own, so a long crawl buys it no more time.
-        crawled = min(opening.since - born, answer.uptime - open_for) * (reading.status != 500)
-        worth = patience.for_the_pages(rule, has_answered, crawled, answer.waiting)
+        crawled = (
+            0 if reading.status == 500 else min(opening.since - born, answer.uptime - open_for)
+        )
+        worth = patience.seconds_worth_waiting(rule, has_answered, crawled, answer.waiting)
         # Under a known limit, the refusals may well last as long as the last ones did.
         time_left = max(worth, 2 * limit.held) - min(open_for, answer.uptime)
 
     hold, keeps_try = _next_hold(rule, breaker, limit, answer, time_left), True
     if time_left <= 0:
         is_rerun = opening.gave_up_at is not None and now - opening.gave_up_at > answer.uptime
-        # A saved queue gets one more run, unless its pages are redirected and so have an answer.
+        # Where the pages may be at fault but the queue is saved, the key is given up all the same,
+        # so that one more run can try them. Redirected pages are not kept: they have an answer.
         if not (is_down or (answer.is_saved and not is_rerun and reading.mark >= 0)):
             return _out_of_patience(breaker, answer)
         hold = max(hold, min(patience.give_up_limit(rule, has_answered), patience.MINUTE))
         opening = opening._replace(gave_up_at=now)
-        # That later run spends the tries of a site that answers, so that the queue can end.
+        # If the site still answers with errors in that run, its pages spend their tries.
         is_for_later = answer.is_saved and not (is_rerun and reading.status)
         keeps_try = is_for_later or answer.source is Source.ROBOTS
     elif not (has_answered or _is_expected(breaker, answer)) and open_for >= answer.waiting:
-        return breaker, Ruling()  # it is probably a dead name, and has had a second for each page
+        # A host that has never answered is probably dead. It is held a second for each page only.
+        return breaker, Ruling()
 
     # A block that is over within moments was only a run of forbidden pages.
     is_refusal = breaker.has_served and (reading.is_failure or open_for >= LONG_WAIT)
@@ -252,7 +273,7 @@ def _held(
     )
     wants_canary = bool(rule.canary) and answer.source is Source.PAGE and blame != "site"
     ruling = Ruling(hold=hold, keeps_try=keeps_try, wants_canary=wants_canary and time_left > 0)
-    return breaker._replace(opening=opening, judged_at=now), ruling
+    return breaker._replace(opening=opening, last_hold_at=now), ruling
 
 
 def _next_hold(
@@ -267,7 +288,7 @@ def _next_hold(
     hold = exponential(
         first,
         2,
-        max(breaker.opening.holds - FEW * breaker.is_blocked, 0),
+        max(breaker.opening.holds - (FEW if breaker.is_blocked else 0), 0),
         max(rule.max_delay, pause),
     )
     if time_left > 0:  # the last probe goes when time is up, rather than a whole hold later
@@ -277,7 +298,8 @@ def _next_hold(
 
 def _out_of_patience(breaker: Breaker, answer: Answer) -> tuple[Breaker, Ruling]:
     if answer.source is Source.ROBOTS:
-        return breaker, Ruling()  # all is allowed now, and the first page has the last word
+        # Scrapy now allows every page. The breaker stays open, so the first page is a probe.
+        return breaker, Ruling()
     spent = breaker._replace(phase="spent", alarm=breaker.alarm.reset(0), opening=Opening())
     return spent, Ruling(finding="patience")
 

@@ -8,9 +8,10 @@ see is our own time to the first byte, so the question is whether that rises wit
     LOW    A short *spell* at a third of the load, which shows the site's latency without us.
     HIGH   A spell at the load, which is compared with the LOW spell just before it.
 
-    START  --START_ROUNDS pass------------------------------->  LOW
+    START  --START_ROUNDS pass, or fewer if latency is up---->  LOW
     START  --crowded requests are far slower than lone ones-->  LOW, at a much lower load
-    LOW    --its time is up---------------------------------->  HIGH, after the last comparison
+    LOW    --its time is up---------------------------------->  HIGH, after a comparison
+    LOW    --its latency is far from `scale`----------------->  LOW, on a new scale
     HIGH   --its time is up---------------------------------->  LOW
     HIGH   --the latency jumps------------------------------->  LOW, at half of the load
 
@@ -38,6 +39,7 @@ from typing import Literal, NamedTuple
 from scrapy_polite.policy.answers import Answer
 from scrapy_polite.policy.rule import Rule
 
+# The least load of all, and the least of a high spell.
 FLOOR, MIN_HIGH, ONE_IN_FLIGHT = 50.0, 200.0, 100.0
 LOW_FRACTION = 1 / 3
 # A low spell lasts this many response times, each of which counts as at least MIN_ROUND seconds.
@@ -52,10 +54,12 @@ TARGET_HARM = 0.07
 START_STEP = 300.0
 # The start lasts for this many rounds of requests at its load.
 START_ROUNDS = 24
-GROWTH, MEMORY, LONG_MEMORY = 1.5, 8, 40
+GROWTH = 1.5
+# The harm is averaged over this many comparisons, or the longer number at a load under MIN_HIGH.
+MEMORY, LONG_MEMORY = 8, 40
 # How far the load wanders with noise, and the limits on what one comparison may add to it.
 WANDER, MAX_GAIN, MAX_RISE = 0.02, 2.0, 1.2
-# A jump is this much on the scale of `_squashed`, about 40%, and this many times the noise.
+# A jump is this much on the squashed scale of `_sample`, about 40%, and this many times the noise.
 MIN_JUMP, JUMP_DEVIATIONS, RECENT_WEIGHT = 0.24, 3.0, 1 / 12
 MAX_LAG = 0.25  # of the latency
 
@@ -97,14 +101,16 @@ class Spell(NamedTuple):
 
 class Capacity(NamedTuple):
     load: float = FLOOR
-    limit: str = ""  # what stopped the load from rising at the last comparison
+    # What keeps the load from rising: "latency", "concurrency", "busy loop", or "other" for too few
+    # requests. It has nothing to do with `limit.py`.
+    limit: str = ""
     phase: Literal["start", "low", "high"] = "low"
     # In the start, the lone requests and the crowded ones. Later a low spell, then a high one, then
     # the next low one.
     spells: tuple[Spell, ...] = ()
     scale: float = 0.0  # a typical latency, by which all spells in hand are squashed
     recent: float = 0.0  # the smoothed squashed latency of this high spell
-    grows_to: float = 0.0  # the load grows quickly while it is below this
+    grows_to: float = 0.0  # while the load is below this, it grows and is not nudged
     variance: float = 0.0  # of one squashed latency, smoothed
     noise: float = 0.0  # the variance of one comparison's harm
     harm: float = 0.0  # what high spells add to the visitors' wait, averaged over...
@@ -163,8 +169,8 @@ def resume(capacity: Capacity, now: float) -> Capacity:
 def observe(rule: Rule, capacity: Capacity, answer: Answer, in_flight: int, now: float) -> Capacity:
     """Take in a success, which was one of *in_flight* requests as it left or as it came back."""
     timing = answer.timing
-    is_the_sites = not (timing.is_from_cdn or timing.was_suspended)
-    sample = _sample(answer.took, capacity.scale, timing.lag) if is_the_sites else Spell()
+    is_site_latency = not (timing.is_from_cdn or timing.was_suspended)
+    sample = _sample(answer.took, capacity.scale, timing.lag) if is_site_latency else Spell()
     if capacity.phase == "start":
         return _in_start(rule, capacity, sample, in_flight, now)
     spells = capacity.spells
@@ -172,7 +178,7 @@ def observe(rule: Rule, capacity: Capacity, answer: Answer, in_flight: int, now:
     index = len(spells) - 1
     while index >= 0 and answer.departed < spells[index].began:
         index -= 1
-    if index < 0 or not is_the_sites:
+    if index < 0 or not is_site_latency:
         return capacity
     new = spells[index].joined(sample)
     spells = (*spells[:index], new, *spells[index + 1 :])
@@ -203,8 +209,8 @@ def _in_start(
 ) -> Capacity:
     """Rise to the project's concurrency, unless crowded requests are clearly the slower ones."""
     alone, crowded = capacity.spells
-    is_of_first_pair = alone.samples < 3
-    if (is_of_first_pair or in_flight * ONE_IN_FLIGHT <= MIN_HIGH) and rule.most_load > MIN_HIGH:
+    # The first three answers are those of the request that went alone, and of the next two.
+    if (alone.samples < 3 or in_flight * ONE_IN_FLIGHT <= MIN_HIGH) and rule.most_load > MIN_HIGH:
         alone = alone.joined(sample)
     else:
         crowded = crowded.joined(sample)
@@ -214,7 +220,9 @@ def _in_start(
         error = sqrt(max(variance, 1e-4) * (1 / alone.samples + 1 / crowded.samples))
         deviations = (rise - MIN_JUMP) / error
         found = Capacity(load, spells=(Spell(now),), scale=crowded.latency, variance=variance)
-        if deviations > JUMP_DEVIATIONS and crowded.samples >= MIN_SAMPLES:
+        # One hiccup of the site delays a whole round, so it takes more answers than that.
+        if deviations > JUMP_DEVIATIONS and crowded.samples >= GROWTH * MIN_SAMPLES:
+            # Dividing by the rise in latency once would leave the site saturated, so it is twice.
             reached = crowded.load_until(now)
             fallen = max(reached / exp(2 * rise), FLOOR)
             grows_to = reached if fallen > MIN_HIGH else GROWTH * MIN_HIGH
@@ -239,7 +247,7 @@ def _in_high_spell(capacity: Capacity, now: float) -> Capacity:
     low, high = capacity.spells
     variance = max(capacity.variance, low.variance)
     deviation = sqrt(variance * (RECENT_WEIGHT / 2 + 1 / low.samples))
-    # Each answer is another chance for noise, so a site that has shown no harm gets more doubt.
+    # Each answer is another chance for noise, so a site that has shown no harm needs more.
     deviations = JUMP_DEVIATIONS + (capacity.limit != "latency")
     is_jump = capacity.recent - low.mean > max(MIN_JUMP, deviations * deviation)
     if is_jump and not high.is_loop_busy:
@@ -279,7 +287,7 @@ def _compared(rule: Rule, capacity: Capacity, low: Spell, high: Spell, ended: fl
     """Move the load by what one pair of spells has shown."""
     reached = high.load_until(ended)
     before = max(low.load_until(high.began), ONE_IN_FLIGHT)
-    if reached < 1.3 * before:
+    if reached < 1.3 * before:  # the two spells were too much alike to compare
         return capacity._replace(limit="other")
     ceiling = rule.most_load
     if high.is_loop_busy:
@@ -290,12 +298,13 @@ def _compared(rule: Rule, capacity: Capacity, low: Spell, high: Spell, ended: fl
     # Visitors queue behind all of our requests, and the difference shows only the added ones.
     factor = reached / (reached - before)
     # The measure is linear so that noise cancels out. On a rising curve, an unlucky comparison
-    # would add more harm to the average than a lucky one takes off.
+    # would add more harm to the average than a lucky one takes off. The 1.5 undoes the squashing.
     harm = factor * 1.5 * (high.mean - low.mean)
     noise = (factor * 1.5) ** 2 * variance * (1 / low.samples + 1 / high.samples)
     memory = MEMORY if capacity.load >= MIN_HIGH else LONG_MEMORY
     comparisons = min(capacity.comparisons + 1, memory)
     if comparisons > 2:  # a busy site's latency drifts, which no single spell shows
+        # One freak comparison counts as at most three deviations.
         surprise = min((harm - capacity.harm) ** 2, 9 * max(noise, capacity.noise))
         noise = max(noise, capacity.noise + (surprise - capacity.noise) / MEMORY)
     capacity = capacity._replace(
@@ -316,7 +325,7 @@ def _compared(rule: Rule, capacity: Capacity, low: Spell, high: Spell, ended: fl
 
 def _grown(capacity: Capacity) -> Capacity:
     excess = (capacity.harm - TARGET_HARM) / sqrt(capacity.noise / capacity.comparisons)
-    if excess < 0.2:
+    if excess < 0.2:  # in standard errors, so the harm is about on target or under it
         load = min(max(capacity.load, MIN_HIGH) * GROWTH, capacity.grows_to)
         return capacity._replace(load=load, comparisons=0)
     if excess < 1 and capacity.comparisons < MEMORY:

@@ -1,11 +1,13 @@
 """How long an open breaker waits for its key, and whether it then gives the key up.
 
-| The latest failure                            | Is waited for         | Then                  |
-|-----------------------------------------------|-----------------------|-----------------------|
-| No connection, a stated wait, a failed canary | `give_up_after`       | the key is given up   |
-| A 429 with no wait, or with a long one        | eight times as long   | the key is given up   |
-| Any failure of a key that has never answered  | a minute              | the key is given up   |
-| All else, since the pages may be at fault     | the *patience*        | each spends its tries |
+| The latest failure                             | Is waited for       | Then                    |
+|------------------------------------------------|---------------------|-------------------------|
+| No connection, a stated wait, a failed canary  | `give_up_after`     | the key is given up     |
+| A 429 with no wait, or a wait of 30 s or more  | eight times as long | the key is given up     |
+| Any failure of a key that has never answered   | a minute            | the key is given up     |
+| All else, such as a 502, a block, a challenge  | the *patience*      | pages spend their tries |
+
+`breaker.py` applies this, and has the exceptions for a saved queue and for dead names.
 """
 
 from __future__ import annotations
@@ -54,13 +56,13 @@ def blames_site(answer: Answer, has_answered: bool) -> bool:
     return bool(reading.hints.wait) or reading.is_rate_limit or not has_answered
 
 
-def for_the_site(rule: Rule, answer: Answer, has_answered: bool) -> float:
+def until_giving_up(rule: Rule, answer: Answer, has_answered: bool) -> float:
     """The seconds until a key whose site is to blame is given up."""
     is_brief = 0 < (answer.reading.hints.wait or 0) < MINUTE / 2
     factor = RATE_LIMIT_FACTOR if answer.reading.is_rate_limit and not is_brief else 1
     return factor * give_up_limit(rule, has_answered)
 
 
-def for_the_pages(rule: Rule, has_answered: bool, crawled: float, waiting: int) -> float:
+def seconds_worth_waiting(rule: Rule, has_answered: bool, crawled: float, waiting: int) -> float:
     """The patience follows what is at stake: the time crawled, and a second for each page."""
     return min(max(MINUTE, crawled, waiting), give_up_limit(rule, has_answered))

@@ -65,7 +65,7 @@ def settle(
         # With lockouts, a refusal is the exit's or the page's, and `lockout` compares those two.
         answer = replace(answer, reading=answer.reading._replace(mark=0))
     elif kind is Kind.OVERLOADED:
-        was_refused = before.breaker.success_left < before.hold.until <= answer.departed
+        was_refused = before.breaker.success_departed < before.hold.until <= answer.departed
         answer = replace(answer, reading=heeding(answer.reading, was_refused=was_refused))
     judged, ruling = breaker.observe(rule, state.breaker, state.limit, answer, state.born, now)
     state, ruling = _with_limit(state._replace(breaker=judged), before, answer, ruling)
@@ -119,7 +119,7 @@ def _resumed(state: KeyState, before: KeyState, answer: Answer) -> KeyState:
     if before.breaker.has_answered and idle_for <= max(MINUTE, 2 * before.spacing.seconds):
         return state
     found = capacity.resume(state.capacity, answer.departed)
-    return state._replace(capacity=found, limit=state.limit.retested(answer.departed))
+    return state._replace(capacity=found, limit=state.limit.after_long_pause(answer.departed))
 
 
 def _with_capacity(rule: Rule, state: KeyState, answer: Answer, now: float) -> KeyState:
@@ -143,7 +143,7 @@ def _with_limit(
         return state._replace(limit=Limit()), ruling
     if ruling.is_success and before.breaker.opening.refusal and not state.breaker.is_open:
         limit = limit.after_refusals(before.breaker.opening, answer.departed)
-    if not (ruling.is_success and limit.kind):
+    if not (ruling.is_success and limit.refusal):
         return state, ruling
     if limit.contradictions == 2:
         record = state.breaker._replace(alarm=state.breaker.alarm.after_chance_refusals())
@@ -177,10 +177,8 @@ def _cause(state: KeyState, answer: Answer) -> str:
     kind, _, hints, *_ = answer.reading
     if hints.wait:
         return "retry-after" if hints.wait == hints.retry_after else "quota"
-    # Failures that have not lasted may be those of a few bad links.
-    if state.breaker.down_since is None or kind is Kind.OVERLOADED:
-        return "overload"
-    return "blocked" if state.breaker.is_blocked else "outage"
+    is_down = state.breaker.down_since is not None and kind is not Kind.OVERLOADED
+    return "blocked" if state.breaker.is_blocked else "outage" if is_down else "overload"
 
 
 def _with_lockouts(

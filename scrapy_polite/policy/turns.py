@@ -302,7 +302,7 @@ def stall(state: KeyState, lane_id: str, is_retry: bool) -> KeyState:
     That is so while another has stalled with no later success. A retry is known to hang.
     """
     if not is_retry and any(
-        lane.is_stalled and lane.departed > state.breaker.success_left for lane in state.lanes
+        lane.is_stalled and lane.departed > state.breaker.success_departed for lane in state.lanes
     ):
         return state
     lanes = (lane._replace(is_stalled=True) if lane.id == lane_id else lane for lane in state.lanes)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from sys import maxsize
 from typing import Any
 
+from scrapy_polite.policy.answers import CUT_OFF
 from scrapy_polite.policy.breaker import LONG_WAIT
 from scrapy_polite.policy.limit import MARGIN, MIN_STEPS
 
@@ -39,6 +41,7 @@ def from_format_1_or_2(record: dict[str, Any]) -> None:
 def from_format_3(record: dict[str, Any]) -> None:
     """Format 3 kept the limit within the breaker, and let each hold lower the load."""
     breaker = record.setdefault("breaker", {})
+    breaker["last_hold_at"] = breaker.get("judged_at", 0)
     breaker.pop("alarm", None)  # its level was on another scale
     opening, departed = breaker.get("opening", {}), record.get("departed", 0)
     if "since" in opening:
@@ -48,8 +51,16 @@ def from_format_3(record: dict[str, Any]) -> None:
         breaker["phase"] = "spent"
     breaker["streak"] = {"mark": breaker.get("streak_of", 0), "length": breaker.get("streak", 0)}
     if (curve := breaker.pop("curve", {})).get("high"):
-        kind = 429 if curve.get("is_explicit") else 503
-        record["limit"] = {**curve, "kind": kind, "accepted": 0, "began": departed}
+        hold = record.get("hold", {})
+        # It did not say how the site refuses, but the last hold was most likely for that.
+        refusal = 429 if curve.get("is_explicit") else hold.get("status", CUT_OFF if hold else 503)
+        record["limit"] = {
+            **curve,
+            "refusal": refusal,
+            "borne": curve["low"],
+            "most_served": maxsize,  # it did not count them, so no number of requests is too many
+            "began": departed,
+        }
     capacity = record.get("capacity", {})
     # A load that holds have bounded says nothing of the site, and a start had other spells.
     if "safe" in capacity or capacity.get("limit") == "overload" or capacity.get("is_starting"):

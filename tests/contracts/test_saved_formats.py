@@ -94,7 +94,7 @@ def test_a_keys_state_in_format_3_is_migrated():
     line = (SAVED.with_name("3") / "polite-state.jsonl").read_text()
     old, state = json.loads(line), codec.decode(line, "The fixture")
     assert (state.breaker.is_open, state.breaker.opening.gave_up_at) == (True, 1598000007)
-    assert (state.limit.kind, state.limit.low, state.limit.high) == (429, 0.4, 0.5)
+    assert (state.limit.refusal, state.limit.low, state.limit.high) == (429, 0.4, 0.5)
     check_rest(old, json.loads(codec.encode(state, key="held.test")))
 
 

@@ -119,3 +119,9 @@ def test_our_own_busy_loop_does_not_lower_it(clock):
     for stall in range(200):
         world.at(0.12 + stall * 0.3, clock.sleep, 0.29)
     assert found(world.send_many(400).run()).load == 800
+
+
+def test_one_hiccup_of_the_site_does_not_lower_it():
+    """It delays all of the first crowded round."""
+    world = World(lambda flight: Outcome(took=1 if 3 <= flight.page < 11 else 0.1))
+    assert found(world.send_many(100).run()).load == 800

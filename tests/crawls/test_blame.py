@@ -1,6 +1,7 @@
 """The canary, redirects, bad proxies and robots.txt in an outage, in real crawls."""
 
 import json
+from collections import Counter
 
 import pytest
 from pytest_twisted import ensureDeferred
@@ -92,8 +93,8 @@ async def test_a_cookie_check_that_comes_back_is_no_block(site, crawl):
 
     def behave(hit):
         if hit.path.startswith("/check"):
-            return Reply(302, {"Location": hit.query.partition("=")[2] + "?ok"}, latency=0.02)
-        is_page = len(site.hits) <= 5 or hit.query == "ok"
+            return Reply(302, {"Location": hit.query.partition("=")[2] + "?ok=1"}, latency=0.02)
+        is_page = len(site.hits) <= 5 or hit.query == "ok=1"
         return Reply(latency=0.1) if is_page else Reply(302, {"Location": f"/check?to={hit.path}"})
 
     site.behave = behave
@@ -260,3 +261,47 @@ async def test_a_retry_from_the_source_leaves_the_targets_proxy_behind(crawl, mo
         monkeypatch.setenv("no_proxy", "a.test")
         await crawl.run(with_links_that_expire(site))
     assert [hit.port for hit in site.hits if hit.host == "a"] == [site.ports[0]] * 2
+
+
+@pytest.mark.parametrize(
+    ("location", "body", "most_sends"),
+    [
+        ("/index.php?threads/{}/", "ok", 1),
+        ("/get?f=/page/{}", b"\1", 1),
+        ("/get?f=/page/{}", "ok", 9),
+    ],
+    ids=["bare query", "file", "like a login"],
+)
+@ensureDeferred
+async def test_redirects_to_real_pages_lose_none(site, crawl, location, body, most_sends):
+    """Pages that cannot be told from a login's cost the patience, and are then fetched."""
+
+    def behave(hit):
+        number = hit.path.removeprefix("/page/")
+        if number.isdigit() and len(site.hits) > 5:
+            return Reply(302, {"Location": location.format(number)}, latency=0.02)
+        return Reply(headers={"Content-Type": "application/pdf"} if body != "ok" else {}, body=body)
+
+    site.behave = behave
+    spider = await crawl.run(site.pages("a", 40), DOWNLOAD_DELAY=0.05)
+    assert len(set(spider.pages)) == 40
+    assert max(Counter(hit.path for hit in site.hits if "page" in hit.path).values()) <= most_sends
+
+
+@pytest.mark.parametrize("host", ["a", "elsewhere"])
+@ensureDeferred
+async def test_a_block_keeps_its_pages_if_the_login_is_out_of_reach(site, crawl, host):
+    """It is forbidden by robots.txt, or outside allowed_domains."""
+
+    class Confined(crawl.Recorder):
+        allowed_domains = ["a.test"]
+
+    def behave(hit):
+        if hit.path == "/robots.txt":
+            return Reply(body="User-agent: *\nDisallow: /login")
+        is_closed = len(site.hits) > 3 and hit.start < site.hits[3].start + 25
+        login = site.url(host, f"/login?next={hit.path}")
+        return Reply(302, {"Location": login}, latency=0.02) if is_closed else Reply(latency=0.02)
+
+    site.behave = behave
+    assert len((await crawl.run(site.pages("a", 60), Confined, ROBOTSTXT_OBEY=True)).pages) == 56

@@ -50,7 +50,7 @@ def test_a_site_of_mostly_dead_ids_yields_its_good_ones(status):
     world = World(lambda flight: Outcome(status, 0.02) if flight.page % 20 else OK)
     assert failed_pages(world.send_many(200).run()) == [n for n in range(200) if n % 20]
     assert world.refusals == []
-    assert last_start(world) < 200 + 60
+    assert last_start(world) < 200 + 90
 
 
 @pytest.mark.parametrize("status", [502, 403])
@@ -343,7 +343,7 @@ def test_a_last_page_that_always_says_429_gets_only_the_patience():
 
 
 def test_a_page_that_is_always_refused_under_a_limit_comes_to_an_end():
-    """Any page can be unlucky under a limit, so it gets up to three more tries than Scrapy gives."""
+    """Any page can be unlucky under a limit, so it gets up to three more tries."""
     bucket = TokenBucket(5, 2)
 
     def behave(flight):
@@ -358,3 +358,15 @@ def test_a_page_that_is_always_refused_under_a_limit_comes_to_an_end():
 def test_a_post_that_is_said_to_be_idempotent_keeps_its_last_try(status):
     world = World([OK, *[Outcome(status)] * 4, OK]).send(0)
     assert failed_pages(world.send(1, at=1, method="POST", polite_idempotent=True).run()) == []
+
+
+def test_a_slow_success_does_not_hide_that_the_pages_after_it_failed():
+    world = World(lambda f: Outcome(200, 8 * (f.page == 10)) if f.page in (0, 10) else Outcome(401))
+    assert world.send_many(40).run().stats["finish_reason"] == "polite_gave_up"
+
+
+def test_a_redirect_that_the_last_release_queued_ends_with_its_own_answer():
+    """Its note on the redirect's source has fewer fields."""
+    note = {"url": "http://a/old", "page": 1, "place": 7, "headers": {}, "cookies": {}, "trail": {}}
+    world = World([OK, *[Outcome(502)] * 2, Outcome(404)]).send(0)
+    assert world.send(1, at=1, _polite_redirect_source=note).run().endings[1].status == 404

@@ -65,7 +65,7 @@ def test_a_probe_has_the_fewest_tries():
     assert [flight.tries for flight in world.run().flights[2:5]] == [0, 0, 0]
 
 
-@pytest.mark.parametrize(("first", "held"), [(10, 3), (60, 9)], ids=["early", "late"])
+@pytest.mark.parametrize(("first", "held"), [(10, 5), (60, 20)], ids=["early", "late"])
 def test_a_run_of_broken_pages_costs_little(first, held):
     """Probes from elsewhere in the line keep thirty broken pages from passing for an outage."""
     world = World(lambda flight: Outcome(500 if 0 <= flight.page - first < 30 else 200))

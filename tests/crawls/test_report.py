@@ -46,7 +46,7 @@ async def test_a_browser_shows_the_figures_and_charts(site, crawl, tmp_path):
     command = ["chromium", *options, "--dump-dom", viewer.as_uri()]
     shown = " ".join(run(command).split())
     assert "charts 1 of 1, bold 0," in shown
-    assert re.search(r"Requests 6 Mean response time .* Refusals 1 Time on hold 10 s", shown)
+    assert re.search(r"Requests 6 Mean response time .* Refusals 1 Time on hold 11 s", shown)
     assert '&lt;b&gt;$\\x$"{{ 1 }}&lt;/b&gt;' in shown
 
 

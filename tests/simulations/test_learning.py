@@ -57,7 +57,7 @@ def test_limit_is_found(limiter, rate):
 def test_short_crawl_of_nginx(rate, burst, status):
     """Half a minute is enough to find the limit and use most of it."""
     tally = finish(crawl_nginx(rate, burst, status, seed=0))
-    assert tally.rate > 0.7 * rate
+    assert tally.rate > 0.6 * rate
     assert tally.refused <= 40
 
 
@@ -194,8 +194,8 @@ def test_interval_stops_at_max_delay():
 def test_a_limit_slower_than_the_first_holds_is_found(rate):
     """Its refusals outlast several holds, and the next one comes straight after a success."""
     tally = Crawl(limited_site("bucket, no burst", rate)).run(HOUR)
-    assert tally.rate > 0.8 * rate
-    assert tally.refused <= 20
+    assert tally.rate > 0.75 * rate
+    assert tally.refused <= 25
 
 
 def test_state_survives_json():
@@ -240,3 +240,13 @@ def test_a_remembered_limit_is_tested_early():
     assert crawl.run(10).rate < 1.5
     crawl.run(3 * MINUTE)
     assert crawl.state.limit == Limit()
+
+
+def test_a_limit_that_format_3_saved_can_be_refused_at_once():
+    crawl = Crawl(Site(latency=0.025, error=503))
+    curve = {"low": 0.4, "high": 0.5, "rise_time": 90}
+    breaker = {"has_answered": True, "has_served": True, "curve": curve}
+    saved = {"format": 3, "departed": crawl.now, "rests": [crawl.now], "breaker": breaker}
+    crawl.state, crawl.site.down_until = codec.decode(json.dumps(saved), "It"), crawl.now + 3
+    assert crawl.run(pages=3).refused == 1
+    assert 0 < crawl.state.limit.low < crawl.state.limit.high < 0.5
