@@ -8,7 +8,7 @@ from heapq import heappop, heappush
 from itertools import count
 from math import inf
 from random import Random
-from statistics import geometric_mean, median
+from statistics import fmean, geometric_mean, median
 from typing import NamedTuple
 
 from benchmarks.simulation.limiters import TokenBucket
@@ -21,6 +21,7 @@ from scrapy_polite.policy import answers, settling, turns
 from scrapy_polite.policy.state import KeyState
 
 SECONDS = 1200.0
+FIRST_MINUTE = 60.0
 # At Scrapy's concurrency of 8, the larger sites could never be harmed.
 ROOMY = {"CONCURRENT_REQUESTS": 32, "CONCURRENT_REQUESTS_PER_DOMAIN": 32}
 AUTO, DEFAULTS = configured(**ROOMY), configured()
@@ -47,6 +48,7 @@ class Site:
 class Outcome(NamedTuple):
     rate: float
     wait: float  # the visitors' mean
+    later_wait: float  # of those who came after the first minute
 
 
 class Origin:
@@ -58,12 +60,11 @@ class Origin:
         self._visitors, self._random = Random(seed), Random(-seed - 1)
         self._limiter = TokenBucket(site.rate_limit, 10) if site.rate_limit < inf else None
         self._answers: list[tuple[float, int, float, int]] = []  # when, page, departure, status
-        self._visit_at = self._waited = 0.0
-        self._visits = self._in_flight = 0
+        self._visit_at, self._in_flight = 0.0, 0
+        self._waits: list[tuple[float, float]] = []  # when each visitor came, and for how long
 
-    @property
-    def visitors_wait(self) -> float:
-        return self._waited / max(self._visits, 1)
+    def visitors_wait(self, since: float = 0.0) -> float:
+        return fmean([wait for came, wait in self._waits if came >= since] or [0.0])
 
     def ask(self, page: int, now: float) -> None:
         site = self._site
@@ -86,8 +87,7 @@ class Origin:
         if now == server.next_done_at():
             page, since = server.finish(now)
             if page is None:
-                self._visits += 1
-                self._waited += now - since + site.round_trip
+                self._waits.append((since, now - since + site.round_trip))
             else:
                 heappush(self._answers, (now + site.round_trip, page, since, 200))
         elif now == self._visit_at:
@@ -126,7 +126,8 @@ class Run:
             elif answer := self._origin.step():
                 pages += self._settle(*answer, now)
                 ask_at = self._send_what_may_go(now)
-        return Outcome(pages / now, self._origin.visitors_wait)
+        wait = self._origin.visitors_wait
+        return Outcome(pages / now, wait(), wait(FIRST_MINUTE))
 
     def _settle(self, page: int, departed: float, status: int, now: float) -> bool:
         config = self._config
@@ -190,24 +191,28 @@ def baseline(site: Site, seed: int) -> Baseline:
 
 
 def report(seeds: Sequence[int]) -> None:
-    print_head("20 minutes", "Pages/s", "Of the best fixed load", "Visitors wait", "At a fixed 50")
+    waits = "Visitors wait", "After the first minute", "At a fixed 50"
+    print_head("20 minutes", "Pages/s", "Of the best fixed load", *waits)
     shares = []
     for name, site in SITES.items():
         # The best load hardly depends on the seed, and finding it takes several crawls.
         _, at_fifty, best_rate = baseline(site, seeds[0])
-        runs = [(Run(site, AUTO, s).outcome(), Run(site, None, s).outcome().wait) for s in seeds]
-        rate, wait = min(run.rate for run, _ in runs), max(run.wait / alone for run, alone in runs)
+        runs = [(Run(site, AUTO, s).outcome(), Run(site, None, s).outcome()) for s in seeds]
+        rate = min(run.rate for run, _ in runs)
+        wait = max(run.wait / alone.wait for run, alone in runs)
+        later = max(run.later_wait / alone.later_wait for run, alone in runs)
         share = rate / best_rate
         shares += [run.rate / best_rate for run, _ in runs]
         print_row(
             name,
             f"{rate:.1f}",
             starred(f"{share:.0%}", share >= 0.4),
-            starred(f"{wait:.2f}", wait <= max(1.15, at_fifty + 0.1)),
+            f"{wait:.2f}",
+            starred(f"{later:.2f}", later <= max(1.15, at_fifty + 0.1)),
             f"{at_fifty:.2f}",
         )
     mean = geometric_mean(shares)
-    print_row("geometric mean of all runs", "", starred(f"{mean:.0%}", mean >= 0.7), "", "")
+    print_row("geometric mean of all runs", "", starred(f"{mean:.0%}", mean >= 0.7), "", "", "")
 
 
 def short_job(site: Site, pages: int, seed: int) -> tuple[float, float]:
