@@ -75,12 +75,10 @@ class BackoffRetryMiddleware:
         self._runtime.attach().require_hooks(request)
 
     async def process_response(self, request: Request, response: Response) -> Request | Response:
-        crawl = self._runtime.attach()
-        is_listed = crawl.reader.is_listed(request, response.status)
+        crawl, status = self._runtime.attach(), response.status
+        is_listed = crawl.reader.is_listed(request, status)
         retry = await self._retry_for(request, response, is_asked_for=is_listed)
-        return (
-            retry or self._source_again(crawl, crawl.trips.of(request), response.status) or response
-        )
+        return retry or self._source_again(crawl, crawl.trips.of(request), status) or response
 
     async def instead_of_redirect(self, request: Request, response: Response) -> Request | None:
         """A retry, if the redirect is a refusal. Scrapy would follow it, whatever is listed."""
@@ -100,16 +98,14 @@ class BackoffRetryMiddleware:
         reason = response_status_message(status) if status >= 300 else kind.name.lower()
         settlement = await crawl.gate.lanes.settlement(trip.permit) if trip.permit else None
         # The site may have acted on a POST, so unless it got a 429 only the project may ask again.
-        is_overloaded_by_verdict = trip.has_verdict and kind is Kind.OVERLOADED
-        may_repeat = (
-            self._runtime.is_idempotent(request) or status == 429 or is_overloaded_by_verdict
-        )
+        is_judged_busy = trip.has_verdict and kind is Kind.OVERLOADED
+        may_repeat = status == 429 or is_judged_busy or self._runtime.is_idempotent(request)
         if settlement and settlement.try_another_exit is not None:
             goes_again = settlement.try_another_exit and (
                 may_repeat or is_asked_for or trip.has_verdict
             )
             return self._next_try(request, reason) if goes_again else None
-        is_asked_for |= is_overloaded_by_verdict
+        is_asked_for |= is_judged_busy
         if not (
             is_asked_for or (may_repeat and self._is_refusal(crawl, trip, reading, settlement))
         ):
@@ -127,14 +123,11 @@ class BackoffRetryMiddleware:
         state = trip.ticket and crawl.gate.store.peek(trip.ticket.key)
         is_closed = state and state.breaker.phase in ("closed", "recovering")
         is_refused = status >= 400 and not crawl.reader.is_accepted(trip, status)
-        has_expired = (
-            is_refused and is_closed and source.get("was_held") and source.get("is_first_try")
-        )
-        if has_expired or crawl.redirects.ends_in_block(trip):
+        may_have_expired = source.get("was_held") and source.get("is_first_try")
+        if (is_refused and is_closed and may_have_expired) or crawl.redirects.ends_in_block(trip):
             # The dupefilter has seen the target, and must let a redirect to it through again.
-            return meta.copy_to_requeue(
-                redirects.source_again(request, source).replace(dont_filter=True)
-            )
+            again = redirects.source_again(request, source).replace(dont_filter=True)
+            return meta.copy_to_requeue(again)
         return None
 
     async def process_exception(self, request: Request, exception: Exception) -> Request | None:
@@ -181,9 +174,8 @@ class BackoffRetryMiddleware:
         if keeps_try and trip.redirected_from:
             trip.redirected_from["was_held"] = True
         if keeps_try and 0 < runtime.most_retries(request) <= meta.tries(request):
-            at_least = min(
-                (trip.permit and trip.permit.uplink_wait) or 0, runtime.config.backoff.max
-            )
+            uplink_wait = (trip.permit and trip.permit.uplink_wait) or 0
+            at_least = min(uplink_wait, runtime.config.backoff.max)
             return back_off(runtime, meta.copy_to_requeue(request), at_least)
         # A throttle holds the whole key for as long as the site asked, unless an operator ends it.
         wait = 0.0 if settlement else stated_wait or 0.0

@@ -27,7 +27,7 @@ _SHUT_OUT = (
 
 
 class Leftovers(Part):
-    """`Unsent` and the schedulers note the keys that are given up. `Crawl` calls `account`."""
+    """Is told of each answer, and of the keys that are given up. `Crawl` calls `account`."""
 
     def __init__(self, core: Core) -> None:
         super().__init__(core)
@@ -47,11 +47,8 @@ class Leftovers(Part):
 
     def note_answer(self, key: str, answer: Answer) -> None:
         reading, failures = answer.reading, self._failures.get(key, [])
-        if not (
-            reading.is_failure
-            or reading.mark > 0
-            or (reading.status >= 400 and not reading.is_handled)
-        ):
+        is_error = reading.status >= 400 and not reading.is_handled
+        if not (is_error or reading.is_failure or reading.mark > 0):
             if failures and reading.status:
                 failures[:] = [departed for departed in failures if departed >= answer.departed]
         elif answer.is_first_try and (state := self._gate.store.peek(key)):

@@ -106,10 +106,9 @@ class Reader(Part):
 
     def is_listed(self, request: Request, status: int) -> bool:
         """Whether the status is among those that are retried, for a request like this one."""
-        may_add = (
-            self._context.is_idempotent(request) or status not in self._config.added_retry_codes
-        )
-        return status in self._config.retry_codes and may_add
+        if status in self._config.added_retry_codes and not self._context.is_idempotent(request):
+            return False
+        return status in self._config.retry_codes
 
     def hints(self, trip: Trip, headers: Headers) -> Hints:
         """What the headers state of waits and quotas, allowing for a server with a wrong clock."""

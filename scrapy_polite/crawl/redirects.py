@@ -144,7 +144,7 @@ def _source_of(request: Request) -> dict[str, Any]:
 
 def _place(location: str, asked: str) -> int:
     """A negative number for the URL, less any query value that repeats the path that was asked."""
-    path = unquote(urlsplit(asked).path)
+    path = unquote(urlsplit(asked).path) or "/"
     try:
         url = urlsplit(urljoin(asked, location))
     except ValueError:

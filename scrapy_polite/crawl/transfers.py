@@ -297,9 +297,8 @@ class Transfers(Part):
             # A page that fails again, or through a second exit, is more likely at fault itself.
             is_fresh = not (meta.tries(trip.request) or trip.exit_faults)
             is_excused = is_proxy and exits.failed(terms, key, name, is_fresh=is_fresh)
-            return is_excused and self._context.is_idempotent(
-                trip.request
-            )  # the site may have acted on it
+            # The site may have acted on the request, so it must be safe to repeat.
+            return is_excused and self._context.is_idempotent(trip.request)
         else:
             if reading.status:
                 exits.answered(terms, key, name)

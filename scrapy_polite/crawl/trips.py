@@ -24,7 +24,7 @@ from scrapy_polite.config import meta
 from scrapy_polite.crawl.context import Context
 from scrapy_polite.errors import Throttled
 from scrapy_polite.gate.line import UNTHROTTLED, Permit, Ticket
-from scrapy_polite.policy.answers import Reading, Source
+from scrapy_polite.policy.answers import Kind, Reading, Source
 
 
 class Phase(IntEnum):
@@ -126,7 +126,8 @@ class Trip:
     def pass_notes_to(self, again: Request) -> None:
         """*again* asks for the same page, as a retry or as a middleware's copy."""
         first_at, unlucky = self.failures
-        if (permit := self.permit) and permit.sent_at is not None:
+        was_served = self.reading and self.reading.kind is Kind.FINE and not self.reading.mark
+        if (permit := self.permit) and permit.sent_at is not None and not was_served:
             first_at = min(first_at, permit.go.departed)
             unlucky += bool(permit.settlement and permit.settlement.was_unlucky)
         meta.note_failures(again, meta.Failures(first_at, unlucky))

@@ -101,7 +101,8 @@ class Lanes:
         held = [self._leased_of(key) for key in nest.keys] if self._store.is_shared else None
         # From a store that is further away than it can book ahead, every lane comes late.
         slack = ticket.slack + max(ask.round_trip - turns.MAX_LEAD, 0)
-        permit_for = partial(self._permit, ticket, nest, ask.lane, self._store.now(), slack)
+        when_asked = self._store.now(), slack, self.lateness.waits_stated
+        permit_for = partial(self._permit, ticket, nest, ask.lane, when_asked)
         self._store.update(
             tuple(floors) or nest.keys,
             partial(_depart, nest, ask, held, slack),
@@ -214,12 +215,12 @@ class Lanes:
             pass_on()
 
     def _permit(
-        self, ticket: Ticket, nest: Nest, lane: str, asked_at: float, slack: float, go: Go
+        self, ticket: Ticket, nest: Nest, lane: str, when_asked: tuple[float, float, int], go: Go
     ) -> Permit:
         if go.is_overridden:
             nest = nest.overridden([*map(self._store.peek, nest.keys)], self._store.now())
         finds_load = any(rule.finds_load for rule in nest.rules)
-        return Permit(ticket, lane, go, nest, finds_load, asked_at, slack)
+        return Permit(ticket, lane, go, nest, finds_load, *when_asked)
 
     def _settled(self, permit: Permit, nest: Nest, answer: Answer, outcome: _Settled) -> None:
         (settlements, news), is_nested = outcome, len(nest.keys) > 1

@@ -30,11 +30,13 @@ class Lateness:
         self._store = store
         # For each key, when a late request left, and when the gap after that request ends.
         self._late = Recent[str, tuple[float, float]](MAX_LATE_KEYS)
-        self._wait_stated_at = Recent[str, float](MAX_LATE_KEYS)
+        self.waits_stated = 0  # a count and not a time, since a store's clock can be set back
+        self._last_stated = Recent[str, int](MAX_LATE_KEYS)  # that count at each key's latest
 
     def note_stated_wait(self, permit: Permit) -> None:
+        self.waits_stated += 1
         for key in permit.nest.keys:
-            self._wait_stated_at.put(key, self._store.now())
+            self._last_stated.put(key, self.waits_stated)
 
     def note(self, permit: Permit, left_at: float) -> None:
         for key, gap in self._gaps(permit):
@@ -48,8 +50,7 @@ class Lateness:
             # One long stall says little about the next, so it must not set the slack by itself.
             ticket.slack = 2 * ticket.slack + min(2 * late_by, STALE_AFTER)
             return True
-        stated_at = self._wait_stated_at
-        if stated_at and any(permit.asked_at <= stated_at.get(k, -inf) for k in permit.nest.keys):
+        if any(self._last_stated.get(key, 0) > permit.waits_stated for key in permit.nest.keys):
             return True
         if not self._late:
             return False

@@ -60,6 +60,7 @@ class Permit:
     finds_load: bool  # one of those keys has a max_load of "auto"
     asked_at: float = 0.0  # on the store's clock
     slack: float = 0.0  # the store counts its keys' gaps from this long after its time
+    waits_stated: int = 0  # `Lateness.waits_stated` when its lane was asked for
     sent_at: float | None = None
     is_released: bool = False
     uplink_wait: float | None = None  # for its retry, if it failed while our own network was down
