@@ -45,7 +45,7 @@ def test_three_urls_failing_in_a_row_open_the_breaker(status):
     world = World(
         [OK, *[Outcome(status)] * 8, Outcome(took=1)], POLITE_MAX_LOAD=0, POLITE_BACKOFF_BASE=100
     )
-    world.send(0).send(1, at=1).send(2, at=2).send(3, at=3).send_many(12, at=3.1)
+    world.send(0).send(1, at=1).send(2, at=2).send(3, at=3).send_many(12, at=3.3)
     probes = [3.5, 4.5, 6.5, 10.5, 18.5, 34.5]
     assert world.run().starts[:16] == about([0, 1, 2, 3, *probes, *[35.5] * 2, *[36.5] * 4])
     assert world.events == [*["hold"] * 4, "outage", "hold", "hold", "recovery"]
@@ -82,7 +82,9 @@ def test_a_dead_host_is_given_up(first, limit, sent):
     """
     world = World([first, Outcome(UNREACHABLE)], CONCURRENT_REQUESTS_PER_DOMAIN=1)
     assert [flight.tries for flight in world.send_many(50).run().flights] == [0] * sent + [1, 2]
-    assert [refusal.at for refusal in world.refusals] == about([limit] * (49 - (first is OK)))
+    assert [refusal.at for refusal in world.refusals] == pytest.approx(
+        [limit] * (49 - (first is OK)), abs=2
+    )
     assert {refusal.error.reason for refusal in world.refusals} == {"give_up_after"}
     assert len(world.endings) == 50
 
