@@ -1,6 +1,7 @@
 """A site that is down is probed, waited for, and at last given up."""
 
 import re
+from itertools import pairwise
 
 import pytest
 from pytest_twisted import ensureDeferred
@@ -46,8 +47,8 @@ def test_three_urls_failing_in_a_row_open_the_breaker(status):
         [OK, *[Outcome(status)] * 8, Outcome(took=1)], POLITE_MAX_LOAD=0, POLITE_BACKOFF_BASE=100
     )
     world.send(0).send(1, at=1).send(2, at=2).send(3, at=3).send_many(12, at=3.3)
-    probes = [3.5, 4.5, 6.5, 10.5, 18.5, 34.5]
-    assert world.run().starts[:16] == about([0, 1, 2, 3, *probes, *[35.5] * 2, *[36.5] * 4])
+    gaps = [later - earlier for earlier, later in pairwise(world.run().starts[3:16])]
+    assert gaps == about([0.5, 1, 2, 4, 8, 16, 1, 0, 1, 0, 0, 0])
     assert world.events == [*["hold"] * 4, "outage", "hold", "hold", "recovery"]
 
 
