@@ -13,10 +13,17 @@ from urllib.parse import quote
 from tldextract import TLDExtract
 from w3lib.url import safe_url_string
 
+from scrapy_polite.config.secrets import is_secret
+
 _SCHEME = re.compile(r"^[a-z*][a-z0-9+.*-]*://", re.IGNORECASE)
 _BRACKETED_ADDRESS = re.compile(r"\[([0-9a-f.]*:[0-9a-f:.]*)\](?::\d*)?", re.IGNORECASE)
 _WITH_PORT = re.compile(r"([^:]*):(?:\d*|\*)")
 _LOGIN = re.compile(r"(?s)(?:(?<=://)|^(?![^:/@]*://)(?=[^@]*:)).*@")
+# As in "api_key=..." or "token:...". A short value is more likely a label, and ~ begins a digest.
+_NAMED_VALUE = re.compile(r"(?<![\w-])([\w-]+(?:=|: ?))(?!~[0-9a-f]{10}\b)([^\s&;,#=:/*]{6,})")
+# A run of letters and digits that is too long for a word or a number.
+_CREDENTIAL = re.compile(r"(?<![^\W_])(?=[^\W_]*[0-9])(?=[^\W_]*[A-Za-z])[^\W_]{20,}")
+_HOST = re.compile(r"[a-z0-9*_-]+(?:\.[a-z0-9*_-]+)+\.?")
 # What Scrapy leaves unescaped in a URL's path and query.
 _SAFE_IN_URL = "!$%&'()*+,/:;=?@[]|~"
 
@@ -82,12 +89,17 @@ def digest(secret: bytes) -> str:
 def storable(name: str) -> str:
     """A name that a project chose, fit for a log and a store.
 
-    A login in it becomes a digest. SQLite and Redis cannot store a lone surrogate.
+    A login or a secret in it becomes a digest. SQLite and Redis cannot store a lone surrogate.
     """
     name = name.encode(errors="backslashreplace").decode()
     if "@" in name and (login := _LOGIN.search(name)):
-        return f"{name[: login.start()]}{digest(login[0].encode())}@{name[login.end() :]}"
-    return name
+        name = f"{name[: login.start()]}{digest(login[0].encode())}@{name[login.end() :]}"
+    name = _NAMED_VALUE.sub(lambda v: v[1] + _hidden(v[2]) if is_secret(v[1]) else v[0], name)
+    return name if _HOST.fullmatch(name) else _CREDENTIAL.sub(lambda run: _hidden(run[0]), name)
+
+
+def _hidden(secret: str) -> str:
+    return f"~{digest(secret.encode())}"
 
 
 @cache

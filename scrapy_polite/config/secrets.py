@@ -1,4 +1,4 @@
-"""Knows secrets by their names, and takes them out of URLs and bodies."""
+"""Knows secrets by the words of their names, and takes them out of URLs and bodies."""
 
 from __future__ import annotations
 
@@ -10,16 +10,27 @@ from urllib.parse import unquote_plus
 
 from scrapy import Request
 
-# A bare "key", or a "page_token", is more often a cursor than a secret.
+# A name is judged in lower case, with "_" before and after each of its words.
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SECRET_NAME = re.compile(
-    r"(?:^|[\W_])(?:pass|pwd|auth|jwt|cookies?|(?:http|ftp|proxy)_?(?:user|username|login))$"
-    r"|(?:passw(?:or)?d|passphrase|secret|authorization|credentials?|session_?id|signature)$"
-    r"|(?:api|access|secret|private|subscription)[\W_]?key$"
-    r"|(?:^|(?:access|api|auth|bearer|csrf|xsrf|id|private|refresh|security|session)[\W_]?)token$",
-    re.IGNORECASE,
+    r"(?:_(?:pass|pwd?|auth|jwt|sig|hmac|otp|cookies?|bearer|(?:app|application|client)_?id)"
+    r"|_(?:http|ftp|proxy)_?(?:user|user_?name|login)"
+    r"|pass_?(?:w(?:or)?d|phrase|code)|secrets?|authorization|credentials?|signature"
+    r"|sess(?:ion)?_?id|keys?|tokens?)_(?:(?:value|v|string|confirm|confirmation)_)?$"
 )
+# The keys and tokens that only say where to go on or how to sort, and words that merely end so.
+_HARMLESS_NAME = re.compile(
+    r"(?:(?:page|paging|pagination|next|prev|previous|continuation|continue|resumption|cursor"
+    r"|scroll|skip|sync|delta|max|min|num|total)_?tokens?"
+    r"|_(?:polite|page|next|cursor|start|end|last|evaluated|after|sort|order|group|row|partition"
+    r"|primary|foreign|cache|idempotency|search|filter|facet|category|product|item|issue|project"
+    r"|mon|don|tur|hoc|joc|whis|hot|turn)_?keys?)_$"
+)
+# It stands for a secret in the name of a key, and is no secret itself.
+_DIGEST = re.compile(r"~[0-9a-f]{10}")
 _LOGIN = re.compile(r"(?<=://)[^/?#\s]*@")
 _QUERY = re.compile(r"\?([^#\s<>\"]+)")
+_PATH_PARAMETER = re.compile(r";([\w.-]{1,60})=[^;/?#&\s<>\"]+")  # as in /cart;jsessionid=1
 # As in name=1, "name": 1, <name>1 and the part of a multipart form.
 _NAME_WITH_VALUE = re.compile(
     r"""(?<![\w/-])([\w-]{1,60})(?:\]?=[^&\s]|\\?["']\s*:\s*(?!\s|null|true|false)|>[^<]|"\r)"""
@@ -30,7 +41,8 @@ _FORM = re.compile(r"[^\s\"<>{}=&]+=[^\s\"<>]*")
 def is_secret(name: object) -> bool:
     if isinstance(name, bytes):
         name = name.decode("latin-1")
-    return isinstance(name, str) and bool(_SECRET_NAME.search(name.removesuffix("]")))
+    words = f"_{'_'.join(_WORD.findall(name)).lower()}_" if isinstance(name, str) else ""
+    return bool(_SECRET_NAME.search(words)) and not _HARMLESS_NAME.search(words)
 
 
 def without_logins(text: str) -> str:
@@ -42,6 +54,8 @@ def split_queries(text: str) -> tuple[str, list[str]]:
     """The text without the secret fields of each query string in it, and their names."""
     names: list[str] = []
     kept = _QUERY.sub(lambda query: f"?{_split_form(query[1], names)}".removesuffix("?"), text)
+    names += filter(is_secret, _PATH_PARAMETER.findall(kept))
+    kept = _PATH_PARAMETER.sub(lambda found: "" if is_secret(found[1]) else found[0], kept)
     return (kept if names else text), names
 
 
@@ -70,7 +84,8 @@ def mentions_a_secret(text: str) -> bool:
 
 def holds_anything(value: object) -> bool:
     """A flag such as ``"auth": true`` is no secret."""
-    return value is not None and not isinstance(value, bool)
+    is_digest = isinstance(value, str) and _DIGEST.fullmatch(value)
+    return value is not None and not (isinstance(value, bool) or is_digest)
 
 
 def places_in(request: Request) -> Iterator[str]:

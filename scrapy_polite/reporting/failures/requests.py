@@ -12,7 +12,7 @@ from scrapy.http import Headers
 from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_polite._scrapy.components import PRIVATE_META, has_own_proxy
-from scrapy_polite.config import meta, secrets
+from scrapy_polite.config import meta, names, secrets
 from scrapy_polite.config.values import Per
 from scrapy_polite.reporting.failures import values
 from scrapy_polite.reporting.failures.values import Encoder, Unsavable
@@ -27,7 +27,7 @@ _SPENT_META = frozenset(
 )
 _DEFAULTS = {"method": "GET", "body": b"", "encoding": "utf-8", "priority": 0, "dont_filter": False}
 _OWN_FIELDS = ("url", "callback", "errback", "headers", "cookies", "meta", "cb_kwargs")
-_SECRET_HEADER = re.compile(r"auth(?!ority)|cookie|[cx]srf|session|signature|token|-key$", re.I)
+_SECRET_HEADER = re.compile(r"auth(?!ority)|cookie|[cx]srf|session|signature|token", re.I)
 _PASSWORD_FIELD = re.compile(
     rb"""(?:^|[&"'\[_.]|%5B)(?:\w{0,30}passw(?:or)?d|pass|pwd|client_secret)(?:\]|%5D)?"""
     rb"""(?:=|["']\s*[:\r])""",
@@ -97,7 +97,8 @@ class Saver:
         for raw_name, lines in request.headers.items():
             name = raw_name.decode("latin-1")
             if not lines or lines != self._stamped.getlist(name):
-                if _SECRET_HEADER.search(name) or ("header", name.lower()) in self._credentials:
+                is_secret = _SECRET_HEADER.search(name) or secrets.is_secret(name)
+                if is_secret or ("header", name.lower()) in self._credentials:
                     encoder.left_out[f"headers.{name}"] = "secret"
                 else:
                     headers[name] = [line.decode("latin-1") for line in lines]
@@ -111,7 +112,7 @@ class Saver:
         secret = [name for name in request.meta if ("meta", str(name).lower()) in self._credentials]
         encoder.left_out.update((f"meta.{name}", "secret") for name in secret)
         return {
-            name: value
+            name: names.storable(value) if name == meta.KEY and isinstance(value, str) else value
             for name, value in request.meta.items()
             if name not in _SPENT_META
             and name not in secret
@@ -123,10 +124,10 @@ class Saver:
 def _body_without_secrets(body: bytes, encoder: Encoder) -> bytes:
     if _PASSWORD_FIELD.search(body):
         raise Unsavable("it holds a password")
-    body, names = secrets.split_body(body)
+    body, found = secrets.split_body(body)
     if secrets.mentions_a_secret(body.decode("latin-1")):
         raise Unsavable("it holds a secret that cannot be taken out")
-    encoder.left_out.update((f"body.{name}", "secret") for name in names)
+    encoder.left_out.update((f"body.{name}", "secret") for name in found)
     return body
 
 
