@@ -25,6 +25,10 @@ _HOST = r"(?P<host>[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])"
 _PORT = r":(?P<port>[0-9]{1,5})"
 _LOGIN_LAST = re.compile(rf"{_HOST}{_PORT}:(?P<user>[^:@]+|[^:@]+@[^:]+(?=:\D)):(?P<password>.*)")
 _LOGIN_FIRST = re.compile(rf"(?:(?P<user>[^:]*)(?::(?P<password>.*))?@)?{_HOST}(?:{_PORT})?/?")
+# A space, a second scheme, or a port with more after it: all would pass for part of a password.
+_MORE_THAN_ONE = re.compile(
+    r"\s|://|@[^@:]+:[0-9]+/?[,;|].|[,;|](?:[\w-]+\.[\w.-]+|localhost):[0-9]+(?:$|[:,;|])"
+)
 _JSON_LIST = re.compile(r'\s*\[\s*["{\]]')  # and not an IPv6 address
 _FILE_NAME = re.compile(r"[^:@]*\.(?:txt|csv|json|lst|list)", re.IGNORECASE)
 _FORMS = (
@@ -130,6 +134,12 @@ def _read_exit(where: str, entry: Any) -> Exit:
     scheme, address = (prefix[1].lower(), text[prefix.end() :]) if prefix else ("http", text)
     if scheme not in _DEFAULT_PORTS:
         raise SettingError(f"{where} has the scheme {scheme}. Allowed: {', '.join(_DEFAULT_PORTS)}")
+    if _MORE_THAN_ONE.search(address):
+        raise SettingError(
+            f"{where} has more than one proxy, or other text beside its proxy. Put each on a line "
+            'of its own, and " #" before a note. If that text is part of the password, write the '
+            'entry as {"url", "user", "pass"}.'
+        )
     login_last = _LOGIN_LAST.fullmatch(address)
     match = login_last or _LOGIN_FIRST.fullmatch(address)
     if not match or not (prefix or match["port"]) or not 0 < int(match["port"] or 1) < 65536:

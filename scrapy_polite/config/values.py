@@ -16,6 +16,7 @@ from scrapy_polite.hints import Rate, parse_duration, parse_rate
 
 AUTO = "auto"
 _PORTS = re.compile(r"(?:([\w.-]+|\[[0-9a-fA-F:.]+\]):)?(\d{1,5})(?: *[-,] *(\d{1,5}))?")
+_DOTTED_THOUSANDS = re.compile(r"\s*(([1-9][0-9]{0,2}\.[0-9]{3})(?:\.[0-9]{3})*)(?![0-9])")
 _PER = re.compile(r"(host)|(header): *([\w!#$%&'*+.^`|~-]+)|(meta): *(\S.*)", re.ASCII)
 
 
@@ -23,6 +24,10 @@ def is_unset(value: Any) -> bool:
     if isinstance(value, str):
         return value.strip().lower() in ("", "none", "null", "off", "false")
     return value is None or value is False
+
+
+def _is_auto(value: Any) -> bool:
+    return isinstance(value, str) and value.strip().lower() == AUTO
 
 
 def number(name: str, value: Any, allowed: str, least: float = 0) -> float:
@@ -41,7 +46,7 @@ def seconds(name: str, value: Any) -> float:
 
 def seconds_or_auto(name: str, value: Any) -> float | None:
     """None stands for "auto"."""
-    if isinstance(value, str) and value.strip().lower() == AUTO:
+    if _is_auto(value):
         return None
     return number(name, value, f'"{AUTO}", or a number of seconds, 0 or more')
 
@@ -106,7 +111,7 @@ def canary(name: str, value: Any) -> str | None:
 
 
 def load(name: str, value: Any) -> float | str | None:
-    if isinstance(value, str) and value.strip().lower() == AUTO:
+    if _is_auto(value):
         return AUTO
     allowed = f'"{AUTO}", a percentage of 1 or more, or 0 or None for off'
     result = 0 if is_unset(value) else number(name, value, allowed)
@@ -115,13 +120,17 @@ def load(name: str, value: Any) -> float | str | None:
     return result or None
 
 
-def _count_and_period(value: Any) -> tuple[float, float] | None:
+def _count_and_period(name: str, value: Any) -> tuple[float, float] | None:
+    if isinstance(value, str) and (count := _DOTTED_THOUSANDS.match(value)):
+        whole, fraction = count[1].replace(".", ""), f"{float(count[2]):g}"
+        allowed = f"{whole} or {fraction} for {count[1]}, which could mean either"
+        raise SettingError.bad_value(name, value, f"written with {allowed}")
     has_unit = isinstance(value, str) and value.strip()[-1:].isalpha()
     return parse_rate(" ".join(value.lower().split())) if has_unit else None
 
 
 def interval_of_rate(name: str, value: Any) -> float:
-    if (rate := _count_and_period(value)) is None:
+    if (rate := _count_and_period(name, value)) is None:
         raise SettingError.bad_value(name, value, 'a rate such as "100/min", "2/s" or "5/10s"')
     return rate[1] / rate[0]
 
@@ -133,7 +142,7 @@ def quotas(name: str, value: Any) -> tuple[Rate, ...]:
     for entry in (
         [] if is_unset(value) else entries if isinstance(entries, list | tuple) else [value]
     ):
-        if (rate := _count_and_period(entry)) is None or not rate[0].is_integer():
+        if (rate := _count_and_period(name, entry)) is None or not rate[0].is_integer():
             allowed = (
                 'a whole number for a period, such as "2000/day" or "30/8s", or a list of those'
             )

@@ -89,3 +89,9 @@ def test_a_likely_mistake_is_explained(name, value, message):
     """The message names the setting, and says what was probably meant or what is allowed."""
     with pytest.raises(SettingError, match=f"{name}.*{re.escape(message)}"):
         read(**{name: value})
+
+
+@pytest.mark.parametrize("rule", [{"quota": "1.000/day"}, {"rate": "10.000.000 per week"}], ids=str)
+def test_a_dot_that_may_part_thousands_is_refused(rule):
+    with pytest.raises(SettingError, match=r"written with 10+ or 10? for"):
+        Config.from_settings(Settings({"POLITE_KEYS": {"a.test": rule}}))
