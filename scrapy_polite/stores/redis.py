@@ -65,6 +65,12 @@ local function had_room_for(command, key, ...)
 end
 """
 
+# Redis 6 cannot report a table that a script raises, so each script returns its error instead.
+_REPORTING = """
+local is_done, result = pcall(script)
+if is_done then return result end
+return {err = type(result) == 'table' and result.err or result}
+"""
 # ARGV: the earliest and latest time, then for each key its expected text, new text and life in ms.
 _SWAP = """
 local clock = call('TIME')
@@ -134,7 +140,9 @@ class Connection:
         )
 
     def script(self, source: str) -> Any:
-        return self.client.register_script(_PRELUDE + source)
+        return self.client.register_script(
+            f"{_PRELUDE}local function script()\n{source}\nend{_REPORTING}"
+        )
 
     @contextmanager
     def reaching(self, *keys: str) -> Iterator[Any]:

@@ -2,16 +2,18 @@
 
 import json
 import pickle
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 import scrapy
 from pytest_twisted import ensureDeferred
+from redis import ResponseError
 from scrapy import Request
 from scrapy.exceptions import DontCloseSpider
 
 from benchmarks.chaos.saved_queue import saved_urls
 from benchmarks.harness.relay import Relay
+from scrapy_polite.stores.redis import Connection
 from tests.support.crawls import Recorder
 from tests.support.servers import RedisServer, free_port
 from tests.support.shared_queue import (
@@ -253,6 +255,14 @@ async def test_a_cluster_is_refused_by_name(site, crawl, start_redis, caplog, ro
     spider = await crawl.run(site.pages("a", 1), **settings)
     assert (spider.stats["finish_reason"], site.hits) == ("polite_store_unreachable", [])
     assert "Redis Cluster" in caplog.text
+
+
+def test_a_script_returns_its_error(redis_server):
+    """Redis 6 garbles an error that a script raises, so a failover would pass for a bad login."""
+    with closing(Connection.from_url(redis_server.url)) as connection:
+        redis_server.client.set("text", "a")
+        with pytest.raises(ResponseError, match=r"WRONGTYPE.*\(at LLEN text\)$"):
+            connection.script("return call('LLEN', 'text')")()
 
 
 def documented_acl():
