@@ -32,8 +32,8 @@ def read_hints(
     quotas, rates, reset = read_limits(fields, is_stale=is_cached)
     marks = {line for name in _CHALLENGE_MARKS for line in fields.lines(name)}
     is_challenge = not marks.isdisjoint(("challenge", "captcha"))
-    is_lagged = "maxlag" in fields.values(b"mediawiki-api-error")
-    hints = Hints(retry_after, quotas, fields.unreadable, rates, reset, is_challenge, is_lagged)
+    is_put_off = not {"maxlag", "ratelimited"}.isdisjoint(fields.values(b"mediawiki-api-error"))
+    hints = Hints(retry_after, quotas, fields.unreadable, rates, reset, is_challenge, is_put_off)
     return NO_HINTS if hints == NO_HINTS else hints._replace(is_from_cache=is_cached)
 
 

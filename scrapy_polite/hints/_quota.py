@@ -40,6 +40,8 @@ _NAME = re.compile(
 _UNNAMED = b"*"
 # A quota in these units says nothing of how many requests are left, until it is exhausted.
 _OTHER_UNITS = re.compile(rb"token|byte|character|complexity|cost|credit|(?<!end)point")
+# Money, and credit that is given once. Whatever is left of those, requests may still be allowed.
+_BALANCE = re.compile(rb"\b(?:usd|eur|gbp|dollars?|cents?|balance|funds|one-?time|bonus|prepaid)\b")
 # A fraction of a second, or milliseconds as a unit or as an epoch time.
 _PRECISE = re.compile(r"\d[.,]\d|ms|\d{13}")
 
@@ -107,8 +109,8 @@ def _separate_fields(fields: Fields) -> dict[tuple[bytes, bytes], dict[bytes, by
     """The name of each field, by its family and policy, and then by its role."""
     groups: defaultdict[tuple[bytes, bytes], dict[bytes, bytes]] = defaultdict(dict)
     for name in fields.names:
-        if match := _NAME.fullmatch(name):
-            policy = match["before"] + _UNNAMED + match["after"]
+        match = _NAME.fullmatch(name)
+        if match and not _BALANCE.search(policy := match["before"] + _UNNAMED + match["after"]):
             groups[match["family"], policy][match["role"].replace(b"max", b"limit")] = name
     return groups
 
@@ -146,15 +148,18 @@ def _rates(policies: Sequence[_Policy]) -> tuple[Rate, ...]:
 
 
 def _from_ratelimit_field(fields: Fields, declared: Sequence[_Policy]) -> Iterator[_Count]:
-    """Read `"name";r=5;t=30` (draft 8 on) and `limit=9, remaining=5, reset=30` (draft 7)."""
+    """Read `"name";r=5;t=30` (draft 8 on) and `limit=9, remaining=5, reset=30` (draft 7).
+
+    A proposed change to the draft has `a` and `w` in place of `r` and `t`.
+    """
     by_name = {policy.name: policy for policy in declared}
     found: dict[str, list[str]] = {"remaining": [], "reset": []}
     for line in fields.lines(b"ratelimit"):
         if members := structured(line, "list"):
             for name, parameters in members:
-                resets = [_numeral(parameters["t"])] if "t" in parameters else []
+                resets = [_numeral(parameters[key]) for key in ("t", "w") if key in parameters][:1]
                 policies = [by_name[str(name)]] if str(name) in by_name else []
-                count = _numeral(parameters.get("r"))
+                count = _numeral(parameters.get("r", parameters.get("a")))
                 yield from _pair(fields, [count], _read_resets(fields, resets), policies)
             continue
         # Member by member, because a dictionary keeps only the last of a repeated key, and
@@ -205,7 +210,7 @@ def _pair(
     for text, reset in zip(counts, times, strict=True):
         count = parse_number(text)
         fields.unreadable += count is None and text != "-1"  # which is "unknown" or "unlimited"
-        if count is not None and (count < 1 or not policies or policies[0].is_of_requests):
+        if count is not None and (count == 0 or not policies or policies[0].is_of_requests):
             yield _Count(int(count), reset, resets.is_precise, window)
 
 

@@ -37,8 +37,8 @@ class Hints(NamedTuple):
     """The seconds until a reset that came with no count."""
     is_challenge: bool = False
     """A firewall has marked the response as a challenge, in place of the page."""
-    is_lagged: bool = False
-    """MediaWiki has refused the request, in a 200, because its database is behind."""
+    is_put_off: bool = False
+    """MediaWiki has refused the request, in a 200, for its database's lag or a rate limit."""
     is_from_cache: bool = False
     """A cache in front of the site has answered, so what the headers say may be stale."""
 

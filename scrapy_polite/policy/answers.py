@@ -20,6 +20,8 @@ ABOUT_THE_REQUEST = (400, 401, 404, 410, 422)
 CUT_OFF = 1
 # With these, Retry-After says when that one URL will be ready or back.
 _ABOUT_ONE_URL = (202, 404, 410)
+# With these, it delays only the redirected request (RFC 9110, 10.2.3).
+_REDIRECTS = (301, 302, 303, 307, 308)
 
 
 class Kind(Enum):
@@ -156,7 +158,7 @@ def read(
 ) -> Reading:
     if verdict is not None:
         kind, hints = _VERDICTS[verdict.kind], hints._replace(is_challenge=False)
-    elif hints.is_challenge or hints.is_lagged:
+    elif hints.is_challenge or hints.is_put_off:
         kind = Kind.OVERLOADED
     elif status in overload_codes:
         kind = Kind.BROKEN if status == 500 else Kind.OVERLOADED
@@ -169,7 +171,7 @@ def read(
     url_wait = 0.0
     if hints is not NO_HINTS:
         hints = _as_meant(status, kind, hints)
-        if status in _ABOUT_ONE_URL and kind is not Kind.OVERLOADED:
+        if (status in _ABOUT_ONE_URL or status in _REDIRECTS) and kind is not Kind.OVERLOADED:
             url_wait, hints = hints.retry_after or 0.0, hints._replace(retry_after=None)
     if verdict is not None and verdict.wait is not None:
         hints = hints._replace(retry_after=max(verdict.wait, hints.retry_after or 0))

@@ -266,3 +266,22 @@ def test_nothing_stated():
     assert read() is NO_HINTS
     assert read("Date: unknown", "Server: nginx") is NO_HINTS
     assert read("X-RateLimit-Limit: 60") is NO_HINTS
+
+
+@pytest.mark.parametrize(
+    "balance",
+    [
+        "x-ratelimit-remaining-usd: 0.0997",
+        "x-ratelimit-remaining-usd: 0",
+        "x-ratelimit-onetime-remaining: 0",
+        "x-ratelimit-prepaid-remaining-usd: 0",
+        "x-ratelimit-credits-remaining: 0.5",
+    ],
+)
+def test_a_balance_is_no_count_of_requests(balance):
+    hints = read("x-ratelimit-remaining: 997", "x-ratelimit-reset: 3600", balance)
+    assert (hints.remaining, hints.wait) == (997, None)
+
+
+def test_the_drafts_proposed_names_are_read():
+    assert read('RateLimit: "day";a=0;w=30') == read('RateLimit: "day";r=0;t=30') != NO_HINTS
