@@ -52,12 +52,16 @@ class SettingError(ValueError):
 class FormatError(Exception):
     """Saved state that this version cannot read. It is left as it was."""
 
-    @classmethod
-    def newer(cls, what: str, found: object, known: int) -> FormatError:
-        return cls(
+    @staticmethod
+    def newer(what: str, found: object, known: int) -> FormatError:
+        return NewerFormat(
             f"{what} is in format {found}, and this version of scrapy-polite reads format {known}."
             " Upgrade scrapy-polite."
         )
+
+
+class NewerFormat(FormatError):
+    """Saved state that is sound, but that a later version wrote."""
 
 
 class TransferAbandoned(Exception):

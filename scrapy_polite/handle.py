@@ -23,6 +23,7 @@ from scrapy_polite.policy import settling, turns
 from scrapy_polite.policy.lockout import DIRECT
 from scrapy_polite.policy.nesting import Nest
 from scrapy_polite.policy.overrides import FOREVER, running
+from scrapy_polite.policy.recall import with_words
 from scrapy_polite.policy.state import KeyState
 from scrapy_polite.stores import open_from_outside
 from scrapy_polite.stores.base import Change
@@ -63,7 +64,7 @@ class _Handle(ABC):
         """When the running hold ends, in epoch seconds, or None if there is none."""
 
         def read(states: Sequence[KeyState], now: float) -> float | None:
-            until = max(state.hold.until for state in states)
+            until = max(with_words(state, None, now).hold.until for state in states)
             return until if until > now else None
 
         return self._read(read)

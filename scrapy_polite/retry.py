@@ -18,6 +18,7 @@ from scrapy_polite.config import meta, mode, set_up, values
 from scrapy_polite.crawl import redirects
 from scrapy_polite.crawl.backoffs import back_off
 from scrapy_polite.crawl.cache import is_cached
+from scrapy_polite.crawl.closing import HOLD_TIME
 from scrapy_polite.crawl.crawl import Crawl
 from scrapy_polite.crawl.runtime import Runtime
 from scrapy_polite.crawl.trips import Trip
@@ -97,9 +98,10 @@ class BackoffRetryMiddleware:
             return None
         reason = response_status_message(status) if status >= 300 else kind.name.lower()
         settlement = await crawl.gate.lanes.settlement(trip.permit) if trip.permit else None
-        # The site may have acted on a POST, so unless it got a 429 only the project may ask again.
+        # Unless the site says that it has not acted on a POST, only the project may ask again.
         is_judged_busy = trip.has_verdict and kind is Kind.OVERLOADED
-        may_repeat = status == 429 or is_judged_busy or self._runtime.is_idempotent(request)
+        is_untouched = status == 429 or reading.hints.is_put_off
+        may_repeat = is_untouched or is_judged_busy or self._runtime.is_idempotent(request)
         if settlement and settlement.try_another_exit is not None:
             goes_again = settlement.try_another_exit and (
                 may_repeat or is_asked_for or trip.has_verdict
@@ -170,7 +172,11 @@ class BackoffRetryMiddleware:
         may_repeat: bool,
     ) -> Request | None:
         runtime, request = self._runtime, trip.request
-        keeps_try = bool(may_repeat and settlement and settlement.keeps_try)
+        if runtime.is_by_hand:
+            held_for = crawl.gate.prospects.held_for(trip.ticket.key) if trip.ticket else 0.0
+            if max(stated_wait or 0, held_for) > HOLD_TIME:
+                return None
+        keeps_try = may_repeat and settlement and settlement.keeps_try and not runtime.is_by_hand
         if keeps_try and trip.redirected_from:
             trip.redirected_from["was_held"] = True
         if keeps_try and 0 < runtime.most_retries(request) <= meta.tries(request):

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from functools import partial
-from pathlib import Path
 
 from scrapy import Request
 from scrapy.crawler import Crawler
 from scrapy.exceptions import NotConfigured
 from scrapy.http import Response
-from scrapy.utils.job import job_dir
 
 from scrapy_polite._scrapy.slots import spider_download_delay
 from scrapy_polite.config import mode
@@ -19,11 +17,7 @@ from scrapy_polite.crawl.context import STORE_LOST
 from scrapy_polite.crawl.observer import Observer
 from scrapy_polite.crawl.runtime import Runtime
 from scrapy_polite.crawl.trips import Phase
-from scrapy_polite.stores import open_backend
-from scrapy_polite.stores.base import Store
-from scrapy_polite.stores.memory import MemoryStore, budgets_of_the_process
-from scrapy_polite.stores.project import ProjectMemory
-from scrapy_polite.stores.shared import SharedStore
+from scrapy_polite.stores import open_store
 
 
 class ThrottleMiddleware:
@@ -31,7 +25,8 @@ class ThrottleMiddleware:
 
     def __init__(self, crawler: Crawler) -> None:
         self._runtime = runtime = Runtime.of(crawler)
-        runtime.store = _open_store(runtime)
+        on_lost = partial(runtime.stop, STORE_LOST)
+        runtime.store = open_store(crawler.settings, runtime.config, runtime.clock, on_lost)
         runtime.throttle = self
         # Read now, since AutoThrottle overwrites the attribute when the spider opens.
         self.spider_delay = spider_download_delay(crawler)
@@ -74,15 +69,3 @@ class ThrottleMiddleware:
         return crawl.transfers.release(trip, exception) or await crawl.unsent.failed(
             trip, exception
         )
-
-
-def _open_store(runtime: Runtime) -> Store:
-    settings, config = runtime.crawler.settings, runtime.config
-    if backend := open_backend(settings, config):
-        give_up_after = config.keys.default.rule.give_up_after
-        return SharedStore(backend, runtime.clock, give_up_after, partial(runtime.stop, STORE_LOST))
-    jobdir = Path(folder) if (folder := job_dir(settings)) else None
-    if config.store == "memory":
-        return MemoryStore(runtime.clock, jobdir)
-    project = ProjectMemory(runtime.clock, config.store_prefix, runtime.journal.recalled)
-    return MemoryStore(runtime.clock, jobdir, budgets_of_the_process(), project)

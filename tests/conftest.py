@@ -6,11 +6,13 @@ from itertools import count
 import pytest
 from hypothesis import settings
 from pytest_twisted import blockon
+from scrapy.cmdline import execute
 from twisted.internet._resolver import GAIResolver
 from twisted.internet.defer import ensureDeferred
 
 from benchmarks.virtual_time import reactors
 from benchmarks.virtual_time.machine import VirtualMachine
+from scrapy_polite.stores.memory import budgets_of_the_process
 from tests.support import crawls, loopback, timers
 from tests.support.fleet import Fleet
 from tests.support.servers import RedisServer, release_ports
@@ -107,6 +109,31 @@ def site():
 def crawl():
     """The ``crawls`` module."""
     return crawls
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """Makes the working folder a Scrapy project, and gives the path of its memory."""
+    (tmp_path / "scrapy.cfg").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SCRAPY_SETTINGS_MODULE", "")
+    return tmp_path / ".scrapy" / "polite.sqlite"
+
+
+@pytest.fixture
+def polite(capsys):
+    """Runs the command on the test's clock. As in a new process, it knows only what files say."""
+
+    def run(*arguments):
+        budgets_of_the_process.cache_clear()
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            execute(["scrapy", "polite", *arguments])
+        printed = capsys.readouterr()
+        assert ended.value.code == 0, printed
+        return printed.out
+
+    return run
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from typing import Any
 from scrapy import Request, Spider
 from scrapy.crawler import Crawler
 from scrapy.downloadermiddlewares.retry import get_retry_request
+from scrapy.extensions.httpcache import DummyPolicy, FilesystemCacheStorage
 from scrapy.http import Response
 from scrapy.utils.httpobj import urlparse_cached
 from twisted.internet.defer import Deferred
@@ -33,10 +34,17 @@ def share_own_proxy(request: Request, other: Request) -> None:
             other.headers[b"Proxy-Authorization"] = login
 
 
-def is_run_by_a_tool(crawler: Crawler) -> bool:
-    """`scrapy check`, `parse`, `fetch` and `view` each put a start() of their own on the spider."""
-    start = getattr(crawler.spidercls, "start", None)
-    return getattr(start, "__module__", "").startswith("scrapy.commands.")
+def is_run_by_a_tool(crawler: Crawler, command: str = "") -> bool:
+    """`scrapy check`, `parse`, `fetch` and `view` each put a start() of their own on the spider.
+
+    `scrapy shell` runs an engine without a crawl.
+    """
+    module = getattr(getattr(crawler.spidercls, "start", None), "__module__", "")
+    return not crawler.crawling or module.startswith(f"scrapy.commands.{command}")
+
+
+def is_fetch_or_shell(crawler: Crawler) -> bool:
+    return is_run_by_a_tool(crawler, "fetch")
 
 
 def watch_transfers(
@@ -74,8 +82,12 @@ class RobotsParsers:
     def has(self, request: Request) -> bool:
         return urlparse_cached(request).netloc in self._parsers
 
-    def forget(self, request: Request) -> None:
-        self._parsers.pop(urlparse_cached(request).netloc, None)
+    def take(self, netloc: str) -> Any:
+        """Return the parser, if there is one. Scrapy then asks for the file again."""
+        return self._parsers.pop(netloc, None)
+
+    def put_back(self, netloc: str, parser: Any) -> None:
+        self._parsers[netloc] = parser
 
 
 def hide_cache_entries(cache: Any, is_hidden: Callable[[Request, Response], bool]) -> None:
@@ -87,6 +99,14 @@ def hide_cache_entries(cache: Any, is_hidden: Callable[[Request, Response], bool
         return None if entry is None or is_hidden(request, entry) else entry
 
     cache.storage.retrieve_response = retrieve_unless_hidden
+
+
+def is_in_file_cache(cache: Any, spider: Spider | None, request: Request) -> bool | None:
+    """The default storage and policy can tell without reading the page. None for any others."""
+    read_meta = getattr(cache.storage, "_read_meta", None)
+    if type(cache.policy) is DummyPolicy and isinstance(cache.storage, FilesystemCacheStorage):
+        return read_meta and read_meta(spider, request) is not None
+    return None
 
 
 def replace_start(spider: Spider, start: Callable[[], AsyncIterator[Request]]) -> None:

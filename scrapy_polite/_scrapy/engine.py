@@ -17,6 +17,7 @@ from scrapy.crawler import Crawler
 from scrapy.downloadermiddlewares.robotstxt import RobotsTxtMiddleware
 from scrapy.http import Response
 
+from scrapy_polite._scrapy import pools
 from scrapy_polite._util.guard import Guard
 
 Send = Callable[[Request], Coroutine[Any, Any, Response]]
@@ -152,16 +153,8 @@ class Engine:
         """A spider may yield one object twice, and requests are tracked by identity."""
         return request.copy() if request in self._downloader.active else request
 
-    def stop_silent_resends(self) -> None:
-        """If a connection drops, Twisted and aiohttp send a GET again at once, below the gate."""
-        get_handler = getattr(self._downloader.handlers, "_get_handler", lambda _: None)
-        handlers = [*map(get_handler, ("http", "https"))]
-        for handler in handlers:
-            # scrapy-zyte-api builds the handler for plain requests when it first needs it.
-            handlers += getattr(handler, "_iter_fallback_handlers", tuple)()
-            for part, flag in (("_pool", "retryAutomatically"), ("_session", "_retry_connection")):
-                if getattr(client := getattr(handler, part, None), flag, False):
-                    setattr(client, flag, False)
+    def watch_next_connection(self, *, must_be_new: bool) -> pools.Connection:
+        return pools.watch_next_connection(self._downloader.handlers, must_be_new=must_be_new)
 
     def empty_queue(self) -> list[Request]:
         """Take what Scrapy's scheduler has in memory, since no scheduler can list its requests."""

@@ -39,6 +39,7 @@ class Actions:
 
     def __init__(self, settings: Settings, options: Namespace) -> None:
         self._named_key: str | None = None
+        self._may_make_store = False  # only a hold or a change of a rule is of use to a first run
         if options.spider:
             try:
                 spider = get_spider_loader(settings).load(options.spider)
@@ -55,8 +56,8 @@ class Actions:
         """After a change, say so if it cannot have reached a running crawl."""
         if not (is_shared(self._settings, self._config) or self._settings["JOBDIR"]):
             say(
-                "This binds the project's next runs. A JOBDIR also keeps holds of its own, which "
-                "-s JOBDIR=PATH reaches. To steer a running crawl, set POLITE_STORE."
+                "This binds the project's next runs. It reaches a running crawl only if the key "
+                "has a limit of yours. A JOBDIR has its own holds: -s JOBDIR=PATH reaches those."
             )
 
     def status(self, key: str | None = None) -> None:
@@ -160,6 +161,7 @@ class Actions:
         A key that the store has not seen is likely a typo. It is refused with the words in
         *if_unknown*. Without those it is accepted, with a hint.
         """
+        self._may_make_store = not if_unknown
         key = self._key_of(text)
         is_known = self._is_known(key)
         if if_unknown and not is_known:
@@ -186,7 +188,7 @@ class Actions:
         url = self._config.store or ""
         path = Path(url.removeprefix(SQLITE)).expanduser()
         # Opening would make the file, and a wrong path would then look like a quiet crawl.
-        if url.startswith(SQLITE) and not path.exists():
+        if url.startswith(SQLITE) and not (path.exists() or self._may_make_store):
             raise SettingError(f"POLITE_STORE: no crawl has made {path.absolute()} yet")
         backend = open_from_outside(self._settings, self._config)
         finalize(self, backend.close)

@@ -14,6 +14,7 @@ from scrapy_polite.config.set_up import QUEUE_FILE
 from scrapy_polite.frontier.disk_queues import read_lengths
 from scrapy_polite.policy import allowances, turns
 from scrapy_polite.policy.overrides import FOREVER, running
+from scrapy_polite.policy.recall import with_words
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import KeyState
 from scrapy_polite.reporting.board import read_posts
@@ -27,7 +28,6 @@ from scrapy_polite.reporting.text import (
     table,
     time_in,
 )
-from scrapy_polite.stores import is_shared
 from scrapy_polite.stores.stopped import JobdirBackend
 from scrapy_polite.stores.swapping import Backend, Swapper
 
@@ -41,7 +41,7 @@ def read(
     settings: BaseSettings, config: Config, backend: Backend, key: str | None
 ) -> dict[str, Any]:
     """What `status --json` prints, for one key or for all. The most troubled come first."""
-    posts = read_posts(settings, config) if is_shared(settings, config) else []
+    posts = [] if isinstance(backend, JobdirBackend) else read_posts(settings, config)
     waiting: Counter[str] = sum((Counter(post.waiting) for post in posts), Counter())
     is_whole = bool(posts) and all(post.is_whole for post in posts)
     if isinstance(backend, JobdirBackend) and (path := backend.folder / QUEUE_FILE).exists():
@@ -115,7 +115,7 @@ def _queued_in_redis(settings: BaseSettings, config: Config, keys: list[str]) ->
 
 
 def _row(key: str, rule: Rule, state: KeyState, now: float) -> dict[str, Any]:
-    state = turns.without_ended_overrides(rule, state, now)
+    state = with_words(turns.without_ended_overrides(rule, state, now), None, now)
     hold, down_since = state.hold, state.breaker.down_since
     give_up = turns.given_up(rule, state, now)
     pace = max(state.pace, state.spacing)

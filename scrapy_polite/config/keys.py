@@ -93,6 +93,10 @@ class Keys:
     def terms(self, key: str) -> Terms:
         return self.route_of_key(key).terms
 
+    def has_written_limit(self, key: str) -> bool:
+        """Whether a rule states a limit for the key, or for a key around it."""
+        return any(each.rule in self.rules.with_limits for each in self.route_of_key(key).sources)
+
     def key_of(self, text: str) -> str:
         """The key that a person means by a key's name, a rule's name or a host."""
         literal, name = names.storable(text), names.parse(text)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from zlib import crc32
 
 from scrapy import Request
+from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_polite.config import secrets, values
 
@@ -60,6 +61,12 @@ def takes_errors(request: Request) -> bool:
     """Whether it asks to see even an outage's answer, as `scrapy fetch` and `scrapy shell` do."""
     handled = request.meta.get("handle_httpstatus_list", ())
     return bool(request.meta.get("handle_httpstatus_all")) or 503 in handled
+
+
+def port_of(request: Request) -> str:
+    """As it is written, or "" for the default ports, which are taken to be one server's."""
+    _, colon, port = urlparse_cached(request).netloc.rpartition(":")
+    return port if colon and port.isdigit() and port not in ("80", "443") else ""
 
 
 def user_agent(request: Request) -> str:

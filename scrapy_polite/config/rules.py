@@ -44,6 +44,8 @@ RULE_FIELDS: dict[str, tuple[str | None, Callable[[str, Any], Any]]] = {
 }
 # Under a `per` that names a header or a meta key, each value has these limits to itself.
 _FOR_EACH_VALUE = ("interval", "quota")
+# A rule with one of these states a limit, which binds all of the project's processes together.
+_LIMITS = {"interval", "quota"}
 # An inner key does not inherit these fields, since the key around it already enforces them.
 _NOT_INHERITED = (*_FOR_EACH_VALUE, "jitter", "max_load", "extra_rest", "per")
 
@@ -100,6 +102,11 @@ class Rules:
         self._host_patterns = Patterns(n for n in self._by_name if n.is_pattern and not n.path)
         self._paths = Patterns(name for name in self._by_name if name.path)
         self.splits = {rule: per for rule in self if (per := self._per(rule)) and per.name}
+        self.with_limits = {
+            rule
+            for rule, layer in self._layers.items()
+            if any(layer[f].value for f in layer.keys() & _LIMITS)
+        }
         self.has_inner_keys = bool(self._paths or self.splits)
         self._terms = cache(self._make_terms)
         self.inner_terms = cache(self._inner_terms)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -56,6 +57,7 @@ class Admission(Part):
         request = trip.request
         trip.read_notes()
         trip.source = self._reader.source_of(trip)
+        self._robots.prepare(trip)
         route = self._context.route(request) if self._context.throttle else None
         is_handed_out = request in self._lobby.fresh.outgoing  # it has waited in our scheduler
         try:
@@ -71,6 +73,7 @@ class Admission(Part):
                 self._keep_if_given_up(trip)
         except Throttled as error:
             return await self._unsent.turned_away(trip, error)
+        self._cache.forget_guess(request)
         trip.remember_request()
         return None
 
@@ -86,7 +89,7 @@ class Admission(Part):
                     raise trip.error
                 await self._sleep(trip)  # a middleware may have given it a delay
                 await self._wait_while_braked(trip)
-                await self.take_lane(trip)
+                await self.take_lane(trip, may_be_signed=partial(self._may_be_signed, trip))
             except Throttled as error:
                 return await self._unsent.turned_away(trip, error)
             if trip.permit and trip.is_scheduled and self._engine.is_braking():
@@ -95,12 +98,13 @@ class Admission(Part):
             elif response := await self._transfers.send_through_slot(trip, to_slot):
                 return response
 
-    async def take_lane(self, trip: Trip) -> None:
+    async def take_lane(self, trip: Trip, may_be_signed: Callable[[], bool] | None = None) -> None:
         """Wait in the line of the key that the request has now. Raises Throttled."""
         route = self._context.route(trip.request) if self._context.throttle else None
         trip.permit = None
         if route:
             ticket = trip.ticket = self._ticket(trip, route)
+            ticket.may_be_signed = may_be_signed
             self._enter(ticket, partial(self._decided, trip))
             if ticket in self._gate.undecided:
                 await self._trips.park(trip, Phase.IN_LINE)
@@ -116,8 +120,25 @@ class Admission(Part):
             await self.take_lane(trip)
         self._trips.move(trip, Phase.RETURNING)
 
+    def _may_be_signed(self, trip: Trip) -> bool:
+        """Whether a middleware has put more on the page than what Scrapy puts on every request."""
+        request, before = trip.request, trip.untouched
+        if trip.source is not Source.PAGE or before is None:
+            return False
+        settings = self._context.crawler.settings
+        usual = {*settings["DEFAULT_REQUEST_HEADERS"], "User-Agent", "Accept-Encoding"}
+        changed = {
+            name
+            for name, lines in request.headers.items()
+            if lines != before["headers"].getlist(name)
+        }
+        is_a_copy = trip.continues is not None and "redirect_urls" not in request.meta
+        is_rewritten = (request.url, request.body) != (before["url"], before["body"])
+        return is_a_copy or is_rewritten or bool(changed - {*map(request.headers.normkey, usual)})
+
     def _forecast_by(self, trip: Trip, route: Route) -> None:
         trip.key, trip.host = route.key, route.host
+        self._gate.visits.note(route.key, meta.port_of(trip.request))
         trip.keys = self._context.config.keys.nest(route).keys
         self._start_max_wait(trip, route)
 
@@ -141,10 +162,11 @@ class Admission(Part):
         if not self._has_delay(trip) or (delay := meta.take_delay(request, now)) <= 0:
             return
         key, due = self._context.key_of(request), now + delay
-        if due < self._closing.last_moment(trip, delay):
+        if due < self._closing.last_moment_after_sleep(trip, delay):
             await self._trips.sleep(trip, delay)
             self._context.journal.waited(key, "backoff", min(self._clock.seconds() - now, delay))
-        if due >= self._closing.last_moment(trip, left := max(due - self._clock.seconds(), 0)):
+        left = max(due - self._clock.seconds(), 0)
+        if due >= self._closing.last_moment_after_sleep(trip, left):
             meta.delay_until(request, due)
             raise Throttled(key, "closing", left)
 
@@ -170,6 +192,7 @@ class Admission(Part):
 
     def _ticket(self, trip: Trip, route: Route) -> Ticket:
         request, terms = trip.request, route.terms
+        self._gate.visits.note(route.key, meta.port_of(request))
         self._start_max_wait(trip, route)
         ticket = Ticket(
             route,

@@ -14,14 +14,16 @@ from twisted.internet.defer import Deferred
 from scrapy_polite._scrapy.engine import Send
 from scrapy_polite.config import meta
 from scrapy_polite.crawl.core import Core, Part
+from scrapy_polite.crawl.loop_lag import TIMER_SLACK
 from scrapy_polite.crawl.robots import Robots
 from scrapy_polite.crawl.trips import Phase, Trip
 from scrapy_polite.errors import TransferAbandoned
 
 # After the last download, callbacks and pipelines get at least this long to finish their pages.
 SETTLING_TIME = 0.2
-# With no grace, a direct download is cut off only by a wait of more than this.
-LONGEST_WAIT = 60.0
+# With no grace, all holds together get the first of these. At its key's usual pace, a direct
+# download is cut off only by a wait of more than the second.
+HOLD_TIME, LONGEST_WAIT = 10.0, 60.0
 _MAY_STILL_ARRIVE = (Phase.ASLEEP, Phase.IN_ROOM, Phase.IN_LINE, Phase.SENDING)
 
 
@@ -32,6 +34,8 @@ class Closing(Part):
         super().__init__(core)
         self._robots = robots
         self._grace_ends = inf
+        self._hold_time_left = HOLD_TIME
+        self._held_until = 0.0  # the end of the holds that closing has agreed to wait for
         self._is_over = False  # the grace has ended
         self._transfers: dict[Request, Any] = {}  # the task or Deferred of each, under a grace
         self._requeued: set[Request] = set()
@@ -48,13 +52,21 @@ class Closing(Part):
             self._end_of_grace.ring_within(grace)
         self._gate.lanes.stop_waiting()
         for trip in self._trips.in_phase(Phase.ASLEEP, Phase.SHELVED):
-            if trip.wakeup and trip.wakes_at >= self.last_moment(trip, trip.wakes_at - now):
+            if trip.wakeup and trip.wakes_at >= self.last_moment_after_sleep(
+                trip, trip.wakes_at - now
+            ):
                 self._trips.wake(trip, trip.phase)
 
-    def last_moment(self, trip: Trip, wait: float) -> float:
+    def last_moment_after_sleep(self, trip: Trip, wait: float) -> float:
+        """A short backoff is no hold, unless there is no throttle and it carries a stated wait."""
+        is_hold = wait > HOLD_TIME or not self._context.throttle
+        return self.last_moment(trip, wait, wait * is_hold)
+
+    def last_moment(self, trip: Trip, wait: float, held_for: float) -> float:
         """The time from which the request may no longer leave, if it has *wait* seconds to wait.
 
-        Once closing has begun, a request that can go back to the scheduler does not leave at all.
+        *held_for* is the part of that wait which is a hold. Once closing has begun, a request that
+        can go back to the scheduler does not leave at all.
         """
         if not self._context.is_closing:
             return inf
@@ -66,7 +78,17 @@ class Closing(Part):
             return self._grace_ends
         # A store that is away gives no forecast, and keeps the request in its line.
         is_stuck_at = trip.since + 2 * LONGEST_WAIT if trip.phase is Phase.IN_LINE else inf
-        return 0.0 if wait > LONGEST_WAIT else is_stuck_at
+        return is_stuck_at if wait <= LONGEST_WAIT and self._allow_hold(held_for) else 0.0
+
+    def _allow_hold(self, seconds: float) -> bool:
+        """Holds that run side by side are counted once."""
+        now = self._clock.seconds()
+        added = now + seconds - max(self._held_until, now)
+        if 0 < added <= self._hold_time_left:
+            self._hold_time_left -= added
+            self._held_until = now + seconds
+            return True
+        return added <= TIMER_SLACK
 
     async def cut_off(self, trip: Trip) -> None:
         """Put the page that awaits this direct download back in the saved queue.

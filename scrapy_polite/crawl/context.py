@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import pickle
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 from scrapy import Request
@@ -12,6 +13,7 @@ from scrapy.crawler import Crawler
 from scrapy.utils.defer import deferred_from_coro
 from scrapy.utils.httpobj import urlparse_cached
 
+from scrapy_polite._scrapy.components import is_fetch_or_shell
 from scrapy_polite._scrapy.engine import UnsupportedScrapy
 from scrapy_polite._util.clock import LoopClock
 from scrapy_polite._util.guard import Guard
@@ -85,6 +87,11 @@ class Context:
     def pops_blindly(self) -> bool:
         """scrapy-redis's own scheduler hands out a shared queue whether or not a key is free."""
         return self.is_queue_shared and self.frontier is None
+
+    @cached_property
+    def is_by_hand(self) -> bool:
+        """Whether a person waits for one page, and would rather see a refusal than a long wait."""
+        return is_fetch_or_shell(self.crawler)
 
     def route(self, request: Request) -> Route | None:
         """The key that the request draws on, or None if the request is never throttled."""

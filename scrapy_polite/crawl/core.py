@@ -5,6 +5,8 @@ from scrapy_polite._util.clock import Timers
 from scrapy_polite.crawl.context import Context
 from scrapy_polite.crawl.trips import Trips
 from scrapy_polite.gate.gate import Gate
+from scrapy_polite.policy.recall import Run
+from scrapy_polite.stores import is_shared
 from scrapy_polite.stores.memory import MemoryStore
 
 
@@ -17,7 +19,15 @@ class Core:
         self.engine = engine
         self.timers = Timers(context.clock)
         self.trips = Trips(context, engine)
-        self.gate = Gate(context.config, store, self.timers, context.journal, engine.concurrency)
+        run = Run(
+            began=0.0,
+            obeys_robots=context.crawler.settings.getbool("ROBOTSTXT_OBEY"),
+            skips_holds=context.is_by_hand
+            and not is_shared(context.crawler.settings, context.config),
+        )
+        self.gate = Gate(
+            context.config, store, self.timers, context.journal, engine.concurrency, run
+        )
 
 
 class Part:

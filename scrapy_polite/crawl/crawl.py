@@ -32,6 +32,7 @@ from scrapy_polite.crawl.start_urls import StartUrlFeed
 from scrapy_polite.crawl.transfers import Transfers
 from scrapy_polite.crawl.trips import Phase, Trip
 from scrapy_polite.crawl.unsent import Unsent
+from scrapy_polite.errors import Throttled
 from scrapy_polite.policy.answers import UNSUPPORTED, Kind, Source
 from scrapy_polite.reporting.failures.recorder import Failure
 
@@ -149,6 +150,10 @@ class Crawl(Core):
             if is_sent and (again := await retry.instead_of_redirect(request, trip.result)):
                 trip.pass_notes_to(again)
                 return cast(Request, again)
+            wait = trip.reading.url_wait if trip.reading else 0.0
+            if self.reader.rule_of(trip).is_too_long(wait):
+                error = Throttled(self.context.key_of(request), "max_hold", wait)
+                return await self.unsent.turned_away(trip, error)
             onward = await self.redirects.follow(trip, onward)
             if request.cookies and self.context.config.failures_file:
                 onward.meta[meta.HAD_COOKIES] = True

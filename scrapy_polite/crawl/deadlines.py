@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from math import inf
 
-from scrapy_polite.crawl.closing import Closing
+from scrapy_polite.crawl.closing import HOLD_TIME, Closing
 from scrapy_polite.crawl.core import Core, Part
 from scrapy_polite.crawl.lobby import Lobby
 from scrapy_polite.crawl.trips import Phase, Trip
@@ -16,7 +16,7 @@ _WAITING = (Phase.IN_LINE, Phase.IN_ROOM)
 
 
 class Deadlines(Part):
-    """Watches the requests with a max_wait, and all that wait once closing has begun."""
+    """Watches the requests with a max_wait, and all that wait at closing or for a person."""
 
     def __init__(self, core: Core, lobby: Lobby, closing: Closing) -> None:
         super().__init__(core)
@@ -33,7 +33,7 @@ class Deadlines(Part):
         self._review()
 
     def _watch(self, trip: Trip) -> None:
-        if trip.deadline != inf or self._context.is_closing:
+        if trip.deadline != inf or self._context.is_closing or self._context.is_by_hand:
             self._watched[trip] = None
             self._review_soon()
 
@@ -56,7 +56,11 @@ class Deadlines(Part):
                 free_in, step = self._gate.prospects.turn_and_step(key)
                 next_turns[key] = free_in, free_in, step
             free_in, turn_in, step = next_turns[key]
-            last_moment = closing.last_moment(trip, free_in)
+            held_for = self._gate.prospects.held_for(key) if self._context.is_closing else 0.0
+            last_moment = closing.last_moment(trip, free_in, held_for)
+            is_too_long = self._context.is_by_hand and free_in > HOLD_TIME
+            if is_too_long and self._gate.prospects.is_stopped(key):
+                trip.deadline = now
             deadline, reason = min((trip.deadline, "max_wait"), (last_moment, "closing"))
             if now + turn_in > deadline or now >= deadline:
                 self._lobby.turn_away(trip, reason, turn_in)

@@ -44,16 +44,27 @@ class Inheritance:
 
     def drop_inherited(self, request: Request) -> None:
         slot = request.meta.get(meta.SLOT)
-        # A slot that is passed on by itself is the user's choice. A whole meta also has these.
-        is_copied = slot and not {"download_latency", "download_timeout"}.isdisjoint(request.meta)
-        if is_copied and slot in self._slots.values():
+        # A slot that is passed on by itself is the user's choice.
+        if slot and _marks(request) and slot in self._slots.values():
             del request.meta[meta.SLOT]
         tries = meta.tries(request)
-        if tries and tries in self._answered.values() and not self._is_retry(request, tries):
+        if tries and self._has_meta_of_a_page(request) and not self._is_retry(request, tries):
             del request.meta["retry_times"]
+
+    def _has_meta_of_a_page(self, request: Request) -> bool:
+        """A count without the other marks of a download is one that the project has set."""
+        return any(
+            tries == meta.tries(request) and _marks(page) and _marks(page) <= _marks(request)
+            for page, tries in self._answered.items()
+        )
 
     def _is_retry(self, request: Request, tries: int) -> bool:
         """A callback's retry of its own page may happen to have the count of another page."""
         is_next_try = request.dont_filter and tries - 1 in self._answered.values()
         is_same_page = meta.page_id(request) in map(meta.page_id, self._answered)
         return request in self._continued or is_next_try or is_same_page
+
+
+def _marks(request: Request) -> set[str]:
+    """What Scrapy writes into the meta of each download, and so what a whole copy of it has."""
+    return request.meta.keys() & {"download_latency", "download_timeout"}

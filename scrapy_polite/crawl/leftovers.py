@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+import shlex
 
 from scrapy import Request
 
+from scrapy_polite import stores
 from scrapy_polite._util.recent import Recent
 from scrapy_polite.crawl.core import Core, Part
 from scrapy_polite.errors import Throttled
@@ -60,7 +62,8 @@ class Leftovers(Part):
     def note_turned_away(self, error: Throttled) -> None:
         """A name that has never answered is more likely a dead link than a harvest cut short."""
         state = self._gate.store.peek(self._gate.prospects.binding(error.key)[0])
-        if error.reason == "no_exit" or (state and state.breaker.has_answered):
+        is_alive = state and (state.breaker.has_answered or state.breaker.served_earlier_run)
+        if is_alive or error.reason in ("no_exit", "max_hold"):
             self._has_turned_away_pages = True
 
     def account(self) -> None:
@@ -119,4 +122,12 @@ class Leftovers(Part):
         ]
         if (more := len(parts) - NAMED_KEYS) > 0:
             parts[NAMED_KEYS:] = [f"So {'is' if more == 1 else 'are'} {counted(more, 'more key')}."]
+        is_shared = stores.is_shared(self._context.crawler.settings, self._context.config)
+        for key, prospect in found.items():
+            state = self._gate.store.peek(key)
+            if prospect.cause == "max_hold" and state and not state.hold.is_own_quota:
+                command = f"scrapy polite forget {shlex.quote(printable(key))}"
+                if (jobdir := self._context.crawler.settings["JOBDIR"]) and not is_shared:
+                    command += f", and again with -s JOBDIR={shlex.quote(str(jobdir))}"
+                return [*parts, f"If the site no longer asks for that wait: {command}"]
         return parts

@@ -20,6 +20,12 @@ from scrapy_polite.hints import RobotsDelays
 from scrapy_polite.policy.state import Pace
 from scrapy_polite.policy.turns import UNREAD_DELAY
 
+# A file that has failed is asked for again after the first of these, which doubles to the second.
+FIRST_RETRY, LONGEST_RETRY = 60.0, 3600.0
+GOOD_FOR = 86400.0  # RFC 9309, 2.4
+# A request that no page waits for must not keep a lane, or the spider open, for long.
+REFRESH_TIMEOUT = 30.0
+
 
 @dataclass
 class Fetch:
@@ -28,6 +34,8 @@ class Fetch:
     host: str
     netloc: str
     pages: list[Trip] = field(default_factory=list)
+    is_refresh: bool = False  # no page waits, since they go by the parser from before
+    old_parser: Any = None
     has_direct_page: bool = False
     has_failed: bool = False  # its latest try
     is_answered: bool = False  # with a file, or with the word that there is none
@@ -39,7 +47,8 @@ class Robots(Part):
 
     Scrapy reads a robots.txt that it could not get as "allow all". So a robots.txt that fails keeps
     its last try for as long as its key's breaker waits. When we turn a robots.txt away, its pages
-    are turned away with it, and the next page asks again.
+    are turned away with it, and the next page asks again. A file that has failed for good, or has
+    grown old, is *refreshed* in the background when a page of its host comes by.
     """
 
     def __init__(self, core: Core) -> None:
@@ -48,12 +57,13 @@ class Robots(Part):
         self._fetches: dict[str, Fetch] = {}
         self._delays: dict[str, dict[str, RobotsDelays]] = {}  # by host, then by port
         self._to_ask_again: set[str] = set()  # netlocs
+        # By netloc, when to refresh the file, and the pause if that fails.
+        self._refreshes: dict[str, tuple[float, float]] = {}
         self._unread_hosts: set[str] = set()  # whose Crawl-delay is still unknown
         if (middleware := core.engine.middleware(RobotsTxtMiddleware)) is None:
             return
         self._parsers = RobotsParsers(middleware, self._wait_for_parser)
-        if core.context.throttle:
-            core.context.crawler.signals.connect(self._response_received, signals.response_received)
+        core.context.crawler.signals.connect(self._response_received, signals.response_received)
         # A download from a pipeline's open_spider has asked for its robots.txt before we exist.
         for netloc in self._parsers.underway():
             request = Request(f"http://{netloc}/")
@@ -65,6 +75,16 @@ class Robots(Part):
         """The fetch, if the trip is Scrapy's own request for a robots.txt or a redirect of it."""
         return self._fetch_of(trip.request) if self._fetches and not trip.is_scheduled else None
 
+    def prepare(self, trip: Trip) -> None:
+        """A refresh gets one try, so that its failures cannot hold the pages of its host."""
+        if (fetch := self.fetch_of(trip)) and fetch.is_refresh:
+            settings = self._context.crawler.settings
+            trip.request.meta.update(
+                dont_retry=True,
+                dont_cache=not settings.getbool("HTTPCACHE_IGNORE_MISSING"),
+                download_timeout=min(settings.getfloat("DOWNLOAD_TIMEOUT"), REFRESH_TIMEOUT),
+            )
+
     def _fetch_of(self, request: Request) -> Fetch | None:
         netloc = meta.robots_netloc(request)
         return self._fetches.get(netloc) if netloc else None
@@ -72,8 +92,13 @@ class Robots(Part):
     def _response_received(self, request: Request, response: Response) -> None:
         if not (fetch := self._fetch_of(request)):
             return
-        fetch.is_answered = response.status < 500 and response.status != 429
-        if 200 <= response.status < 300:
+        status = response.status
+        # A refusal, as in a block, does not say that a file which we have read is gone.
+        is_absent = status in (404, 410) if fetch.is_refresh else status < 500 and status != 429
+        fetch.is_answered = 200 <= status < 300 or is_absent
+        if fetch.is_answered:
+            self._delays.get(fetch.host, {}).pop(fetch.netloc, None)
+        if 200 <= status < 300:
             delays = RobotsDelays.parse(response.body)
             self._context.journal.unreadable(delays.unreadable)
             if delays:
@@ -84,7 +109,7 @@ class Robots(Part):
         if not (self._delays or self._fetches or self._unread_hosts):
             return None
         request, host = trip.request, urlparse_cached(trip.request).hostname or ""
-        if host in self._delays:
+        if self._delays.get(host):
             agent = self._agent or meta.user_agent(request)
             if delay := max(each.delay_for(agent) or 0.0 for each in self._delays[host].values()):
                 return Pace(delay, "crawl-delay")
@@ -95,10 +120,17 @@ class Robots(Part):
         url = urlparse_cached(request)
         if url.netloc in self._to_ask_again:
             self._to_ask_again.remove(url.netloc)
-            self._parsers.forget(request)
+            self._parsers.take(url.netloc)
         fetch = self._fetches.get(url.netloc)
         if fetch is None and self._parsers.has(request):
-            return await self._parsers.get(request)
+            due, _ = self._refreshes.setdefault(url.netloc, self._after_an_answer())
+            if self._clock.seconds() < due or self._context.is_closing:
+                return await self._parsers.get(request)
+            fetch = self._fetches[url.netloc] = Fetch(url.hostname or "", url.netloc)
+            fetch.is_refresh, fetch.old_parser = True, self._parsers.take(url.netloc)
+            deferred_from_coro(self._fetch(request, fetch))
+        if fetch and fetch.is_refresh:
+            return fetch.old_parser
         is_first = fetch is None
         fetch = self._fetches[url.netloc] = fetch or Fetch(url.hostname or "", url.netloc)
         fetch.pages.append(trip := self._trips.of(request, Phase.IN_MIDDLEWARES))
@@ -111,6 +143,9 @@ class Robots(Part):
             raise parser
         return parser
 
+    def _after_an_answer(self) -> tuple[float, float]:
+        return self._clock.seconds() + GOOD_FOR, FIRST_RETRY
+
     async def _fetch(self, request: Request, fetch: Fetch) -> None:
         parser, failure = None, None
         try:
@@ -122,7 +157,14 @@ class Robots(Part):
         del self._fetches[fetch.netloc]
         if fetch.is_answered:
             self._unread_hosts.discard(fetch.host)
+            self._refreshes[fetch.netloc] = self._after_an_answer()
         else:
+            _, pause = self._refreshes.get(fetch.netloc, (0.0, FIRST_RETRY))
+            due = self._clock.seconds() + pause
+            self._refreshes[fetch.netloc] = due, min(2 * pause, LONGEST_RETRY)
+            if fetch.is_refresh:
+                self._parsers.put_back(fetch.netloc, fetch.old_parser)
+                return
             self._unread_hosts.add(fetch.host)
         if fetch.error or failure:
             self._to_ask_again.add(fetch.netloc)

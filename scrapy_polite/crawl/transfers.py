@@ -17,7 +17,7 @@ from scrapy_polite.config.keys import Route
 from scrapy_polite.crawl.cache import is_cached
 from scrapy_polite.crawl.canaries import Canaries
 from scrapy_polite.crawl.closing import Closing
-from scrapy_polite.crawl.connections import Connections, wait_until_closed, was_closed_unused
+from scrapy_polite.crawl.connections import wait_until_closed, was_closed_unused
 from scrapy_polite.crawl.core import Core, Part
 from scrapy_polite.crawl.inheritance import Inheritance
 from scrapy_polite.crawl.leftovers import Leftovers
@@ -64,7 +64,6 @@ class Transfers(Part):
         self._unsent = unsent
         self._leftovers = leftovers
         self._canaries = Canaries(core)
-        self._connections = Connections(core.engine)
         self._loop_lag = LoopLag(core)
         self._slots = Slots(context.crawler)
         self._stalls = Stalls(core, reader)
@@ -95,11 +94,13 @@ class Transfers(Part):
                 self._context.stop_as_unsupported("a call of handlers.download_request_async")
             return response
         except Exception:
-            if not (permit and trip.is_stale):
+            if not trip.is_stale:
                 raise
         finally:
             self._inheritance.restore_slot(request, own_slot)
-        self._gate.release(permit, self._answer(trip, permit, Reading(Kind.INCONCLUSIVE), Timing()))
+        if permit:
+            answer = self._answer(trip, permit, Reading(Kind.INCONCLUSIVE), Timing())
+            self._gate.release(permit, answer)
         trip.result, trip.is_stale = None, False
         self._inheritance.unstamp(request, request)
         return None
@@ -121,10 +122,12 @@ class Transfers(Part):
         return True
 
     async def send(self, trip: Trip, send: Send) -> Response:
-        request, exit, is_reused = trip.request, None, False
+        request, exit = trip.request, None
+        connection = self._context.throttle and self._engine.watch_next_connection(
+            must_be_new=trip.needs_new_connection
+        )
         if permit := trip.permit:
             self._gate.lanes.note_sending(permit)
-            is_reused = self._connections.take(trip)
             self._stalls.expect_headers()
             if permit.finds_load:
                 self._loop_lag.start()
@@ -137,11 +140,10 @@ class Transfers(Part):
             if "download_stopped" in response.flags:
                 await wait_until_closed(self._clock)
         except Exception as error:
-            trip.is_stale = is_reused and was_closed_unused(trip, error)
+            if connection and connection.is_reused and was_closed_unused(trip, error):
+                trip.is_stale = trip.needs_new_connection = True
             self._transferred(trip, error)
             raise
-        if permit:
-            self._connections.give_back(trip, response)
         self._transferred(trip, response)
         if 300 <= response.status < 400:
             self._delay_redirect(trip, response)
@@ -268,7 +270,7 @@ class Transfers(Part):
     def _delay_redirect(self, trip: Trip, response: Response) -> None:
         """Retry-After delays the redirected request (RFC 9110, 10.2.3), which inherits the meta."""
         hints = self._reader.hints(trip, response.headers)
-        wait = read(response.status, hints, (), ()).hints.retry_after
+        wait = read(response.status, hints, (), ()).url_wait
         if wait and not self._reader.rule_of(trip).is_too_long(wait):
             meta.delay_until(trip.request, self._clock.seconds() + wait)
 
@@ -312,9 +314,7 @@ class Transfers(Part):
 
 
 def _port_of(request: Request) -> str:
-    url = urlparse_cached(request)
-    _, colon, port = url.netloc.rpartition(":")
-    return f"{url.scheme}:{port}" if colon and port.isdigit() else url.scheme
+    return f"{urlparse_cached(request).scheme}:{meta.port_of(request)}".removesuffix(":")
 
 
 def _address_of(trip: Trip, response: Response) -> str | None:

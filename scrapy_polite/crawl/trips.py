@@ -91,6 +91,7 @@ class Trip:
     has_slow_body: bool = False
     result: Response | Exception | None = None  # of the transfer, before any middleware saw it
     is_stale: bool = False  # it was too late for its lane, or found its kept connection closed
+    needs_new_connection: bool = False  # since the pool's other kept ones may be closed too
     took: float = 0.0
     answered_at: float = 0.0
     reading: Reading | None = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from math import inf
 
 from scrapy import Request, Spider, signals
@@ -72,6 +72,15 @@ class Frontier(BaseScheduler):
     @abstractmethod
     def _hand_out(self) -> Request | None: ...
 
+    # Scrapy's `est()` prints the lengths of its own scheduler's memory and disk queues.
+    @property
+    def mqs(self) -> Sized:
+        return range(self.unsaved_count())
+
+    @property
+    def dqs(self) -> Sized:
+        return range(len(self) - self.unsaved_count())
+
     def next_request(self) -> Request | None:
         self._runtime.attach()
         return self._hand_out_safely()
@@ -109,6 +118,7 @@ class Frontier(BaseScheduler):
         route = self._runtime.route(request) if self._runtime.throttle else None
         if route is None or self._crawl.cache.will_answer(request):
             return UNTHROTTLED
+        self._crawl.gate.visits.note(route.key, meta.port_of(request))
         prospects = self._crawl.gate.prospects
         if route.key != route.host and self._obeys_robots:
             # The request needs its host's robots.txt first, and that draws on the host's key.
@@ -127,7 +137,7 @@ class Frontier(BaseScheduler):
 
         Time in the frontier does not count toward max_wait, so a key with a max_wait waits there.
         """
-        if key == UNTHROTTLED:
+        if key == UNTHROTTLED or self._runtime.is_by_hand:
             return True
         crawl = self._crawl
         if not self._runtime.config.keys.terms(key).rule.max_wait:

@@ -102,7 +102,7 @@ class RedisScheduler(Frontier):
     def from_crawler(cls, crawler: Crawler) -> Any:
         # `scrapy shell`, `check`, `parse` and `fetch` are no workers. They fetch their own
         # requests, and leave the fleet's queue and its start URLs alone.
-        if crawler.crawling and not is_run_by_a_tool(crawler):
+        if not is_run_by_a_tool(crawler):
             return cls(crawler)
         if isinstance(spider := crawler.spider, RedisMixin):
             spider.fetch_data, spider.count_size = lambda *_: [], lambda _: 0

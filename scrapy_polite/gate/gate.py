@@ -20,17 +20,22 @@ from scrapy_polite.config import Config
 from scrapy_polite.errors import Throttled
 from scrapy_polite.exits import ExitHealth
 from scrapy_polite.gate.lanes import Events, Lanes, Reply
-from scrapy_polite.gate.line import Line, Permit, Ticket
+from scrapy_polite.gate.line import RECALLED, Line, Permit, Ticket
 from scrapy_polite.gate.notices import Notice
 from scrapy_polite.gate.prospects import Prospects
 from scrapy_polite.gate.uplink import Uplink
+from scrapy_polite.gate.visits import Visits
 from scrapy_polite.gate.watch import Watch
 from scrapy_polite.policy.answers import Answer, Kind, Reading
-from scrapy_polite.policy.turns import GiveUp, Wait
+from scrapy_polite.policy.recall import Run
+from scrapy_polite.policy.turns import MAX_LEAD, GiveUp, Wait
 from scrapy_polite.stores.base import Store
 
 # Requests for a given-up key that arrive this soon after each other are one queue being failed.
 DRAINING_GAP, MAX_DRAINING_KEYS = 1.0, 1000
+
+# A middleware may have signed a request, and a signature may last only a few seconds.
+FRESH_FOR = 3.0
 
 _UNSENT = Reading(Kind.UNSENT)
 
@@ -45,6 +50,7 @@ class Gate:
         timers: Timers,
         events: Events,
         concurrency: Callable[[], float],
+        run: Run,
     ) -> None:
         self._config = config
         self._clock = clock = timers.clock
@@ -54,8 +60,11 @@ class Gate:
         self._uplink = Uplink(config.keys.default.rule, clock, events.notice)
         self.store = store
         self.exits = ExitHealth(clock, events.exit_set_aside)
-        self.lanes = Lanes(store, timers, events, config.lease, self._settled)
-        self.prospects = Prospects(config.keys, store, self.exits, self.lanes, self.uptime)
+        self.visits = Visits(store, self.uptime, run, events.recalled)
+        self.lanes = Lanes(store, timers, events, self.visits, config.lease, self._settled)
+        self.prospects = Prospects(
+            config.keys, store, self.exits, self.lanes, self.visits, self.uptime
+        )
         self.watch = Watch(store, timers, self.prospects, self.changed)
         store.on_change = self.changed
         self.on_change: list[Callable[[str], None]] = []
@@ -187,10 +196,25 @@ class Gate:
         try:
             while self._ready and self._places_taken < self._concurrency():
                 line, _ = self._ready.popitem(last=False)
+                if line.was_held:
+                    self._recall_if_released(line)
                 if line:
                     self._ask(line)
         finally:
             self._is_pumping = False
+
+    def _recall_if_released(self, line: Line) -> None:
+        """After a hold, the signed requests that it kept here go through the middlewares again.
+
+        In Scrapy they would have been refused, and their retries would have done the same.
+        """
+        if self.prospects.is_stopped(line.key) and self.prospects.of(line.key).free_in > MAX_LEAD:
+            return
+        line.was_held, stale_before = False, self._clock.seconds() - FRESH_FOR
+        for ticket in list(line.tickets):
+            if ticket.arrived < stale_before and ticket.may_be_signed and ticket.may_be_signed():
+                self._decide(line, ticket, Throttled(ticket.key, RECALLED, 0))
+        self._tell(line.key)
 
     def _ask(self, line: Line) -> None:
         ticket = line.tickets[0]
@@ -244,6 +268,7 @@ class Gate:
     def _on_wait(self, line: Line, ticket: Ticket, key: str, wait: Wait) -> None:
         """*key* is the one that binds: the line's own, or one around it."""
         self._wait_for(line, key)
+        line.was_held |= self.prospects.is_stopped(line.key)
         line.cause, turn_in, ask_in = wait.cause, wait.turn_in, wait.ask_again_in
         if wait.cause == "lockout":
             # The store was not told of the exits that are set aside, and one may be back sooner.

@@ -21,9 +21,11 @@ from scrapy_polite._util.machine import machine
 from scrapy_polite.gate.lateness import STALE_AFTER, Lateness
 from scrapy_polite.gate.line import Permit, Ticket
 from scrapy_polite.gate.notices import Notice, notices
+from scrapy_polite.gate.visits import CLOCK_ROUNDING, Visits
 from scrapy_polite.policy import nesting, turns
 from scrapy_polite.policy.answers import Answer, Kind
 from scrapy_polite.policy.nesting import Nest
+from scrapy_polite.policy.recall import Run, take_over
 from scrapy_polite.policy.settling import Settlement
 from scrapy_polite.policy.state import KeyState, Lane, Pace
 from scrapy_polite.policy.turns import Ask, GiveUp, Go, Wait
@@ -32,7 +34,6 @@ from scrapy_polite.stores.base import Store
 # A request that leaves later than this after getting its lane, perhaps because the loop was busy,
 # would shorten the next gap at the site.
 NOTABLE_LATENESS = 0.005
-CLOCK_ROUNDING = 1e-5
 
 Reply = Permit | Wait | GiveUp
 _Settled = tuple[Sequence[Settlement], Sequence[Sequence[Notice]]]  # each by key
@@ -43,6 +44,8 @@ class Events(Protocol):
 
     def answered(self, key: str, answer: Answer, state: KeyState | None) -> None: ...
     def notice(self, key: str, notice: Notice) -> None: ...
+    def recalled(self, key: str, state: KeyState, now: float) -> None: ...
+
     def waited(self, key: str, cause: str, seconds: float) -> None: ...
     def exit_set_aside(self, exit: str, why: str, seconds: float) -> None: ...
 
@@ -58,12 +61,14 @@ class Lanes:
         store: Store,
         timers: Timers,
         events: Events,
+        visits: Visits,
         lease: float,
         on_settled: Callable[[str], None],
     ) -> None:
         self._store = store
         self._timers = timers
         self._events = events
+        self._visits = visits
         self._lease = lease if store.is_shared else inf
         self._on_settled = on_settled
         self._worker = machine().unique_name(4)
@@ -105,7 +110,7 @@ class Lanes:
         permit_for = partial(self._permit, ticket, nest, ask.lane, when_asked)
         self._store.update(
             tuple(floors) or nest.keys,
-            partial(_depart, nest, ask, held, slack),
+            partial(_depart, nest, ask, held, slack, self._visits.run_of(ticket.key)),
             partial(self._on_reply, ticket, ask, permit_for, then),
         )
 
@@ -219,6 +224,7 @@ class Lanes:
     ) -> Permit:
         if go.is_overridden:
             nest = nest.overridden([*map(self._store.peek, nest.keys)], self._store.now())
+        self._visits.note_sent(ticket.key)
         finds_load = any(rule.finds_load for rule in nest.rules)
         return Permit(ticket, lane, go, nest, finds_load, *when_asked)
 
@@ -269,10 +275,14 @@ def _depart(
     ask: Ask,
     held: Sequence[Sequence[Lane]] | None,
     slack: float,
+    run: Run,
     states: Sequence[KeyState],
     now: float,
 ) -> tuple[Sequence[KeyState], Go | Wait | GiveUp]:
     """The next gap counts from the last moment at which the request may leave."""
+    if run.began or any(state.aside for state in states):
+        own = [take_over(*each, run, now) for each in zip(nest.rules, states, strict=False)]
+        states = (*own, *states[len(own) :])
     after, reply = nesting.depart(nest, states, ask, held, now)
     if slack and isinstance(reply, Go):
         after = [turns.note_departure(state, reply.departed + slack) for state in after]

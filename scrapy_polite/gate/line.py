@@ -17,7 +17,7 @@ from scrapy_polite.policy.turns import Go
 
 # The key of the requests that no limit binds. They wait only for a place.
 UNTHROTTLED = ""
-# The reason with which a request leaves the lobby, to wait in a fleet's queue again.
+# The reason with which a request leaves the lobby or the gate, to wait in its queue again.
 RECALLED = "recalled"
 
 # How far down a long queue a probe is looked for.
@@ -41,6 +41,7 @@ class Ticket:
     key: str  # that of the route, and so of the line that it joins
     is_direct: bool = False  # it came by engine.download_async, and not from the scheduler
     waits_for_probe: bool = False  # it may wait for the next probe of a key that is given up
+    may_be_signed: Callable[[], bool] | None = None  # None if it cannot go round again
     floors: dict[str, Pace] = field(default_factory=dict)  # by the host or slot that each binds
     exits: tuple[str, ...] = ()
     deadline: float = inf  # by max_wait
@@ -77,6 +78,7 @@ class Line:
     is_asking: bool = False
     has_news: bool = False  # something changed while it was asking
     waits_for: str = ""  # its own key or one around it; the store may hold a turn for it there
+    was_held: bool = False  # it has waited for more than its key's steady pace
     cause: str = ""  # why its head last had to wait
 
     def __len__(self) -> int:

@@ -14,6 +14,7 @@ from scrapy_polite.config.rules import Terms
 from scrapy_polite.exits import ExitHealth
 from scrapy_polite.gate.lanes import Lanes
 from scrapy_polite.gate.line import UNTHROTTLED
+from scrapy_polite.gate.visits import Visits
 from scrapy_polite.policy import turns
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import KeyState
@@ -47,12 +48,14 @@ class Prospects:
         store: Store,
         exits: ExitHealth,
         lanes: Lanes,
+        visits: Visits,
         uptime: Callable[[], float],
     ) -> None:
         self._keys = keys
         self._store = store
         self._exits = exits
         self._lanes = lanes
+        self._visits = visits
         self._uptime = uptime
 
     def of(self, key: str) -> Prospect:
@@ -87,9 +90,20 @@ class Prospects:
         """Whether the key waits for more than its steady pace."""
         return self.is_stop(*self.binding(key))
 
+    def held_for(self, key: str) -> float:
+        """The seconds until the key is back at its usual pace. A rule's quota is a pace."""
+        if key == UNTHROTTLED:
+            return 0.0
+        name, prospect = self.binding(key)
+        state = self._store.peek(name)
+        is_own_quota = prospect.cause == "quota" and state and state.spent and not state.quota
+        is_held = self.is_stop(name, prospect) and not (prospect.is_given_up or is_own_quota)
+        return prospect.free_in if is_held else 0.0
+
     def is_stop(self, key: str, prospect: Prospect) -> bool:
         state, (free_in, cause, is_given_up, _) = self._store.peek(key), prospect
-        is_held = state is not None and state.hold.until > self._store.now()
+        # The state may have a hold from an earlier run that does not bind this one.
+        is_held = state is not None and state.hold.until > self._store.now() and free_in > 0
         return is_given_up or (free_in != inf and (is_held or cause in _STOPS))
 
     def probed(self, key: str) -> KeyState | None:
@@ -123,14 +137,16 @@ class Prospects:
         if isinstance(exits, Wait):
             return [(key, Prospect(exits.turn_in, exits.cause))]
         if len(nest.keys) == 1:  # the same as below, but quicker
-            return [(key, self._alone(key, nest.rules[0], terms, exits))]
+            return [(key, self._alone(key, key, nest.rules[0], terms, exits))]
         return [
-            (name, self._alone(name, rule, terms, exits if level == nest.owner else ()))
+            (name, self._alone(key, name, rule, terms, exits if level == nest.owner else ()))
             for level, (name, rule) in enumerate(zip(nest.keys, nest.rules, strict=True))
         ]
 
-    def _alone(self, key: str, rule: Rule, terms: Terms, exits: Sequence[str]) -> Prospect:
-        if (state := self._store.peek(key)) is None:
+    def _alone(
+        self, key: str, name: str, rule: Rule, terms: Terms, exits: Sequence[str]
+    ) -> Prospect:
+        if (state := self._visits.state_for(key, name, rule)) is None:
             return _FREE
         now = self._store.now()
         state = turns.without_ended_overrides(rule, state, now) if state.overrides else state

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from scrapy_polite.policy import allowances, breaker, capacity, lockout, overrides, quota
 from scrapy_polite.policy.alarm import LEAST_USUAL
 from scrapy_polite.policy.answers import FAILURES, Answer, Kind, heeding, unchallenged
-from scrapy_polite.policy.breaker import Breaker, Ruling
+from scrapy_polite.policy.breaker import Ruling
 from scrapy_polite.policy.limit import Limit
 from scrapy_polite.policy.patience import MINUTE
 from scrapy_polite.policy.rule import Rule
@@ -19,6 +19,8 @@ from scrapy_polite.policy.state import Hold, KeyState, Lane, longer
 from scrapy_polite.policy.turns import quota_hold, steady_pace
 
 LATENCY_WEIGHT = 0.3
+# A site whose usual share of failures is this high refuses often by chance.
+OFTEN = 3 * LEAST_USUAL
 # A first request spends up to this long on connecting, which the second request saves. If that time
 # were not counted, the two would arrive closer together than the interval allows.
 CONNECT_ALLOWANCE = 0.1
@@ -72,6 +74,10 @@ def settle(
     state, answer = _counted(state, before, answer, now)
     state = _with_hold(rule, state, answer, ruling.hold, now)
     state, try_another_exit = _with_lockouts(rule, state, answer, now, exits)
+    port = answer.port.partition(":")[2]
+    is_latest_word = answer.reading.is_heard and state.hold.until <= now
+    if port != state.port and (is_latest_word or state.hold is not before.hold):
+        state = state._replace(port=port)
     finding = "challenge" if is_unwelcome else ruling.finding
     return state, Settlement(
         ruling.keeps_try, ruling.was_unlucky, ruling.wants_canary, finding, try_another_exit
@@ -187,7 +193,7 @@ def _with_lockouts(
     """Also return `Settlement.try_another_exit`."""
     kind = answer.reading.kind
     # A 429 is not about the exit if it is the page's own, or if the site often sends one by chance.
-    is_unusual = answer.is_first_try and state.breaker.alarm.usual < 3 * LEAST_USUAL
+    is_unusual = answer.is_first_try and state.breaker.alarm.usual < OFTEN
     is_about_exit = kind is not Kind.OVERLOADED or state.breaker.is_open or is_unusual
     if answer.exit is None or rule.lock_base is None or not is_about_exit:
         return state, None
@@ -230,19 +236,6 @@ def forget(state: KeyState) -> KeyState:
     return kept._replace(spent=state.spent, overrides=state.overrides)
 
 
-def for_a_later_run(state: KeyState) -> KeyState:
-    """Keep what was learned and what binds. The next run judges the site's health afresh."""
-    fresh = Breaker(served_earlier_run=state.breaker.has_served or state.breaker.served_earlier_run)
-    return state._replace(lanes=(), turns=(), overrides=(), breaker=fresh)
-
-
-def as_of(saved: KeyState, now: float) -> KeyState:
-    """A last departure that lies ahead shows that the clock has been set back since."""
-    ahead = max(saved.departed - now, 0)
-    rests = tuple(until - ahead for until in saved.rests)
-    return saved._replace(departed=saved.departed - ahead, rests=rests)
-
-
 def recover(remembered: KeyState, found: KeyState, now: float) -> KeyState:
     """Mend the state in a store that lost it, from what one worker remembers.
 
@@ -252,6 +245,7 @@ def recover(remembered: KeyState, found: KeyState, now: float) -> KeyState:
     return base._replace(
         departed=now,
         hold=longer(found.hold, remembered.hold),
+        aside=found.aside or remembered.aside,
         quota=found.quota or remembered.quota,
         allowances=found.allowances or remembered.allowances,
         overrides=found.overrides or remembered.overrides,

@@ -57,6 +57,18 @@ class Pace(NamedTuple):
     cause: str = ""
 
 
+class Word(NamedTuple):
+    """What one port has said, while it is put aside. See `recall`."""
+
+    port: str | None = None
+    hold: Hold = Hold()
+    quota: tuple[Window, ...] = ()
+
+    @property
+    def ends(self) -> float:
+        return max([self.hold.until, *(window.resets_at for window in self.quota)])
+
+
 class KeyState(NamedTuple):
     born: float = (
         0.0  # when the state began; it differs if a store has lost the key and begun again
@@ -77,6 +89,8 @@ class KeyState(NamedTuple):
     spent: tuple[Allowance, ...] = ()  # for the quota in the key's rule
     exits: Exits = Exits()
     overrides: tuple[Override, ...] = ()
+    port: str | None = None  # that set the hold, or else last answered; "" for the default ports
+    aside: tuple[Word, ...] = ()
     revision: int = 0  # counts a shared store's writes, to tell when it fell back to a snapshot
 
     @property
@@ -102,6 +116,7 @@ class KeyState(NamedTuple):
                 for each in (*self.allowances, *self.spent)
                 for batch in each.spent[-1:]
             ),
+            *(word.ends for word in self.aside),
             *(override.until for override in self.overrides),
             *(lockout.until for lockout in self.exits.lockouts),
         )

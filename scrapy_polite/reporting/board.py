@@ -17,11 +17,10 @@ from scrapy.settings import BaseSettings
 from scrapy_polite._util.machine import machine
 from scrapy_polite.config import Config
 from scrapy_polite.reporting.log import forgiving_guard
-from scrapy_polite.stores import open_backend
-from scrapy_polite.stores.swapping import Backend, Swap
+from scrapy_polite.stores import open_backend, open_project_file
+from scrapy_polite.stores.swapping import ANY_TIME, Backend, Swap
 
 FORMAT = 1
-_ANY_TIME = 0.0, 1e18
 # A worker's last record. It expires at once, since a backend cannot delete.
 _GONE = "{}"
 _TROUBLE = "`scrapy polite status` may miss this worker"
@@ -74,15 +73,15 @@ def _write(backend: Backend, worker: str, text: str, keep_for: float) -> None:
     """A backend can only compare and swap, so a first swap finds out what is to be replaced."""
     swap = Swap(worker, "", text, keep_for)
     with suppress(ConnectionError):  # the store's own link reports that
-        if found := backend.swap([swap], *_ANY_TIME).found:
-            backend.swap([swap._replace(expected=found[0])], *_ANY_TIME)
+        if found := backend.swap([swap], *ANY_TIME).found:
+            backend.swap([swap._replace(expected=found[0])], *ANY_TIME)
 
 
 def read_posts(settings: BaseSettings, config: Config) -> list[Post]:
     with closing(_open(settings, config)) as backend:
         # A swap that expects nothing writes nothing, and tells what is there.
         looks = [Swap(worker, "", "", 0) for worker in backend.keys()]  # noqa: SIM118
-        texts = backend.swap(looks, *_ANY_TIME).found if looks else None
+        texts = backend.swap(looks, *ANY_TIME).found if looks else None
     return [_read(text) for text in texts or () if text not in ("", _GONE)]
 
 
@@ -95,6 +94,7 @@ def _read(text: str) -> Post:
 
 
 def _open(settings: BaseSettings, config: Config) -> Backend:
-    backend = open_backend(settings, replace(config, store_prefix=f"{config.store_prefix}waiting:"))
+    config = replace(config, store_prefix=f"{config.store_prefix}waiting:")
+    backend = open_backend(settings, config) or open_project_file(config)
     assert backend
     return backend

@@ -11,6 +11,7 @@ from scrapy.crawler import Crawler
 
 from scrapy_polite import signals
 from scrapy_polite._util.clock import Clock
+from scrapy_polite._util.recent import Recent
 from scrapy_polite.config import meta
 from scrapy_polite.config.keys import Keys
 from scrapy_polite.errors import Throttled
@@ -24,7 +25,7 @@ from scrapy_polite.reporting.failures.replay import Replay
 from scrapy_polite.reporting.findings import Findings
 from scrapy_polite.reporting.holds import Holds
 from scrapy_polite.reporting.log import LimitedLog
-from scrapy_polite.reporting.tally import REFUSALS, Tallies, describe_load
+from scrapy_polite.reporting.tally import MAX_KEYS, REFUSALS, Tallies, describe_load
 from scrapy_polite.reporting.text import cause_of, duration, printable, rate, time_in
 
 if TYPE_CHECKING:  # at run time, this module can be imported only with its extra
@@ -90,6 +91,7 @@ class Journal:
         self._crawler = crawler
         self._clock = clock
         self._has_explained_403 = False
+        self._waited_until = Recent[str, float](MAX_KEYS)
 
     def notice(self, key: str, notice: Notice) -> None:
         event, cause, seconds, status, exit = notice
@@ -124,10 +126,10 @@ class Journal:
             is_logged = self.log.write("hold", INFO, message, printable(key), *when, why)
             self.holds.begin(key, None, seconds, is_logged=is_logged)
 
-    def recalled(self, key: str, state: KeyState) -> None:
+    def recalled(self, key: str, state: KeyState, now: float) -> None:
         """The project remembers this state of the key from an earlier run."""
-        left, interval = state.hold.until - self._clock.seconds(), state.limit.interval
-        if left > 0:
+        left, interval = state.hold.until - now, state.limit.interval
+        if left > 0 and not state.hold.is_own_quota:
             what = f"a hold until {time_in(left)} ({cause_of(state.hold.cause, state.hold.status)})"
         elif interval:
             what = f"a learned limit of {rate(interval)}"
@@ -175,10 +177,15 @@ class Journal:
         self._count("polite/canary/count")
 
     def robots_unreadable(self, netloc: str) -> None:
-        message = "The robots.txt of %s keeps failing, so all pages are allowed, as in Scrapy"
+        message = "The robots.txt of %s keeps failing, so all pages are allowed until it comes"
         self.log.write("robots.txt", WARNING, message, printable(netloc))
 
     def waited(self, key: str, cause: str, seconds: float) -> None:
+        """A key's requests wait together, so each counts only from the end of the wait before."""
+        if cause != "backoff":
+            now = self._clock.seconds()
+            seconds = min(seconds, now - self._waited_until.get(key, 0.0))
+            self._waited_until.put(key, now)
         self._count(f"polite/wait_count/{cause}")
         self._count(f"polite/wait_ms/{cause}", round(seconds * 1000))
         if self.metrics:

@@ -2,19 +2,68 @@
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Callable
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 from scrapy.settings import BaseSettings
+from scrapy.utils.job import job_dir
 
+from scrapy_polite._util.clock import Clock
 from scrapy_polite.config import SQLITE, Config
 from scrapy_polite.config.set_up import has_redis_scheduler
 from scrapy_polite.errors import SettingError
-from scrapy_polite.stores.project import project_file
+from scrapy_polite.stores.base import Store
+from scrapy_polite.stores.memory import MemoryStore, budgets_of_the_process
+from scrapy_polite.stores.project import ProjectStore
+from scrapy_polite.stores.project_file import (
+    TROUBLE,
+    ProjectFile,
+    is_lock,
+    project_file,
+    warn_unusable,
+)
+from scrapy_polite.stores.shared import SharedStore
 from scrapy_polite.stores.sqlite import SqliteBackend
 from scrapy_polite.stores.stopped import JobdirBackend
 from scrapy_polite.stores.swapping import Backend
+
+logger = logging.getLogger("scrapy_polite")
+
+
+def open_store(
+    settings: BaseSettings, config: Config, clock: Clock, on_lost: Callable[[str], None]
+) -> Store:
+    """The store of a crawl. *on_lost* is told if a store that the settings name stays away."""
+    if backend := open_backend(settings, config):
+        return SharedStore(backend, clock, config.keys.default.rule.give_up_after, on_lost)
+    jobdir = Path(folder) if (folder := job_dir(settings)) else None
+    if config.store == "memory":
+        return MemoryStore(clock, jobdir)
+    path = file = texts = None
+    try:
+        if path := project_file():
+            file = ProjectFile(path, config.store_prefix)
+            texts = file.read_all()
+        elif config.keys.rules.with_limits:
+            logger.warning(
+                "There is no project folder, so the limits in POLITE_KEYS do not count the "
+                "requests of other processes or of earlier runs. To count them, set POLITE_STORE."
+            )
+    except TROUBLE as error:
+        if not is_lock(error):
+            warn_unusable(error)
+            if file:
+                file.close()
+            file = None
+    budgets = budgets_of_the_process(path, config.store_prefix)
+    if file:
+        return ProjectStore(clock, jobdir, budgets, config.keys, file, texts)
+    store = MemoryStore(clock, jobdir, budgets)
+    store.name = "memory, with no project's file"
+    return store
 
 
 def require_redis(what: str, module: str = "redis") -> None:
@@ -28,15 +77,21 @@ def open_from_outside(settings: BaseSettings, config: Config) -> Backend:
         return backend
     if settings["JOBDIR"]:
         return JobdirBackend(Path(settings["JOBDIR"]))
-    with suppress(OSError):
-        if config.store is None and (path := project_file()):
-            return SqliteBackend(path, config.store_prefix)
+    if backend := open_project_file(config):
+        return backend
     raise SettingError(
         "Outside a project, or with the memory store, limits can be seen only from inside their "
         "crawl. Set POLITE_STORE, both for the crawl and here, as in "
         "-s POLITE_STORE=sqlite:///polite.db or -s POLITE_STORE=redis://HOST:PORT/DB. For a crawl "
         "that has stopped, give its JOBDIR."
     )
+
+
+def open_project_file(config: Config) -> SqliteBackend | None:
+    with suppress(OSError):
+        if config.store is None and (path := project_file()):
+            return SqliteBackend(path, config.store_prefix)
+    return None
 
 
 def is_shared(settings: BaseSettings, config: Config) -> bool:

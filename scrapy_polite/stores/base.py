@@ -42,6 +42,10 @@ class Store(ABC):
     def now(self) -> float:
         """The store's time, as near as this worker knows it."""
 
+    def take_recalled(self, key: str) -> bool:
+        """Whether the project has remembered the key from an earlier run. It is true only once."""
+        return False
+
     def round_trip(self) -> float:
         """How long an update takes for the store's distance alone."""
         return 0.0

@@ -24,7 +24,7 @@ CLOSING_TIME = 3.0
 class Link:
     """Calls *work* in a thread whenever it is nudged, until it returns without Unreachable.
 
-    The shared store, the project's memory, the Redis scheduler and the start URLs each have a link.
+    The shared store, the Redis scheduler and the start URLs each have a link.
     *work* returns the seconds until it wants to run unasked, or None. *finish* runs last of all.
     *on_lost* is called on the loop with an explanation, if *work* fails for good, and at each try
     once the server has been away for *give_up_after*.
@@ -62,14 +62,14 @@ class Link:
             with suppress(RuntimeError):  # the loop has closed
                 self._call_on_loop(guarded(self._clock, function), *args)
 
-    async def close(self) -> None:
+    async def close(self, seconds: float = CLOSING_TIME) -> None:
         """Let the work run once more, if the server allows it soon."""
         if self._ended.is_set() or not self._has_started:
             self._finish()
             return
         self._is_closing = True
         self._nudged.set()
-        await in_thread(partial(self._ended.wait, 0 if self.is_away else CLOSING_TIME))
+        await in_thread(partial(self._ended.wait, 0 if self.is_away else seconds))
         self._abandoned.set()
 
     def _run(self) -> None:

@@ -7,10 +7,9 @@ from functools import cache
 from pathlib import Path
 
 from scrapy_polite._util.clock import Clock
-from scrapy_polite.policy.settling import as_of, for_a_later_run
+from scrapy_polite.policy.recall import for_a_later_run
 from scrapy_polite.policy.state import KeyState
 from scrapy_polite.stores.base import Change, Store, T
-from scrapy_polite.stores.project import ProjectMemory
 from scrapy_polite.stores.state_file import NAME, StateFile
 from scrapy_polite.stores.table import StateTable
 
@@ -25,7 +24,8 @@ class Budgets:
 
 
 @cache
-def budgets_of_the_process() -> Budgets:
+def budgets_of_the_process(project: Path | None, prefix: str) -> Budgets:
+    """Each project, and each POLITE_STORE_PREFIX within it, has budgets of its own."""
     return Budgets(outlive_crawls=True)
 
 
@@ -36,28 +36,16 @@ class MemoryStore(Store):
     is_shared = False
 
     def __init__(
-        self,
-        clock: Clock,
-        jobdir: Path | None = None,
-        budgets: Budgets | None = None,
-        project: ProjectMemory | None = None,
+        self, clock: Clock, jobdir: Path | None = None, budgets: Budgets | None = None
     ) -> None:
         self._clock = clock
         self._budgets = budgets = budgets or Budgets()
         self._states = budgets.states
-        self._project = project
-        # An operator may have changed the project's memory since this process last crawled.
-        if project and not budgets.stores:
-            for key in [key for key in self._states if key in project]:
-                del self._states[key]
-        self._file = jobdir and StateFile(jobdir / NAME, self._states, clock.seconds())
-        for key, saved in list(self._states.items()):
-            if project and (state := project.recall(key, saved)):
-                self._states[key] = as_of(state, clock.seconds())
+        self._jobdir = jobdir and StateFile(jobdir / NAME, self._states, self.now())
         budgets.stores.append(self)
 
     def update(self, keys: Sequence[str], change: Change[T], then: Callable[[T], None]) -> None:
-        now = self._clock.seconds()
+        now = self.now()
         before = [self.peek(key) or KeyState(now) for key in keys]
         after, result = change(before, now)
         for key, old, new in zip(keys, before, after, strict=True):
@@ -67,37 +55,30 @@ class MemoryStore(Store):
         then(result)
 
     def peek(self, key: str) -> KeyState | None:
-        state = self._states.get(key)
-        if state is None and self._project and (state := self._project.recall(key)):
-            state = self._states[key] = as_of(state, self.now())
-        return state
+        return self._states.get(key)
 
     def now(self) -> float:
         return self._clock.seconds()
 
     async def close(self) -> None:
-        now, stores = self._clock.seconds(), self._budgets.stores
-        if self._file:
-            self._file.close(now)
+        stores = self._budgets.stores
+        if self._jobdir:
+            self._jobdir.close(self.now())
         if self in stores:
             stores.remove(self)
-        for key, state in list(self._states.items()):
-            if self._project:
-                self._project.save(key, state, now)
-            if not stores and self._budgets.outlive_crawls:
-                self._states[key] = for_a_later_run(state)
-        if self._project:
-            await self._project.close()
+        if not stores and self._budgets.outlive_crawls:
+            self._states.update({key: for_a_later_run(s) for key, s in self._states.items()})
 
     def _note(self, key: str, old: KeyState, new: KeyState, now: float) -> None:
-        """Tell the files and the other crawls that the key has changed."""
-        if self._file:
-            self._file.note(key, old, new, now)
-        if self._project and new.hold is not old.hold:
-            self._project.save(key, new, now)
+        """Tell the file and the other crawls that the key has changed."""
+        self._copy_to_jobdir(key, old, new, now)
         if len(stores := self._budgets.stores) > 1 and self in stores:
             # The crawl that has just used the key is the last to hear that it is free again.
             stores.remove(self)
             for other in stores:
                 other.on_change(key)
             stores.append(self)
+
+    def _copy_to_jobdir(self, key: str, old: KeyState, new: KeyState, now: float) -> None:
+        if self._jobdir:
+            self._jobdir.note(key, old, new, now)

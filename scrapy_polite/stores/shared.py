@@ -9,7 +9,7 @@ from typing import Any
 from scrapy_polite._util.clock import Alarm, Clock
 from scrapy_polite.policy.state import KeyState
 from scrapy_polite.stores.base import Change, Store, T
-from scrapy_polite.stores.link import Link
+from scrapy_polite.stores.link import CLOSING_TIME, Link
 from scrapy_polite.stores.swapping import Backend, Swapper, Update
 
 # Larger batches save round trips, but a single conflict repeats the whole batch.
@@ -27,7 +27,9 @@ class SharedStore(Store):
         clock: Clock,
         give_up_after: float | None,
         on_lost: Callable[[str], None],
+        closing_time: float = CLOSING_TIME,
     ) -> None:
+        self._closing_time = closing_time
         self.name = backend.name
         self._swapper = Swapper(backend)
         self._pending: deque[tuple[Update, Callable[[Any], None]]] = deque()
@@ -59,7 +61,7 @@ class SharedStore(Store):
         self._send.cancel()
         if self._pending:
             self._link.nudge()
-        await self._link.close()
+        await self._link.close(self._closing_time)
 
     def _work(self) -> None:
         """Runs in the link's thread. An update stays pending until the store has taken it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from scrapy_polite._util.machine import machine
 from scrapy_polite.errors import FormatError, SettingError
+from scrapy_polite.policy.recall import SET_BACK
 from scrapy_polite.stores.swapping import Swap, Swapped, Unreachable
 
 FORMAT = 2  # a file in format 1 lacks polite_clock, and gains that table when it is opened
@@ -30,8 +32,10 @@ class SqliteBackend:
         self.name = f"sqlite:///{path}"
         self._prefix = f"{prefix}key:"
         self._purged_at = 0.0
-        self._epoch = machine().time() - machine().monotonic()
+        self.epoch = machine().time() - machine().monotonic()
         self._is_prepared = False
+        # The last connection to close deletes the write-ahead log.
+        self._is_alone = not os.path.exists(f"{path}-wal")  # noqa: PTH110  (it cannot raise)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._db = sqlite3.connect(
@@ -87,13 +91,20 @@ class SqliteBackend:
             self._db.execute("INSERT OR IGNORE INTO polite_format VALUES (?)", (FORMAT,))
         elif version != FORMAT:
             raise FormatError.newer(self.name, version, FORMAT)
+        # The time of a clock that was fast is dropped, unless a running process still keeps it.
+        if self._is_alone and self._last_written() > machine().time() + SET_BACK:
+            self._db.execute("DELETE FROM polite_clock")
         self._is_prepared = True
+
+    def _last_written(self) -> float:
+        (written,) = self._db.execute("SELECT max(last_written) FROM polite_clock").fetchone()
+        return float(written or 0)
 
     def _now(self) -> float:
         """The time of day, except that it runs on steadily when the machine's clock is set back."""
-        (written,) = self._db.execute("SELECT max(last_written) FROM polite_clock").fetchone()
-        self._epoch = max(self._epoch, max(machine().time(), written or 0) - machine().monotonic())
-        return self._epoch + machine().monotonic()
+        latest = max(machine().time(), self._last_written())
+        self.epoch = max(self.epoch, latest - machine().monotonic())
+        return self.epoch + machine().monotonic()
 
     def _read(self, key: str, now: float) -> str:
         query = "SELECT state FROM polite_keys WHERE key = ? AND expires > ?"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from scrapy_polite._util import files
 from scrapy_polite._util.claims import Claim
-from scrapy_polite.policy.settling import as_of
+from scrapy_polite.policy.recall import as_of
 from scrapy_polite.policy.state import KeyState, longer
 from scrapy_polite.stores import codec
 from scrapy_polite.stores.table import StateTable
@@ -34,8 +34,9 @@ class StateFile:
     def __init__(self, path: Path, states: StateTable, now: float) -> None:
         self._path = path
         self._states = states
-        for key, saved in load(path, now).items():  # another crawl of this process may know the key
-            known = states.get(key, saved)
+        for key, state in load(path, now).items():
+            saved = as_of(state, now)
+            known = states.get(key, saved)  # another crawl of this process may know the key
             newer = known if known.departed > saved.departed or known.lanes else saved
             states[key] = newer._replace(hold=longer(known.hold, saved.hold))
         self._claim = Claim(path)
@@ -80,7 +81,7 @@ class StateFile:
 
 def load(path: Path, now: float) -> dict[str, KeyState]:
     latest = dict(_read(path)) if path.exists() else {}
-    return {key: as_of(state, now) for key, state in latest.items() if state.expires_at > now}
+    return {key: state for key, state in latest.items() if state.expires_at > now}
 
 
 def write(path: Path, lines: Iterable[str]) -> None:

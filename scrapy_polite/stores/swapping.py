@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from scrapy_polite._util.machine import machine
+from scrapy_polite.policy.recall import as_of
 from scrapy_polite.policy.settling import recover
 from scrapy_polite.policy.state import KeyState
 from scrapy_polite.stores import codec
@@ -20,6 +21,7 @@ from scrapy_polite.stores.table import StateTable
 # The time that the policy was given may lag the store's time by this much, on top of the round
 # trip, and may lead it by this much.
 MAX_LAG, MAX_LEAD = 0.25, 0.005
+ANY_TIME = 0.0, 1e18
 MAX_ATTEMPTS = 50
 CACHED_TEXTS = 10_000
 MAX_TTL = 10 * 365 * 86400.0  # Redis refuses an expiry that is too far off
@@ -88,6 +90,10 @@ class Swapper:
             now = self.now()
             states = {key: self._state(key, now) for key in keys}
             changed = {key for key in keys if self._was_lost(key, now)}
+            for key in keys:
+                if key not in self.seen and (moved := as_of(states[key], now)) is not states[key]:
+                    states[key] = moved
+                    changed.add(key)
             results = []
             for update_keys, change in updates:
                 after, result = change([states[key] for key in update_keys], now)

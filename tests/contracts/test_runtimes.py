@@ -27,6 +27,34 @@ def test_a_command_backs_off_too(site, tmp_path, command):
     assert rests(site.hits)[0] >= 0.2
 
 
+@pytest.mark.wall_clock
+@pytest.mark.parametrize("set_up", [{"DOWNLOADER_MIDDLEWARES": PAIR}, ADDON], ids=["pair", "addon"])
+@pytest.mark.parametrize(
+    "command", [["fetch"], ["shell", "-c", "response.text"]], ids=lambda c: c[0]
+)
+def test_a_command_shows_the_sites_own_answer(site, tmp_path, command, set_up):
+    """It neither sits out a long wait, nor takes the hold that the project remembers."""
+    (tmp_path / "scrapy.cfg").touch()
+    site.behave = script(Reply(429, {"Retry-After": "3000"}, body="later"), Reply(body="now"))
+    options = [f"-s{name}={json.dumps(value)}" for name, value in {**QUIET, **set_up}.items()]
+    for answer in ("later", "now"):
+        result = in_own_process(tmp_path, *command, f"http://127.0.0.1:{site.ports[0]}/", *options)
+        assert result.stdout.strip() == answer, result.stderr
+    assert "retry-after, status 429" in in_own_process(tmp_path, "polite", "status").stdout
+
+
+@pytest.mark.wall_clock
+@pytest.mark.parametrize("set_up", [{"DOWNLOADER_MIDDLEWARES": PAIR}, ADDON], ids=["pair", "addon"])
+def test_fetch_says_why_it_cannot_go(site, tmp_path, set_up):
+    """A wait that is stated during the command itself is still obeyed."""
+    site.behave = lambda _: come_back_in(3000)
+    settings = {**QUIET, **set_up, "ROBOTSTXT_OBEY": True}
+    options = [f"-s{name}={json.dumps(value)}" for name, value in settings.items()]
+    result = in_own_process(tmp_path, "fetch", f"http://127.0.0.1:{site.ports[0]}/", *options)
+    assert site.paths() == ["/robots.txt"]
+    assert "Throttled" in result.stderr
+
+
 if hasattr(default_settings, "TWISTED_REACTOR_ENABLED"):
 
     def test_a_crawl_needs_no_reactor(site, worker):
@@ -59,6 +87,15 @@ if hasattr(default_settings, "TWISTED_REACTOR_ENABLED"):
         first.finish()
         site.behave = lambda _: Reply()
         assert sorted(worker(**settings).finish().pages) == urls
+
+    def test_aiohttps_pool_keeps_no_request_back(site, worker):
+        """One that it queued would leave when a connection came free, even during a hold."""
+        site.behave = script(Reply(), *[Reply(latency=3000)] * 6)
+        rules = {"a.test": {"concurrency": 6, "max_load": 0}}
+        settings = {"TWISTED_REACTOR_ENABLED": False, "CONCURRENT_REQUESTS_PER_DOMAIN": 2}
+        worker(site.pages("a", 9), POLITE_KEYS=rules, **settings)
+        wait_until(lambda: len(site.hits) >= 7)
+        assert len(site.hits) == 7
 
     def test_aiohttp_sends_nothing_again_by_itself(site, worker):
         """A request whose kept connection was closed goes again in its turn."""

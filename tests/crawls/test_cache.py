@@ -1,8 +1,9 @@
 import pytest
 from pytest_twisted import ensureDeferred
 from scrapy import Request
+from scrapy.extensions.httpcache import FilesystemCacheStorage
 
-from tests.support.crawls import PAIR, RETRY
+from tests.support.crawls import ADDON, PAIR, RETRY
 from tests.support.site import Reply, about, come_back_in, rests, script
 
 either = pytest.mark.parametrize("middlewares", [PAIR, RETRY], ids=["pair", "alone"])
@@ -73,3 +74,22 @@ async def test_a_revalidation_is_a_real_request(site, crawl, cache):
     spider = await crawl.run(site.pages("a", 2), POLITE_EXTRA_REST=10, **cache)
     assert (len(spider.pages), [hit.status for hit in site.hits]) == (2, [200, 200, 304, 304])
     assert rests(site.hits)[2] == about(10)
+
+
+@pytest.mark.parametrize("set_up", [{}, ADDON], ids=["pair", "addon"])
+@pytest.mark.parametrize(("policy", "reads"), [("DummyPolicy", 1), ("RFC2616Policy", 2)])
+@ensureDeferred
+async def test_a_hit_is_read_as_seldom_as_can_be(site, crawl, cache, set_up, policy, reads):
+    """Only a policy that goes by the entry's headers needs a look before the request is queued."""
+    read = []
+
+    class Counts(FilesystemCacheStorage):
+        def retrieve_response(self, spider, request):
+            read.append(request.url)
+            return super().retrieve_response(spider, request)
+
+    site.behave = lambda _: Reply(headers={"Cache-Control": "max-age=999999999"})
+    cache["HTTPCACHE_POLICY"] = f"scrapy.extensions.httpcache.{policy}"
+    await crawl.run(site.pages("a", 3), **cache)
+    await crawl.run(site.pages("a", 3), **cache, **set_up, HTTPCACHE_STORAGE=Counts)
+    assert (len(site.hits), len(read)) == (3, 3 * reads)

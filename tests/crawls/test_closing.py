@@ -4,7 +4,7 @@ import pytest
 from pytest_twisted import ensureDeferred
 from scrapy import Request
 
-from tests.support.crawls import RETRY, FileSpider, files_settings
+from tests.support.crawls import ADDON, RETRY, FileSpider, files_settings
 from tests.support.site import Reply, about, come_back_in, script
 from tests.support.workers import wait_until
 
@@ -122,3 +122,27 @@ def test_ctrl_c_ends_the_waits(site, worker):
     process.process.send_signal(signal.SIGINT)
     assert process.finish().summary["reason"] == "shutdown"
     assert "4 requests were left unsent" in process.log
+
+
+@pytest.mark.parametrize("wait", [2, 9, 45])
+@pytest.mark.parametrize(
+    "settings", [{}, ADDON, {"DOWNLOADER_MIDDLEWARES": RETRY}], ids=["pair", "addon", "retry"]
+)
+@ensureDeferred
+async def test_all_holds_together_get_ten_seconds(site, crawl, clock, tmp_path, settings, wait):
+    """The files' host keeps asking for a wait, and the item comes out without them."""
+    site.behave = lambda _: come_back_in(wait)
+    settings = {**settings, **files_settings(tmp_path), "CLOSESPIDER_TIMEOUT": 1}
+    spider = await crawl.run(site.pages("a", 5), FileSpider, **settings)
+    assert clock.now < 1 + 10 + 5  # the last retry may still have its backoff to sleep
+    assert spider.stats["item_scraped_count"] == 1
+
+
+@pytest.mark.parametrize("rule", [{"rate": "1/5s"}, {"quota": "2/10s"}], ids=str)
+@ensureDeferred
+async def test_files_at_their_usual_pace_all_finish(site, crawl, tmp_path, rule):
+    """So do those that meet a short hold long after closing began."""
+    site.behave = script(*[200] * 8, come_back_in(3))
+    settings = {"POLITE_KEYS": {"a.test": rule}, "CLOSESPIDER_TIMEOUT": 1}
+    await crawl.run(site.pages("a", 12), FileSpider, **settings, **files_settings(tmp_path))
+    assert len(list(tmp_path.glob("full/*"))) == 12

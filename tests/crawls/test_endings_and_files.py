@@ -38,7 +38,7 @@ async def test_a_resume_that_gives_up_at_once_names_the_key_and_the_time(
     caplog.clear()
     assert (await crawl.run(**saved)).stats["finish_reason"] == "polite_gave_up"
     (line,) = endings(caplog)
-    until = r"a\.test is given up until [\d:]+ \(max_hold\)\."
+    until = r"a\.test is given up until [\d:]+ \(max_hold\)\. .*scrapy polite forget a\.test.*"
     assert re.fullmatch(rf"4 requests were left unsent\. .*the next run: 4\. {until}", line)
 
 

@@ -9,10 +9,12 @@ from scrapy import Request, signals
 from scrapy.core.downloader.handlers.http11 import HTTP11DownloadHandler
 from scrapy.exceptions import StopDownload
 from scrapy.http import Response
+from scrapy.utils.defer import maybe_deferred_to_future
 
 from scrapy_polite.gate.lanes import NOTABLE_LATENESS
-from tests.support.crawls import PAIR, Recorder
+from tests.support.crawls import ADDON, PAIR, Recorder, sleep
 from tests.support.site import Reply, about, script
+from tests.support.world import Outcome, World
 
 
 def gaps(times):
@@ -28,14 +30,54 @@ async def test_a_stale_connection_costs_a_turn_and_no_try(site, crawl):
     assert site.gaps() == about([2, 2])
 
 
-@pytest.mark.parametrize(("method", "hits"), [("GET", 3), ("POST", 2)])
+@pytest.mark.parametrize(
+    ("method", "body", "hits"),
+    [("GET", "", 2), ("DELETE", "", 2), ("GET", "x", 1), ("PUT", "", 1), ("POST", "", 1)],
+)
 @ensureDeferred
-async def test_only_a_kept_connection_earns_that(site, crawl, method, hits):
-    """A new connection that is dropped is a failure, and a POST may have been acted on."""
-    site.behave = lambda hit: Reply(hang_up=hit.path != "/")
-    requests = [site.url("a", "/"), Request(site.url("a", "/drop"), method=method, priority=-1)]
-    spider = await crawl.run(requests, RETRY_ENABLED=False)
-    assert (len(spider.failures), len(site.hits)) == (1, hits)
+async def test_only_what_twisted_would_send_again_is(site, crawl, method, body, hits):
+    """It goes once more, on a new connection, however many others the pool has kept."""
+    site.behave = lambda hit: Reply(hang_up=hit.path == "/drop", latency=0.1)
+    drop = Request(site.url("a", "/drop"), method=method, body=body, meta={"polite_delay": 5})
+    spider = await crawl.run([*site.pages("a", 9), drop], RETRY_ENABLED=False)
+    assert (len(spider.failures), site.paths().count("/drop")) == (1, hits)
+
+
+@ensureDeferred
+async def test_a_request_on_a_new_connection_is_sent_once(site, crawl):
+    """The connection of the first page has timed out of the pool by then."""
+    site.behave = lambda hit: Reply(hang_up=hit.path == "/drop")
+    drop = Request(site.url("a", "/drop"), meta={"polite_delay": 300, "dont_retry": True})
+    await crawl.run([site.url("a", "/"), drop])
+    assert site.paths() == ["/", "/drop"]
+
+
+@pytest.mark.parametrize("set_up", [{}, ADDON], ids=["pair", "addon"])
+@pytest.mark.parametrize("is_direct", [False, True])
+def test_a_signed_request_that_a_hold_catches_is_signed_again(clock, set_up, is_direct):
+    """That costs no try. The refusal comes while the middleware is still signing."""
+    ages = []
+
+    class Signs:
+        async def process_request(self, request):
+            await maybe_deferred_to_future(sleep(0.2))
+            request.headers["X-Signed"] = str(clock.now)
+
+    class Watches:
+        def process_response(self, request, response):
+            ages.append(clock.now - float(request.headers["X-Signed"]))
+            return response
+
+    middlewares = {**({} if set_up else PAIR), Signs: 600, Watches: 960}
+    outcomes = [Outcome(), Outcome(429, retry_after=12), Outcome()]
+    world = World(outcomes, **set_up, DOWNLOADER_MIDDLEWARES=middlewares, RETRY_TIMES=0)
+    world.send(0).send(1, at=1).send(2, at=1.1, is_direct=is_direct).run()
+    assert [(ending.page, ending.status) for ending in world.endings] == [
+        (0, 200),
+        (1, 429),
+        (2, 200),
+    ]
+    assert max(ages) < 1
 
 
 @ensureDeferred

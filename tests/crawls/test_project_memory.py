@@ -6,35 +6,9 @@ from contextlib import closing
 
 import pytest
 from pytest_twisted import ensureDeferred
-from scrapy.cmdline import execute
 
-from scrapy_polite.stores.memory import budgets_of_the_process
+from scrapy_polite.stores import sqlite
 from tests.support.site import Reply, about, come_back_in, rests, script
-
-
-@pytest.fixture
-def project(tmp_path, monkeypatch):
-    """Makes the working folder a Scrapy project, and gives the path of its memory."""
-    (tmp_path / "scrapy.cfg").touch()
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("SCRAPY_SETTINGS_MODULE", "")
-    return tmp_path / ".scrapy" / "polite.sqlite"
-
-
-@pytest.fixture
-def polite(capsys):
-    """Runs the command on the test's clock. As in a new process, it knows only what files say."""
-
-    def run(*arguments):
-        budgets_of_the_process.cache_clear()
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as ended:
-            execute(["scrapy", "polite", *arguments])
-        printed = capsys.readouterr()
-        assert ended.value.code == 0, printed
-        return printed.out
-
-    return run
 
 
 def remembered_keys(path):
@@ -70,7 +44,9 @@ async def test_the_next_run_obeys_a_hold_until_it_is_forgotten(
     caplog.set_level("INFO")
     site.behave = script(come_back_in(9999))
     await crawl.run(site.pages("a", 1))
-    assert [error.reason for error in (await crawl.run(site.pages("a", 1))).errors] == ["max_hold"]
+    spider = await crawl.run(site.pages("a", 1))
+    assert [error.reason for error in spider.errors] == ["max_hold"]
+    assert spider.stats["finish_reason"] == "polite_gave_up"
     assert "To drop that: scrapy polite forget a.test" in caplog.text
     (row,) = json.loads(polite("status", "--json"))["keys"]
     assert (row["key"], row["hold"]["status"]) == ("a.test", 429)
@@ -101,17 +77,60 @@ async def test_crawls_that_close_together_are_all_remembered(site, crawl, projec
     assert sorted(remembered_keys(project)) == [f"polite:key:h{n}.test" for n in range(4)]
 
 
-@pytest.mark.parametrize("trouble", ["damaged", "no folder"])
 @ensureDeferred
-async def test_an_unfit_folder_costs_one_line(site, crawl, project, caplog, trouble):
-    """The crawl goes on, and what it found there is left as it was."""
-    in_the_way = project if trouble == "damaged" else project.parent
-    in_the_way.parent.mkdir(exist_ok=True)
-    in_the_way.write_text("not a database, " * 20)
+async def test_an_unfit_folder_costs_one_line(site, crawl, project, caplog):
+    """The crawl goes on under its rule, and what it found there is left as it was."""
+    project.parent.write_text("not a folder")
+    spider = await crawl.run(site.pages("a", 3), POLITE_KEYS={"a.test": {"rate": "1/5s"}})
+    assert (len(spider.pages), site.gaps()) == (3, about([5, 5]))
+    assert caplog.text.count("does not count other processes' requests") == 1
+    assert project.parent.read_text() == "not a folder"
+
+
+@pytest.mark.parametrize("part", ["file", "state"])
+@ensureDeferred
+async def test_damage_is_set_aside(site, crawl, project, caplog, part):
+    """The run that meets the damage saves its hold all the same, and the next has no warning."""
+    await crawl.run()
+    if part == "file":
+        project.write_text("not a database, " * 20)
+    else:
+        with closing(sqlite3.connect(project)) as db, db:
+            db.execute("INSERT INTO polite_keys VALUES ('polite:key:a.test', '{\"for', 1e12)")
+    site.behave = script(come_back_in(9999))
+    await crawl.run(site.pages("a", 1))
+    assert project.with_suffix(".sqlite.damaged").exists() == (part == "file")
+    caplog.clear()
+    await crawl.run(site.pages("a", 1))
+    assert (len(site.hits), "project's file" in caplog.text) == (1, False)
+
+
+@ensureDeferred
+async def test_a_newer_file_is_left_alone(site, crawl, project, caplog):
+    await crawl.run()
+    with closing(sqlite3.connect(project)) as db, db:
+        db.execute("INSERT INTO polite_format VALUES (99)")
     site.behave = script(come_back_in(10))
-    assert len((await crawl.run(site.pages("a", 3))).pages) == 3
-    assert caplog.text.count("goes on without the project's memory") == 1
-    assert in_the_way.read_text() == "not a database, " * 20
+    assert len((await crawl.run(site.pages("a", 2))).pages) == 2
+    assert (remembered_keys(project), caplog.text.count("Upgrade scrapy-polite")) == ([], 1)
+
+
+@pytest.mark.parametrize("rules", [{}, {"a.test": {"rate": "1/s"}}], ids=["remembered", "live"])
+@pytest.mark.parametrize("locked_for", [4, 100])
+@ensureDeferred
+async def test_a_lock_does_not_end_the_saving(site, crawl, project, monkeypatch, rules, locked_for):
+    """A long one is not waited for, and what was learned meanwhile is saved once it ends."""
+    monkeypatch.setattr(sqlite, "BUSY_TIMEOUT", 0)
+    await crawl.run()
+    site.behave = script(come_back_in(2), Reply(latency=locked_for), come_back_in(9999))
+    with closing(sqlite3.connect(project, isolation_level=None)) as db:
+        db.execute("BEGIN IMMEDIATE")
+        done = crawl.run(site.pages("a", 2), POLITE_KEYS=rules, CONCURRENT_REQUESTS=1)
+        await crawl.sleep(locked_for)
+        assert site.hits or locked_for == 4
+    await done
+    await crawl.run(site.pages("a", 1), POLITE_KEYS=rules)
+    assert len(site.hits) == 3
 
 
 @pytest.mark.parametrize("is_in_project", [True, False])

@@ -141,3 +141,15 @@ async def test_own_cookies_are_known_after_a_redirect(site, crawl, path):
     spider = await crawl.run([request], POLITE_FAILURES_FILE=path)
     assert "cookies" in records(path)[0]["left_out"]
     assert not [name for name in spider.failures[0].request.meta if "polite" in name]
+
+
+@ensureDeferred
+async def test_no_file_gets_a_secret_of_the_meta_or_the_key(site, crawl, path, project):
+    """A replayed request keeps its key."""
+    site.behave = lambda _: Reply(429, {"Retry-After": "9999"})
+    meta = {"bot_token": SECRET, "polite_key": f"https://a.test/?key={SECRET}"}
+    request = Request(site.url("a", f"/x;jsessionid={SECRET}"), meta=meta)
+    await crawl.run([request], POLITE_FAILURES_FILE=path)
+    (record,) = records(path)
+    assert SECRET.encode() not in path.read_bytes() + project.read_bytes()
+    assert record["request"]["meta"] == {"polite_key": record["key"]}

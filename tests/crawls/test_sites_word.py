@@ -5,10 +5,12 @@ from email.utils import formatdate
 
 import pytest
 from hypothesis import strategies as st
+from pytest_twisted import ensureDeferred
+from scrapy import Request
 
 from benchmarks.virtual_time.machine import EPOCH
 from tests.support.examples import crawls_given
-from tests.support.site import about
+from tests.support.site import Reply, about, script
 from tests.support.world import Outcome, World
 
 OK = Outcome()
@@ -170,3 +172,22 @@ def test_a_reset_that_is_cut_down_to_whole_seconds_costs_no_refusal():
     world = World(behave).send_many(50).run()
     assert [ending.status for ending in world.endings] == [200] * 50
     assert world.starts[-1] < 92
+
+
+@pytest.mark.parametrize("wait", [30, 86400])
+@ensureDeferred
+async def test_retry_after_on_a_redirect_delays_only_its_target(site, crawl, clock, wait):
+    """Past max_hold, that one page is given up."""
+    site.behave = script(Reply(302, {"Location": "/target", "Retry-After": str(wait)}))
+    spider = await crawl.run(site.pages("a", 4))
+    starts = [hit.start - site.hits[0].start for hit in site.hits]
+    assert starts == about([0, 0, 0, 0, 30][: 5 if wait == 30 else 4])
+    assert [error.reason for error in spider.errors] == ["max_hold"] * (wait != 30)
+
+
+@pytest.mark.parametrize("error", ["maxlag", "ratelimited"])
+@ensureDeferred
+async def test_a_post_that_mediawiki_has_put_off_is_retried(site, crawl, error):
+    site.behave = script(Reply(200, {"MediaWiki-API-Error": error, "Retry-After": "5"}, body="no"))
+    spider = await crawl.run([Request(site.url("a", "/api.php"), method="POST")])
+    assert ([page.body for page in spider.responses], site.gaps()) == ([b"ok"], about([5]))

@@ -2,12 +2,17 @@
 
 from collections import Counter
 
+import pytest
 from hypothesis import strategies as st
+from pytest_twisted import ensureDeferred
+from scrapy import Request
 from scrapy.http import Response
 from scrapy.utils.defer import maybe_deferred_to_future
+from scrapy.utils.engine import get_engine_status
 
-from tests.support.crawls import PAIR, sleep
+from tests.support.crawls import ADDON, PAIR, FileSpider, Recorder, files_settings, sleep
 from tests.support.examples import crawls_given
+from tests.support.site import about, script
 from tests.support.world import Outcome, World
 
 
@@ -74,3 +79,40 @@ def test_the_site_and_each_middleware_see_what_they_would_in_stock(settings, cho
     urls, seen, pages = seen_in_a_crawl(chosen, sent, PAIR, **settings)
     assert (urls, seen, pages) == seen_in_a_crawl(chosen, sent, {})
     assert pages == list(range(len(sent)))
+
+
+@pytest.mark.parametrize("copies_meta", [False, True])
+@ensureDeferred
+async def test_retry_times_is_dropped_only_from_a_copied_meta(site, crawl, copies_meta):
+    """A count that the project has set stays, even if it equals the parent's."""
+
+    class Follows(Recorder):
+        def parse(self, response):
+            self.responses.append(response)
+            if len(self.responses) == 1:
+                meta = response.meta if copies_meta else {"retry_times": 1}
+                yield Request(site.url("a", "/next"), meta=meta)
+
+    site.behave = script(502)
+    first, second = (await crawl.run(site.pages("a", 1), Follows)).responses
+    assert first.meta["retry_times"] == 1
+    assert second.meta.get("retry_times") == (None if copies_meta else 1)
+
+
+@ensureDeferred
+async def test_the_engines_status_can_be_printed(site, crawl):
+    """The telnet console's est() asks the scheduler for the lengths of its queues."""
+    crawler, done = crawl.start(site.pages("a", 4), **ADDON, DOWNLOAD_DELAY=10)
+    await crawl.sleep(5)
+    status = get_engine_status(crawler.engine)
+    await done
+    assert [value for test, value in status if "qs" in test] == [0, 3]
+
+
+@ensureDeferred
+async def test_requests_that_wait_together_count_that_time_once(site, crawl, tmp_path):
+    spider = await crawl.run(
+        site.pages("a", 13), FileSpider, DOWNLOAD_DELAY=5, **files_settings(tmp_path)
+    )
+    waited = sum(ms for name, ms in spider.stats.items() if name.startswith("polite/wait_ms/"))
+    assert waited / 1000 == about(60)

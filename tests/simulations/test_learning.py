@@ -11,8 +11,9 @@ from benchmarks.simulation.site import HOUR, Site
 from scrapy_polite.hints import NO_HINTS, Hints, Quota
 from scrapy_polite.policy.answers import Answer, Kind, Reading
 from scrapy_polite.policy.limit import Limit
+from scrapy_polite.policy.recall import for_a_later_run
 from scrapy_polite.policy.rule import Rule
-from scrapy_polite.policy.settling import for_a_later_run, settle
+from scrapy_polite.policy.settling import settle
 from scrapy_polite.policy.state import KeyState
 from scrapy_polite.stores import codec
 from tests.support.crawls import finish

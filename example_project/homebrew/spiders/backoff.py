@@ -17,8 +17,7 @@ class BackoffSpider(DemoSpider):
     custom_settings = {
         "LOG_LEVEL": "DEBUG",  # scrapy-polite logs each wait at this level.
         "RETRY_TIMES": 3,
-        # Without 500, whose hold on the whole key would outlast the backoff and hide it.
-        "POLITE_OVERLOAD_HTTP_CODES": [429, 503],
+        "POLITE_OVERLOAD_PAUSE": 0,  # A hold on the whole key would hide the backoff.
     }
 
     async def start(self) -> AsyncIterator[Request]:
