@@ -20,10 +20,14 @@ _BRACKETED_ADDRESS = re.compile(r"\[([0-9a-f.]*:[0-9a-f:.]*)\](?::\d*)?", re.IGN
 _WITH_PORT = re.compile(r"([^:]*):(?:\d*|\*)")
 _LOGIN = re.compile(r"(?s)(?:(?<=://)|^(?![^:/@]*://)(?=[^@]*:)).*@")
 # As in "api_key=..." or "token:...". A short value is more likely a label, and ~ begins a digest.
-_NAMED_VALUE = re.compile(r"(?<![\w-])([\w-]+(?:=|: ?))(?!~[0-9a-f]{10}\b)([^\s&;,#=:/*]{6,})")
-# A run of letters and digits that is too long for a word or a number.
-_CREDENTIAL = re.compile(r"(?<![^\W_])(?=[^\W_]*[0-9])(?=[^\W_]*[A-Za-z])[^\W_]{20,}")
-_HOST = re.compile(r"[a-z0-9*_-]+(?:\.[a-z0-9*_-]+)+\.?")
+_NAMED_VALUE = re.compile(r"(?<![\w-])([\w-]+(?:=|: ?))(?!~[0-9a-f]{10}\b|//)([^\s&;]{6,})")
+# A UUID, or a run of letters and digits that is too long for a word or a number.
+_CREDENTIAL = re.compile(
+    r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+    r"|(?<![\w-])(?=[\w-]*[0-9])(?=[\w-]*[A-Z])(?=[\w-]*[a-z])[\w-]{30,}"
+    r"|(?<![^\W_])(?=[^\W_]*[0-9])(?=[^\W_]*[A-Za-z])[^\W_]{20,}"
+)
+_HOST = re.compile(r"(?:[a-z0-9*_-]+\.)+(?:[a-z*]+|xn--[a-z0-9-]+)\.?")
 # What Scrapy leaves unescaped in a URL's path and query.
 _SAFE_IN_URL = "!$%&'()*+,/:;=?@[]|~"
 

@@ -27,7 +27,7 @@ _LOGIN_LAST = re.compile(rf"{_HOST}{_PORT}:(?P<user>[^:@]+|[^:@]+@[^:]+(?=:\D)):
 _LOGIN_FIRST = re.compile(rf"(?:(?P<user>[^:]*)(?::(?P<password>.*))?@)?{_HOST}(?:{_PORT})?/?")
 # A space, a second scheme, or a port with more after it: all would pass for part of a password.
 _MORE_THAN_ONE = re.compile(
-    r"\s|://|@[^@:]+:[0-9]+/?[,;|].|[,;|](?:[\w-]+\.[\w.-]+|localhost):[0-9]+(?:$|[:,;|])"
+    r"\s|://|@[^@]+[,;|].*@|@[^@:]+:[0-9]+/?[,;|].|[,;|][\w.-]+:[0-9]+(?:$|[:,;|])"
 )
 _JSON_LIST = re.compile(r'\s*\[\s*["{\]]')  # and not an IPv6 address
 _FILE_NAME = re.compile(r"[^:@]*\.(?:txt|csv|json|lst|list)", re.IGNORECASE)

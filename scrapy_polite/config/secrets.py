@@ -16,11 +16,13 @@ _SECRET_NAME = re.compile(
     r"(?:_(?:pass|pwd?|auth|jwt|sig|hmac|otp|cookies?|bearer|(?:app|application|client)_?id)"
     r"|_(?:http|ftp|proxy)_?(?:user|user_?name|login)"
     r"|pass_?(?:w(?:or)?d|phrase|code)|secrets?|authorization|credentials?|signature"
-    r"|sess(?:ion)?_?id|keys?|tokens?)_(?:(?:value|v|string|confirm|confirmation)_)?$"
+    r"|sess(?:ion)?_?id|auth(?:orization)?_?code|api_?sig|keys?|tokens?)_(?:(?:value|v)_)?$"
+    # These words make a secret wherever they stand in the name.
+    r"|(?:passw(?:or)?d|_secret|(?:api|access|private)_?key|(?:access|auth|refresh)_?token)_"
 )
 # The keys and tokens that only say where to go on or how to sort, and words that merely end so.
 _HARMLESS_NAME = re.compile(
-    r"(?:(?:page|paging|pagination|next|prev|previous|continuation|continue|resumption|cursor"
+    r"(?:_(?:(?:next)?page|paging|pagination|next|prev|previous|continuation|continue|resumption|cursor"
     r"|scroll|skip|sync|delta|max|min|num|total)_?tokens?"
     r"|_(?:polite|page|next|cursor|start|end|last|evaluated|after|sort|order|group|row|partition"
     r"|primary|foreign|cache|idempotency|search|filter|facet|category|product|item|issue|project"

@@ -98,6 +98,8 @@ def test_each_login_of_a_gateway_is_an_exit():
         f"p.test:81 u {SECRET}",
         *(f"http://u:{SECRET}@a.test:1{gap}http://v:w@b.test:2" for gap in (" ", ",", ";", "")),
         f"u:{SECRET}@a.test:1,v:w@b.test:2",
+        f"u:{SECRET}@a.test,v:w@b.test:2",
+        f"a.test:1:u:{SECRET};b:2:v:w",
         f"a.test:1:u:{SECRET},b.test:2:v:w",
         f"p.test:81:u:{SECRET} Berlin, until May",
         f"p.test:81:u:{SECRET}\tUS",

@@ -9,7 +9,8 @@ from scrapy_polite.reporting.text import printable
 SECRETS = """key sig appid app_id wstoken consumer_key jsessionid PHPSESSID bot_token
 serviceKey apikey X-Amz-Signature oauth_token client_secret user[password] newPassword2
 hapikey Ocp-Apim-Subscription-Key access-token AWSAccessKey session_id http_user ftp_password
-auth token api_key_value"""
+auth token api_key_value admin_token api_key_prod password[first] client_secret_b64
+AWSAccessKeyId auth_code"""
 HARMLESS = """keyword keywords author authority monkey design signal passenger compass page_token
 nextPageToken resumptionToken continuation-token sort_key polite_key cookiejar session tokenizer
 max_tokens application id q"""
@@ -35,6 +36,9 @@ def test_a_session_in_the_path_is_taken_out():
     [
         "https://api.test/v1?api_key={}&page=2",
         "token={}",
+        "token=a/{}",
+        "api.test_{}0123456789abcdef0123",
+        "api.test:AIzaSyD-{}_MnMX-a7eZSW0jkFM-x",
         "vendor token:{}",
         "vendor-{}0123456789abcdefXYZ",
     ],
