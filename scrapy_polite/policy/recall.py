@@ -34,15 +34,17 @@ class Run(NamedTuple):
 
 def take_over(rule: Rule, saved: KeyState, run: Run, now: float) -> KeyState:
     """The state as it binds this run. It is the same object if nothing differs."""
-    state = with_words(saved, run.ports, now) if saved.aside and not run.skips_holds else saved
-    if state.departed < run.began:
-        is_operators = state.hold.cause == "operator"
-        if run.skips_holds:
-            state = _put_aside(state, None if is_operators else state.port, now)
-        elif run.ports and state.port not in (None, *run.ports):
-            site = state._replace(hold=Hold()) if is_operators else state
-            aside = _put_aside(site, state.port, now).aside
-            state = forget(state)._replace(aside=aside, hold=state.hold if is_operators else Hold())
+    state, is_earlier = saved, saved.departed < run.began
+    is_operators = state.hold.cause == "operator"
+    if is_earlier and run.skips_holds:
+        state = _put_aside(state, None if is_operators else state.port, now)
+    elif is_earlier and run.ports and state.port not in (None, *run.ports):
+        site = state._replace(hold=Hold()) if is_operators else state
+        aside = _put_aside(site, state.port, now).aside
+        state = forget(state)._replace(aside=aside, hold=state.hold if is_operators else Hold())
+    if state.aside and not run.skips_holds:
+        state = with_words(state, run.ports, now)
+    if is_earlier:
         state = _under(turns.current_rule(rule, state, now), state, run, now)
     return saved if state == saved else state
 
@@ -52,7 +54,7 @@ def with_words(state: KeyState, ports: Collection[str] | None, now: float) -> Ke
     aside = []
     for word in state.aside:
         if ports is None or word.port in (None, *ports):
-            port = word.port if word.hold.until > state.hold.until else state.port
+            port = word.port if word.hold.until >= state.hold.until else state.port
             hold, quota = longer(state.hold, word.hold), (*state.quota, *word.quota)
             state = state._replace(port=port, hold=hold, quota=quota)
         elif word.ends > now:
@@ -137,7 +139,9 @@ def merged(ours: KeyState, base: KeyState, theirs: KeyState, now: float) -> KeyS
     holder = max(holders, key=lambda each: each.hold.until)
     later = ours if is_ours_later else theirs
     # A word that either copy has brought back is in that copy's hold, and is no longer aside.
-    words = dict.fromkeys((*ours.aside, *theirs.aside))
+    outlasted = (Word(each.port, each.hold, each.quota) for each in holders)
+    others = (word for word in outlasted if word.port != holder.port and word.ends > now)
+    words = dict.fromkeys((*ours.aside, *theirs.aside, *others))
     aside = (w for w in words if w not in base.aside or (w in ours.aside and w in theirs.aside))
     return later._replace(
         born=theirs.born,

@@ -126,8 +126,9 @@ class ProjectStore(MemoryStore):
                 is_later = state.departed > known.departed
                 hold = state.hold if is_later or state.hold.cause == "operator" else known.hold
                 overrides = state.overrides or known.overrides
+                port = state.port if hold.until > max(known.hold.until, self.now()) else known.port
                 state = (state if is_later else known)._replace(
-                    hold=longer(hold, known.hold), overrides=overrides
+                    hold=longer(hold, known.hold), port=port, overrides=overrides
                 )
             # Another process may be using the key, but its requests are not ours to wait for.
             self._states[key] = state._replace(lanes=known.lanes if known else (), turns=())

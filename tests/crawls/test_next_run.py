@@ -144,3 +144,23 @@ async def test_a_released_projects_memory_opens_with_its_holds(site, crawl, proj
     named = Request(site.url("b", "/"), meta={"polite_key": "api_key=abcdefgh"})
     spider = await crawl.run([*fresh(site), named])
     assert ([error.reason for error in spider.errors], site.hits) == (["max_hold"] * 2, [])
+
+
+@ensureDeferred
+async def test_a_ports_quota_comes_back_with_that_port(site, crawl):
+    site.behave = script(Reply(headers={"RateLimit": '"day";r=1;t=1000'}))
+    await crawl.run(fresh(site))
+    with Site() as other:
+        await crawl.run(fresh(other, 3))
+    await crawl.run(fresh(site, 2))
+    assert site.gaps() == pytest.approx([0, 1000], abs=3)
+
+
+@ensureDeferred
+async def test_overlapping_runs_on_two_ports_keep_both_holds(site, crawl):
+    with Site(script(come_back_in(1000))) as other:
+        site.behave = script(come_back_in(900))
+        for done in [crawl.run(fresh(each), RETRY_TIMES=0) for each in (site, other)]:
+            await done
+    await crawl.run(fresh(site))
+    assert site.gaps() == about([900])
