@@ -58,8 +58,9 @@ class Closing(Part):
                 self._trips.wake(trip, trip.phase)
 
     def last_moment_after_sleep(self, trip: Trip, wait: float) -> float:
-        """A short backoff is no hold, unless there is no throttle and it carries a stated wait."""
-        is_hold = wait > HOLD_TIME or not self._context.throttle
+        """A short backoff is no hold. Any longer sleep is one, since the site has asked for it."""
+        tries, backoff = meta.tries(trip.request), self._context.config.backoff
+        is_hold = wait > (min(backoff.wait(tries - 1, 1.0), HOLD_TIME) if tries else 0)
         return self.last_moment(trip, wait, wait * is_hold)
 
     def last_moment(self, trip: Trip, wait: float, held_for: float) -> float:

@@ -17,7 +17,7 @@ from scrapy_polite.config import meta
 from scrapy_polite.crawl.admission import Admission
 from scrapy_polite.crawl.backoffs import ProjectRetries
 from scrapy_polite.crawl.cache import Cache
-from scrapy_polite.crawl.closing import Closing
+from scrapy_polite.crawl.closing import HOLD_TIME, Closing
 from scrapy_polite.crawl.context import GAVE_UP, Context
 from scrapy_polite.crawl.core import Core
 from scrapy_polite.crawl.deadlines import Deadlines
@@ -151,9 +151,12 @@ class Crawl(Core):
                 trip.pass_notes_to(again)
                 return cast(Request, again)
             wait = trip.reading.url_wait if trip.reading else 0.0
-            if self.reader.rule_of(trip).is_too_long(wait):
-                error = Throttled(self.context.key_of(request), "max_hold", wait)
-                return await self.unsent.turned_away(trip, error)
+            is_too_long = self.reader.rule_of(trip).is_too_long(wait)
+            if is_too_long or (self.context.is_by_hand and wait > HOLD_TIME):
+                reason = "max_hold" if is_too_long else "max_wait"
+                # Its key is not held, so no queue could keep the page back for that long.
+                error = Throttled(self.context.key_of(request), reason, wait)
+                return await self.unsent.turned_away(trip, error, may_keep=False)
             onward = await self.redirects.follow(trip, onward)
             if request.cookies and self.context.config.failures_file:
                 onward.meta[meta.HAD_COOKIES] = True

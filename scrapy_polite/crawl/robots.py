@@ -16,7 +16,7 @@ from scrapy_polite.config import meta
 from scrapy_polite.crawl.core import Core, Part
 from scrapy_polite.crawl.trips import Phase, Trip
 from scrapy_polite.errors import Throttled
-from scrapy_polite.hints import RobotsDelays
+from scrapy_polite.hints import RobotsDelays, read_hints
 from scrapy_polite.policy.state import Pace
 from scrapy_polite.policy.turns import UNREAD_DELAY
 
@@ -94,11 +94,15 @@ class Robots(Part):
             return
         status = response.status
         # A refusal, as in a block, does not say that a file which we have read is gone.
-        is_absent = status in (404, 410) if fetch.is_refresh else status < 500 and status != 429
-        fetch.is_answered = 200 <= status < 300 or is_absent
+        is_absent = (
+            status in (404, 410) if fetch.is_refresh else 300 <= status < 500 and status != 429
+        )
+        is_file = 200 <= status < 300 and status != 202
+        is_challenge = read_hints(dict(dict.items(response.headers)), 0).is_challenge
+        fetch.is_answered = (is_file or is_absent) and not is_challenge
         if fetch.is_answered:
             self._delays.get(fetch.host, {}).pop(fetch.netloc, None)
-        if 200 <= status < 300:
+        if fetch.is_answered and is_file:
             delays = RobotsDelays.parse(response.body)
             self._context.journal.unreadable(delays.unreadable)
             if delays:

@@ -29,7 +29,7 @@ class Unsent(Part):
         self._shelves: dict[str, dict[Trip, None]] = {}  # each in the order of arrival
         core.gate.on_change.append(self._key_changed)
 
-    async def turned_away(self, trip: Trip, error: Throttled) -> Request:
+    async def turned_away(self, trip: Trip, error: Throttled, *, may_keep: bool = True) -> Request:
         """Raises what the errback is to get, unless the request can wait in the scheduler."""
         self._trips.move(trip, Phase.RETURNING)
         if fetch := self._robots.fetch_of(trip):
@@ -41,7 +41,7 @@ class Unsent(Part):
             return trip.copy_to_requeue()
         if error.reason not in ("max_wait", "closing"):
             self._leftovers.given_up.put(error.key, None)
-        if error.reason != "max_wait" and trip.is_scheduled:
+        if error.reason != "max_wait" and trip.is_scheduled and may_keep:
             if self._context.is_closing:
                 return trip.copy_to_requeue()
             if self.can_keep(trip):

@@ -35,10 +35,11 @@ def test_a_command_backs_off_too(site, tmp_path, command):
 def test_a_command_shows_the_sites_own_answer(site, tmp_path, command, set_up):
     """It neither sits out a long wait, nor takes the hold that the project remembers."""
     (tmp_path / "scrapy.cfg").touch()
-    site.behave = script(Reply(429, {"Retry-After": "3000"}, body="later"), Reply(body="now"))
+    refusal = Reply(429, {"Retry-After": "3000"}, body="later")
+    site.behave = script(refusal, refusal, Reply(body="now"))
     options = [f"-s{name}={json.dumps(value)}" for name, value in {**QUIET, **set_up}.items()]
-    for answer in ("later", "now"):
-        result = in_own_process(tmp_path, *command, f"http://127.0.0.1:{site.ports[0]}/", *options)
+    for words, answer in ((command, "later"), (["fetch"], "later"), (command, "now")):
+        result = in_own_process(tmp_path, *words, f"http://127.0.0.1:{site.ports[0]}/", *options)
         assert result.stdout.strip() == answer, result.stderr
     assert "retry-after, status 429" in in_own_process(tmp_path, "polite", "status").stdout
 

@@ -258,7 +258,7 @@ def test_api(project, site):
     assert [row["id"] for row in project.rows("orders.jsonl")] == [*range(1, 301)]
     # A reset in whole seconds may have been rounded down, so the hold is one second longer.
     assert site.gaps() == about([0.2, 0.2, 3, *[0.2] * 296])
-    assert (project.folder / "polite.db").exists()
+    assert (project.folder / ".scrapy" / "polite.sqlite").exists()
     assert "POLITE_KEYS" in project.run(explain)
 
 

@@ -124,15 +124,18 @@ def test_ctrl_c_ends_the_waits(site, worker):
     assert "4 requests were left unsent" in process.log
 
 
-@pytest.mark.parametrize("wait", [2, 9, 45])
+@pytest.mark.parametrize(("status", "wait"), [(429, 2), (429, 9), (429, 45), (302, 9)])
 @pytest.mark.parametrize(
     "settings", [{}, ADDON, {"DOWNLOADER_MIDDLEWARES": RETRY}], ids=["pair", "addon", "retry"]
 )
 @ensureDeferred
-async def test_all_holds_together_get_ten_seconds(site, crawl, clock, tmp_path, settings, wait):
+async def test_all_holds_together_get_ten_seconds(
+    site, crawl, clock, tmp_path, settings, status, wait
+):
     """The files' host keeps asking for a wait, and the item comes out without them."""
-    site.behave = lambda _: come_back_in(wait)
+    site.behave = lambda _: Reply(status, {"Retry-After": str(wait), "Location": "/again"})
     settings = {**settings, **files_settings(tmp_path), "CLOSESPIDER_TIMEOUT": 1}
+    settings["MEDIA_ALLOW_REDIRECTS"] = True
     spider = await crawl.run(site.pages("a", 5), FileSpider, **settings)
     assert clock.now < 1 + 10 + 5  # the last retry may still have its backoff to sleep
     assert spider.stats["item_scraped_count"] == 1

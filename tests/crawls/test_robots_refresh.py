@@ -43,9 +43,10 @@ async def test_a_file_that_failed_is_obeyed_once_it_comes(site, crawl, clock, se
         (404, 1),
         (503, 0),
         (403, 0),
+        (Reply(200, {"cf-mitigated": "challenge"}), 0),
         (Reply(latency=99), 0),
     ],
-    ids=["changed", "gone", "503", "403", "hangs"],
+    ids=["changed", "gone", "503", "403", "challenge", "hangs"],
 )
 @ensureDeferred
 async def test_a_file_is_read_again_after_a_day(site, crawl, monkeypatch, second, fetched):

@@ -174,12 +174,15 @@ def test_a_reset_that_is_cut_down_to_whole_seconds_costs_no_refusal():
     assert world.starts[-1] < 92
 
 
+@pytest.mark.parametrize("is_saved", [False, True])
 @pytest.mark.parametrize("wait", [30, 86400])
 @ensureDeferred
-async def test_retry_after_on_a_redirect_delays_only_its_target(site, crawl, clock, wait):
+async def test_retry_after_on_a_redirect_delays_only_its_target(
+    site, crawl, tmp_path, is_saved, wait
+):
     """Past max_hold, that one page is given up."""
     site.behave = script(Reply(302, {"Location": "/target", "Retry-After": str(wait)}))
-    spider = await crawl.run(site.pages("a", 4))
+    spider = await crawl.run(site.pages("a", 4), JOBDIR=str(tmp_path) if is_saved else None)
     starts = [hit.start - site.hits[0].start for hit in site.hits]
     assert starts == about([0, 0, 0, 0, 30][: 5 if wait == 30 else 4])
     assert [error.reason for error in spider.errors] == ["max_hold"] * (wait != 30)
