@@ -15,7 +15,7 @@ from benchmarks import virtual_time
 from scrapy_polite import Throttle
 from tests.support import crawls
 from tests.support.site import most_at_once
-from tests.support.world import Flight, Outcome, World
+from tests.support.world import Flight, Outcome, Timed, World
 
 KEY = "a.test"
 OK = Outcome(took=0.01)
@@ -32,7 +32,7 @@ class Visit(Flight):
     worker: int = 0
 
 
-class Fleet:
+class Fleet(Timed):
     """Set ``behave`` to a function that gives each Visit its Outcome.
 
     *skews* are the errors of the workers' clocks, and *trips* their round trips to Redis. The
@@ -53,14 +53,6 @@ class Fleet:
 
     def __getitem__(self, number):
         return self.workers[number]
-
-    @property
-    def now(self):
-        return self._clock.now - self._began
-
-    @property
-    def starts(self):
-        return [flight.start for flight in self.flights]
 
     @property
     def gaps(self):
