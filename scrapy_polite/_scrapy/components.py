@@ -9,7 +9,7 @@ from scrapy import Request, Spider
 from scrapy.crawler import Crawler
 from scrapy.downloadermiddlewares.retry import get_retry_request
 from scrapy.extensions.httpcache import DummyPolicy, FilesystemCacheStorage
-from scrapy.http import Response
+from scrapy.http import Headers, Response
 from scrapy.utils.httpobj import urlparse_cached
 from twisted.internet.defer import Deferred
 
@@ -19,6 +19,11 @@ HAS_GIVE_UP_LOG_LEVEL = "give_up_log_level" in signature(get_retry_request).para
 CACHED_RESPONSE = "cached_response"
 PROXY_META = ("proxy", "_auth_proxy", "_scheme_proxy")
 PRIVATE_META = ("_dont_cache", "_auth_proxy", "_scheme_proxy", CACHED_RESPONSE, "cache_timestamp")
+
+
+def lines_of(headers: Headers) -> dict[bytes, list[bytes]]:
+    """All the lines of each header. Scrapy's own methods would copy and rename them."""
+    return dict(dict.items(headers))
 
 
 def has_own_proxy(request: Request) -> bool:

@@ -49,8 +49,10 @@ def _take_over_twisted(pool: Any) -> None:
 
 
 def _take_over_aiohttp(session: Any) -> None:
-    """It would do the same. It would also queue requests past Scrapy's concurrency, and send them
-    during a hold. The gate counts the requests in flight, so the pool needs no limit.
+    """aiohttp would resend as Twisted does, and its pool has a limit on connections.
+
+    A request past that limit would queue in the pool, and could leave during a hold. The gate
+    counts the requests in flight, so the limit is switched off.
     """
     connector = session.connector
     get_kept = connector._get

@@ -13,14 +13,14 @@ from urllib.parse import quote
 from tldextract import TLDExtract
 from w3lib.url import safe_url_string
 
-from scrapy_polite.config.secrets import is_secret
+from scrapy_polite.config.secrets import DIGEST, is_secret
 
 _SCHEME = re.compile(r"^[a-z*][a-z0-9+.*-]*://", re.IGNORECASE)
 _BRACKETED_ADDRESS = re.compile(r"\[([0-9a-f.]*:[0-9a-f:.]*)\](?::\d*)?", re.IGNORECASE)
 _WITH_PORT = re.compile(r"([^:]*):(?:\d*|\*)")
 _LOGIN = re.compile(r"(?s)(?:(?<=://)|^(?![^:/@]*://)(?=[^@]*:)).*@")
-# As in "api_key=..." or "token:...". A short value is more likely a label, and ~ begins a digest.
-_NAMED_VALUE = re.compile(r"(?<![\w-])([\w-]+(?:=|: ?))(?!~[0-9a-f]{10}\b|//)([^\s&;]{6,})")
+# As in "api_key=..." or "token:...". A value of under six characters is more likely a label.
+_NAMED_VALUE = re.compile(rf"(?<![\w-])([\w-]+(?:=|: ?))(?!{DIGEST.pattern}\b|//)([^\s&;]{{6,}})")
 # A UUID, or a run of letters and digits that is too long for a word or a number.
 _CREDENTIAL = re.compile(
     r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"

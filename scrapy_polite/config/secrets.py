@@ -22,14 +22,14 @@ _SECRET_NAME = re.compile(
 )
 # The keys and tokens that only say where to go on or how to sort, and words that merely end so.
 _HARMLESS_NAME = re.compile(
-    r"(?:_(?:(?:next)?page|paging|pagination|next|prev|previous|continuation|continue|resumption|cursor"
-    r"|scroll|skip|sync|delta|max|min|num|total)_?tokens?"
+    r"(?:_(?:(?:next)?page|paging|pagination|next|prev|previous|continuation|continue"
+    r"|resumption|cursor|scroll|skip|sync|delta|max|min|num|total)_?tokens?"
     r"|_(?:polite|page|next|cursor|start|end|last|evaluated|after|sort|order|group|row|partition"
     r"|primary|foreign|cache|idempotency|search|filter|facet|category|product|item|issue|project"
     r"|mon|don|tur|hoc|joc|whis|hot|turn)_?keys?)_$"
 )
-# It stands for a secret in the name of a key, and is no secret itself.
-_DIGEST = re.compile(r"~[0-9a-f]{10}")
+# This takes the place of a secret in the name of a key, and is no secret itself.
+DIGEST = re.compile(r"~[0-9a-f]{10}")
 _LOGIN = re.compile(r"(?<=://)[^/?#\s]*@")
 _QUERY = re.compile(r"\?([^#\s<>\"]+)")
 _PATH_PARAMETER = re.compile(r";([\w.-]{1,60})=[^;/?#&\s<>\"]+")  # as in /cart;jsessionid=1
@@ -86,7 +86,7 @@ def mentions_a_secret(text: str) -> bool:
 
 def holds_anything(value: object) -> bool:
     """A flag such as ``"auth": true`` is no secret."""
-    is_digest = isinstance(value, str) and _DIGEST.fullmatch(value)
+    is_digest = isinstance(value, str) and DIGEST.fullmatch(value)
     return value is not None and not (isinstance(value, bool) or is_digest)
 
 

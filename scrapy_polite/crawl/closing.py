@@ -21,9 +21,10 @@ from scrapy_polite.errors import TransferAbandoned
 
 # After the last download, callbacks and pipelines get at least this long to finish their pages.
 SETTLING_TIME = 0.2
-# With no grace, all holds together get the first of these. At its key's usual pace, a direct
-# download is cut off only by a wait of more than the second.
-HOLD_TIME, LONGEST_WAIT = 10.0, 60.0
+# With no grace, closing waits this long for all holds together.
+HOLD_TIME = 10.0
+# At its key's usual pace, a direct download is cut off only by a wait of more than this.
+LONGEST_WAIT = 60.0
 _MAY_STILL_ARRIVE = (Phase.ASLEEP, Phase.IN_ROOM, Phase.IN_LINE, Phase.SENDING)
 
 

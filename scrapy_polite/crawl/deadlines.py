@@ -50,14 +50,16 @@ class Deadlines(Part):
         waiting.sort(key=lambda trip: (trip.phase is Phase.IN_ROOM, -trip.request.priority))
         # By key: when it is free, when the next request's turn comes, and the time between turns.
         next_turns: dict[str, tuple[float, float, float]] = {}
+        held_for: dict[str, float] = {}  # by key, and only at closing
         for trip in waiting:
             key = trip.ticket.key if trip.ticket else trip.key
             if key not in next_turns:
                 free_in, step = self._gate.prospects.turn_and_step(key)
                 next_turns[key] = free_in, free_in, step
+                if self._context.is_closing:
+                    held_for[key] = self._gate.prospects.held_for(key)
             free_in, turn_in, step = next_turns[key]
-            held_for = self._gate.prospects.held_for(key) if self._context.is_closing else 0.0
-            last_moment = closing.last_moment(trip, free_in, held_for)
+            last_moment = closing.last_moment(trip, free_in, held_for.get(key, 0.0))
             is_too_long = self._context.is_by_hand and free_in > HOLD_TIME
             if is_too_long and self._gate.prospects.is_stopped(key):
                 trip.deadline = now

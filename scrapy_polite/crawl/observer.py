@@ -10,7 +10,7 @@ from scrapy.crawler import Crawler
 from scrapy.http import Response
 from scrapy.utils.httpobj import urlparse_cached
 
-from scrapy_polite._scrapy.components import watch_transfers
+from scrapy_polite._scrapy.components import lines_of, watch_transfers
 from scrapy_polite._util.clock import LoopClock
 from scrapy_polite._util.recent import Recent
 from scrapy_polite.config import Config, meta
@@ -94,5 +94,5 @@ class Observer:
     def _read(self, result: Response | Exception) -> Reading:
         if isinstance(result, Exception):
             return Reading(Kind.FAILED)
-        hints = read_hints(dict(dict.items(result.headers)), self._clock.seconds())
+        hints = read_hints(lines_of(result.headers), self._clock.seconds())
         return read(result.status, hints, self._config.overload_codes, self._config.retry_codes)

@@ -13,6 +13,7 @@ from scrapy.downloadermiddlewares.httpcompression import HttpCompressionMiddlewa
 from scrapy.exceptions import StopDownload
 from scrapy.http import Headers, Response
 
+from scrapy_polite._scrapy.components import lines_of
 from scrapy_polite._util.recent import Recent
 from scrapy_polite.config import meta
 from scrapy_polite.crawl.cache import is_cached
@@ -112,7 +113,7 @@ class Reader(Part):
 
     def hints(self, trip: Trip, headers: Headers) -> Hints:
         """What the headers state of waits and quotas, allowing for a server with a wrong clock."""
-        lines, now = dict(dict.items(headers)), self._clock.seconds()
+        lines, now = lines_of(headers), self._clock.seconds()
         hints = read_hints(lines, now)
         if date := lines.get(b"Date"):
             key = trip.ticket.key if trip.ticket else self._context.key_of(trip.request)
@@ -156,7 +157,7 @@ class Reader(Part):
         verdict = self._verdict(trip, response)
         trip.has_verdict = verdict is not None
         if is_cached(response):  # its Date is old, and it has been counted before
-            hints = read_hints(dict(dict.items(response.headers)), self._clock.seconds())
+            hints = read_hints(lines_of(response.headers), self._clock.seconds())
         else:
             hints = self.hints(trip, response.headers)
         reading = read(status, hints, config.overload_codes, config.retry_codes, verdict)

@@ -11,7 +11,7 @@ from scrapy.http import Response
 from scrapy.utils.defer import deferred_from_coro
 from scrapy.utils.httpobj import urlparse_cached
 
-from scrapy_polite._scrapy.components import RobotsParsers
+from scrapy_polite._scrapy.components import RobotsParsers, lines_of
 from scrapy_polite.config import meta
 from scrapy_polite.crawl.core import Core, Part
 from scrapy_polite.crawl.trips import Phase, Trip
@@ -20,7 +20,7 @@ from scrapy_polite.hints import RobotsDelays, read_hints
 from scrapy_polite.policy.state import Pace
 from scrapy_polite.policy.turns import UNREAD_DELAY
 
-# A file that has failed is asked for again after the first of these, which doubles to the second.
+# A file that has failed is asked for again after a minute. That pause doubles, up to an hour.
 FIRST_RETRY, LONGEST_RETRY = 60.0, 3600.0
 GOOD_FOR = 86400.0  # RFC 9309, 2.4
 # A request that no page waits for must not keep a lane, or the spider open, for long.
@@ -98,7 +98,7 @@ class Robots(Part):
             status in (404, 410) if fetch.is_refresh else 300 <= status < 500 and status != 429
         )
         is_file = 200 <= status < 300 and status != 202
-        is_challenge = read_hints(dict(dict.items(response.headers)), 0).is_challenge
+        is_challenge = read_hints(lines_of(response.headers), 0).is_challenge
         fetch.is_answered = (is_file or is_absent) and not is_challenge
         if fetch.is_answered:
             self._delays.get(fetch.host, {}).pop(fetch.netloc, None)

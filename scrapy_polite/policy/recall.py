@@ -87,7 +87,10 @@ def _under(rule: Rule, state: KeyState, run: Run, now: float) -> KeyState:
 
 
 def _cut(until: float, latest: float) -> float:
-    """A second is let pass, or each new estimate of the run's beginning would change the state."""
+    """A wait that is under a second too long stays as it is.
+
+    The run's beginning is only an estimate, and each new estimate would otherwise cause a write.
+    """
     return latest if until > latest + 1 else until
 
 
@@ -138,10 +141,11 @@ def merged(ours: KeyState, base: KeyState, theirs: KeyState, now: float) -> KeyS
     holders = [each for each in (ours, theirs) if each.hold != base.hold] or [theirs]
     holder = max(holders, key=lambda each: each.hold.until)
     later = ours if is_ours_later else theirs
-    # A word that either copy has brought back is in that copy's hold, and is no longer aside.
+    # If the two holds came from different ports, the shorter hold is put aside for its own port.
     outlasted = (Word(each.port, each.hold, each.quota) for each in holders)
     others = (word for word in outlasted if word.port != holder.port and word.ends > now)
     words = dict.fromkeys((*ours.aside, *theirs.aside, *others))
+    # A word that either copy has brought back is in that copy's hold, and is no longer aside.
     aside = (w for w in words if w not in base.aside or (w in ours.aside and w in theirs.aside))
     return later._replace(
         born=theirs.born,

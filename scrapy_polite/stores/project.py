@@ -55,7 +55,8 @@ class ProjectStore(MemoryStore):
         self._file = file
         self._shared = SharedStore(file, clock, None, logger.error, CLOSING_TIME)
         self._is_all_live = texts is None
-        # A state is decoded only when its key is met. A release saved secrets in some names.
+        # A state is decoded only when its key is met. Version 0.2.0 left secrets in the names of
+        # keys, so each state is also listed under the name that its key has today.
         texts = texts or {}
         self._texts = {names.storable(key): text for key, text in texts.items()} | texts
         self._set_keys = {key for key, text in texts.items() if '"overrides":' in text}

@@ -23,7 +23,7 @@ logger = logging.getLogger("scrapy_polite")
 T = TypeVar("T")
 
 NAME = "polite.sqlite"
-# A lock is waited for this long. After that, or any other trouble, the file is left alone as long.
+# How long a locked file is waited for, and also how long a file that has failed is left alone.
 PATIENCE = 30.0
 TROUBLE = (OSError, SettingError, FormatError)
 _DAMAGED = re.compile("not a database|malformed|unsupported file format")
@@ -36,8 +36,8 @@ def project_file() -> Path | None:
 
 def warn_unusable(error: Exception) -> None:
     logger.warning(
-        "The project's file cannot be used, so the crawl goes on in memory. It remembers nothing, "
-        "and does not count other processes' requests: %s",
+        "The project's file cannot be used, so the crawl goes on in memory. Meanwhile it saves "
+        "nothing, and does not count other processes' requests: %s",
         str(error).removeprefix("POLITE_STORE: "),
     )
 
