@@ -62,9 +62,11 @@ class _Handle(ABC):
 
     def will_pause_till(self) -> Any:
         """When the running hold ends, in epoch seconds, or None if there is none."""
+        rules = self._nest.rules
 
         def read(states: Sequence[KeyState], now: float) -> float | None:
-            until = max(with_words(state, None, now).hold.until for state in states)
+            each = zip(rules, (with_words(state, None, now) for state in states), strict=True)
+            until = max(turns.current_hold(rule, state, now).until for rule, state in each)
             return until if until > now else None
 
         return self._read(read)

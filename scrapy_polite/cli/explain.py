@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import fields, replace
 from typing import Any
 
 from scrapy import Request
@@ -11,7 +11,7 @@ from scrapy import Request
 from scrapy_polite._util.machine import machine
 from scrapy_polite.config.keys import NO_VALUE, Keys, Route
 from scrapy_polite.config.rules import Given, Terms
-from scrapy_polite.policy import overrides
+from scrapy_polite.policy import hours, overrides
 from scrapy_polite.policy.overrides import FOREVER, Override
 from scrapy_polite.reporting.text import printable, table, time_in
 
@@ -34,19 +34,21 @@ _Reader = Callable[[Sequence[str]], Sequence[Sequence[Override]] | None]
 def explain(keys: Keys, request: Request, spider_key: str | None, read_overrides: _Reader) -> str:
     route = keys.route(request, spider_key)
     rows: list[_Row] = [("field", "value", "from")]
+    during: list[str] = []
     found = read_overrides(route.nest.keys)
     for level, (key, terms) in enumerate(zip(route.nest.keys, route.all_terms, strict=True)):
         rows.append(
             ("within the key" if level else "key", printable(key), _origin(keys, route, key))
         )
-        fields = _fields(_overridden(terms, found[level]) if found else terms)
+        own = _fields(_overridden(terms, found[level]) if found else terms)
         if key != route.nest.keys[-1]:  # its other fields are those of the key around it
             outer = _fields(route.all_terms[level + 1])
-            fields = [row for row in fields if row not in outer and row[2].startswith(_OWN_SOURCES)]
-        rows += fields
+            own = [row for row in own if row not in outer and row[2].startswith(_OWN_SOURCES)]
+        rows += own
+        during += _hours(key, terms)
     if route.slot_delay and route.slot not in route.nest.keys:
         rows.append(("host's interval", f"{route.slot_delay:g} s", "DOWNLOAD_SLOTS"))
-    lines = [table(rows)]
+    lines = [table(rows), *during]
     if found is None:
         lines.append("The store cannot be read, so any change by `scrapy polite set` is not shown.")
     if f"#{NO_VALUE}" in route.key:
@@ -82,7 +84,8 @@ def _overridden(terms: Terms, changes: Sequence[Override]) -> Terms:
 
 
 def _fields(terms: Terms) -> list[_Row]:
-    values, rows = asdict(terms.rule), []
+    values, rows = {each.name: getattr(terms.rule, each.name) for each in fields(terms.rule)}, []
+    del values["usual"], values["during"]
     finds_load = values.pop("finds_load")
     if values["load_ceiling"] is None or not finds_load:
         del values["load_ceiling"]
@@ -99,6 +102,14 @@ def _fields(terms: Terms) -> list[_Row]:
     return [*rows, ("at once", at_once, "max_load and concurrency")]
 
 
+def _hours(key: str, terms: Terms) -> list[str]:
+    """Each entry of `during` gets a line, since it would make the table too wide."""
+    during = terms.rule.during
+    in_force = hours.in_force(during, machine().time()) if during else ()
+    marks = {True: "in force now", False: "not in force now"}
+    return [f"{printable(key)} during {printable(h.shown)}: {marks[h in in_force]}" for h in during]
+
+
 def _shown(name: str, value: Any) -> str:
     if name == "quota":
         return ", ".join(f"{limit} in {seconds:g} s" for limit, seconds in value) or "none"
@@ -106,6 +117,8 @@ def _shown(name: str, value: Any) -> str:
         return "auto"
     if value is None or isinstance(value, str):
         return value or "off"
+    if name == "bandwidth":
+        return f"{value / 1000:g} kB/s"
     if name in ("max_load", "load_ceiling"):
         return f"{value / 100:g} in flight"
     return f"{value:g}" if name in ("concurrency", "jitter") else f"{value:g} s"

@@ -115,7 +115,7 @@ def _queued_in_redis(settings: BaseSettings, config: Config, keys: list[str]) ->
 
 
 def _row(key: str, rule: Rule, state: KeyState, now: float) -> dict[str, Any]:
-    state = with_words(turns.without_ended_overrides(rule, state, now), None, now)
+    state = with_words(turns.without_ended_terms(rule, state, now), None, now)
     hold, down_since = state.hold, state.breaker.down_since
     give_up = turns.given_up(rule, state, now)
     pace = max(state.pace, state.spacing)

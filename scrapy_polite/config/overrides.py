@@ -10,8 +10,9 @@ from scrapy_polite.config.rules import RULE_FIELDS, rule_attributes, rule_layer
 from scrapy_polite.errors import SettingError
 from scrapy_polite.policy.overrides import Override
 
-# These decide a request's keys, exits and deadline before the store is asked about it.
-_ONLY_IN_SETTINGS = ("per", "proxies", "lock_base", "lock_max", "max_wait", "canary")
+# These decide a request's keys, exits and deadline before the store is asked about it. Hours
+# bind even a key that no store knows yet.
+_ONLY_IN_SETTINGS = ("during", "per", "proxies", "lock_base", "lock_max", "max_wait", "canary")
 FIELDS = [field for field in RULE_FIELDS if field not in _ONLY_IN_SETTINGS]
 
 

@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 
 from scrapy.settings import SETTINGS_PRIORITIES, BaseSettings
 
+from scrapy_polite._util.machine import machine
 from scrapy_polite.config import names, values
+from scrapy_polite.config.during import MAX_LENGTH, read_hours
 from scrapy_polite.config.names import Name
 from scrapy_polite.config.patterns import Patterns
 from scrapy_polite.config.proxies import Exit, read_pool
 from scrapy_polite.config.values import Per
 from scrapy_polite.errors import SettingError
 from scrapy_polite.policy.capacity import ONE_IN_FLIGHT
+from scrapy_polite.policy.hours import WEEK, Hours, held_until
 from scrapy_polite.policy.lockout import DIRECT
 from scrapy_polite.policy.rule import Rule
 
@@ -28,6 +31,8 @@ RULE_FIELDS: dict[str, tuple[str | None, Callable[[str, Any], Any]]] = {
     "interval": ("DOWNLOAD_DELAY", values.seconds),
     "rate": (None, values.interval_of_rate),
     "quota": (None, values.quotas),
+    "bandwidth": (None, values.bandwidth),
+    "during": (None, lambda name, value: _during(name, value)),
     "per": (None, values.per),
     "max_load": ("POLITE_MAX_LOAD", values.load),
     "concurrency": (None, partial(values.whole_number, least=1)),
@@ -45,9 +50,12 @@ RULE_FIELDS: dict[str, tuple[str | None, Callable[[str, Any], Any]]] = {
 # Under a `per` that names a header or a meta key, each value has these limits to itself.
 _FOR_EACH_VALUE = ("interval", "quota")
 # A rule with one of these states a limit, which binds all of the project's processes together.
-_LIMITS = {"interval", "quota"}
+_LIMITS = {"interval", "quota", "bandwidth", "during"}
+# The fields that say how hard a site is pressed. An entry of `during` may give these.
+PACE_FIELDS = ("interval", "rate", "quota", "bandwidth", "concurrency", "max_load", "extra_rest")
+MAX_HOURS = 50
 # An inner key does not inherit these fields, since the key around it already enforces them.
-_NOT_INHERITED = (*_FOR_EACH_VALUE, "jitter", "max_load", "extra_rest", "per")
+_NOT_INHERITED = (*_LIMITS, "jitter", "max_load", "extra_rest", "per")
 
 
 class Given(NamedTuple):
@@ -102,11 +110,8 @@ class Rules:
         self._host_patterns = Patterns(n for n in self._by_name if n.is_pattern and not n.path)
         self._paths = Patterns(name for name in self._by_name if name.path)
         self.splits = {rule: per for rule in self if (per := self._per(rule)) and per.name}
-        self.with_limits = {
-            rule
-            for rule, layer in self._layers.items()
-            if any(layer[f].value for f in layer.keys() & _LIMITS)
-        }
+        self.with_limits = {rule for rule in self if self.limits_of(rule) & _LIMITS}
+        self.has_hours = any("during" in layer for layer in self._layers.values())
         self.has_inner_keys = bool(self._paths or self.splits)
         self._terms = cache(self._make_terms)
         self.inner_terms = cache(self._inner_terms)
@@ -130,6 +135,13 @@ class Rules:
 
     def is_per_host(self, rule: str) -> bool:
         return self._per(rule) == Per("host")
+
+    def limits_of(self, rule: str) -> set[str]:
+        """The fields in which the rule says how hard its site may be pressed."""
+        layer = self._layers[rule]
+        return {
+            field for field in layer if field in (*PACE_FIELDS, "during") and layer[field].value
+        }
 
     def has_pool(self, rule: str) -> bool:
         return "proxies" in self._layers[rule]
@@ -234,6 +246,31 @@ def rule_layer(where: str, rule: Any) -> Layer:
             raise SettingError(f"{where} gives both interval and rate, but only one is allowed")
         layer["interval"] = layer.pop("rate")
     return layer
+
+
+def _during(name: str, value: Any) -> tuple[Hours, ...]:
+    entries, during = values.mapping(name, value), []
+    if len(entries) > MAX_HOURS:
+        raise SettingError(
+            f"{name} has {len(entries)} entries, but at most {MAX_HOURS} are allowed"
+        )
+    for text, entry in entries.items():
+        hours = read_hours(where := f"{name}[{text[:MAX_LENGTH]!r}]", text)
+        if isinstance(entry, Mapping):
+            for field in entry:
+                values.check_known(f"a field of {where}", str(field), PACE_FIELDS)
+            given = ((field, each.value) for field, each in rule_layer(where, entry).items())
+            hours = hours._replace(
+                fields=tuple(e for e in given if e[1] not in (None, values.AUTO))
+            )
+        elif str(entry).strip().lower() != "hold":
+            raise SettingError.bad_value(where, entry, '"hold", or fields as in {"rate": "1/2s"}')
+        effect = "hold" if hours.fields is None else " ".join(f"{k}={v}" for k, v in entry.items())
+        during.append(hours._replace(shown=f"{text} ({effect})"))
+    now = machine().time()
+    if during and held_until(tuple(during), now) >= now + 60 * (WEEK - 1):
+        raise SettingError(f"{name} holds the key all week, so the crawl would never end")
+    return tuple(during)
 
 
 def _slot_layer(where: str, entry: Any) -> Layer:

@@ -6,6 +6,7 @@ A crawl logs these findings at its start, and `scrapy polite check` lists them f
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from scrapy.utils.misc import load_object
 from scrapy_polite._util.classes import descends_from
 from scrapy_polite.config import Config
 from scrapy_polite.config.names import Name
-from scrapy_polite.config.rules import is_set_by_user
+from scrapy_polite.config.rules import Terms, is_set_by_user
 from scrapy_polite.errors import SettingError
 
 MIDDLEWARES = "DOWNLOADER_MIDDLEWARES"
@@ -50,7 +51,8 @@ class SetUp:
             yield Finding(
                 f"{other.__name__} is still on beside BackoffRetryMiddleware, and may use up the "
                 "tries that ours keeps through an outage.",
-                f'Put "{other.__module__}.{other.__name__}": None in {MIDDLEWARES}.',
+                f'Put "{other.__module__}.{other.__name__}": None in {MIDDLEWARES}. If it has '
+                "waits of its own, first give those to a rule or a polite_verdict.",
                 MIDDLEWARES,
             )
         if self.throttles:
@@ -72,20 +74,35 @@ class SetUp:
                 "POLITE_KEYS",
             )
         for terms in rules.all_terms():
+            yield from _idle_hours(terms)
+        for terms in rules.all_terms():
             rule, source = terms.rule, terms.given["concurrency"].source
             is_chosen = is_set_by_user(settings, source.partition("[")[0])
             if is_chosen and rule.most_lanes < rule.concurrency and not rule.finds_load:
                 yield Finding(
                     f"max_load {rule.max_load:g} allows {rule.lanes} in flight per key, fewer than "
                     f"the {rule.concurrency} of {source}.",
-                    f'"auto" would use what the site can spare, and {100 * rule.concurrency} all '
-                    "of them.",
+                    'If the site does not need that limit, "auto" would use what it can spare, '
+                    f"and {100 * rule.concurrency} all of them.",
                     terms.given["max_load"].source.partition("[")[0],
                 )
                 return
 
     def _of_kind(self, path: str) -> list[Any]:
         return [kind for kind in self._kinds if descends_from(kind, path)]
+
+
+def _idle_hours(terms: Terms) -> Iterator[Finding]:
+    rule = terms.rule
+    for hours in rule.during:
+        if hours.fields is not None and replace(rule.within((hours,)), usual=None) == rule:
+            yield Finding(
+                f"In {terms.given['during'].source}, {hours.shown} has no effect, since it is no "
+                "slower than the key is at other times.",
+                "Hours can only slow a key. Give the rule the faster limit, and the remaining "
+                "hours the slower one.",
+                "POLITE_KEYS",
+            )
 
 
 def enabled_components(settings: BaseSettings, name: str) -> list[Any]:

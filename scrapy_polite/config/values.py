@@ -17,6 +17,9 @@ from scrapy_polite.hints import Rate, parse_duration, parse_rate
 AUTO = "auto"
 _PORTS = re.compile(r"(?:([\w.-]+|\[[0-9a-fA-F:.]+\]):)?(\d{1,5})(?: *[-,] *(\d{1,5}))?")
 _DOTTED_THOUSANDS = re.compile(r"\s*(([1-9][0-9]{0,2}\.[0-9]{3})(?:\.[0-9]{3})*)(?![0-9])")
+_BANDWIDTH = re.compile(
+    r"([0-9.,]{1,30}) ?(?:([kmg])(i)?)?(b|bytes?|bits?)(ps| ?(?:/|per ).+)", re.I
+)
 _PER = re.compile(r"(host)|(header): *([\w!#$%&'*+.^`|~-]+)|(meta): *(\S.*)", re.ASCII)
 
 
@@ -133,6 +136,20 @@ def interval_of_rate(name: str, value: Any) -> float:
     if (rate := _count_and_period(name, value)) is None:
         raise SettingError.bad_value(name, value, 'a rate such as "100/min", "2/s" or "5/10s"')
     return rate[1] / rate[0]
+
+
+def bandwidth(name: str, value: Any) -> float | None:
+    """Bytes a second. A small "b" is refused, since it is written for both bits and bytes."""
+    if is_unset(value) or value in (0, "0"):
+        return None
+    match = _BANDWIDTH.fullmatch(" ".join(str(value).split()))
+    if match and match[4] != "b":
+        period = "/s" if match[5].lower() == "ps" else match[5]
+        if rate := _count_and_period(name, f"{match[1]} {period}"):
+            power = "kmg".index(match[2].lower()) + 1 if match[2] else 0
+            size: float = (1024 if match[3] else 1000) ** power
+            return size / (8 if "bit" in match[4].lower() else 1) * rate[0] / rate[1]
+    raise SettingError.bad_value(name, value, 'such as "2 MB/s", "500 KiB/s" or "8 Mbit/s"')
 
 
 def quotas(name: str, value: Any) -> tuple[Rate, ...]:

@@ -35,6 +35,8 @@ from scrapy_polite.hints import is_from_cache
 from scrapy_polite.policy.answers import FAILURES, Answer, Kind, Reading, Source, Timing, read
 from scrapy_polite.policy.lockout import DIRECT
 
+_STATUS_LINE = len("HTTP/1.1 200 OK\r\n\r\n")
+
 
 class _TooLate(Exception):
     """Takes a request out of Scrapy's slot unsent."""
@@ -71,6 +73,7 @@ class Transfers(Part):
             context.throttle, "process_response", "process_exception"
         )
         self._slow_returns = core.timers.alarm(self._release_slow_returns)
+        self._counts_bytes = False
         core.gate.on_change.append(self._show_pace)
         context.crawler.signals.connect(self._headers_received, signals.headers_received)
 
@@ -131,6 +134,9 @@ class Transfers(Part):
             self._stalls.expect_headers()
             if permit.finds_load:
                 self._loop_lag.start()
+            if not self._counts_bytes and _may_have_bandwidth(permit):
+                self._counts_bytes = True  # a signal for each chunk costs too much to have always
+                self._context.crawler.signals.connect(self._bytes_received, signals.bytes_received)
             exit = permit.ticket.route.terms.pool.get(permit.go.exit or "")
             if trip.source is Source.CANARY:
                 self._context.journal.canary_sent()
@@ -200,6 +206,7 @@ class Transfers(Part):
             waiting=len(self._gate.lines.get(permit.ticket.key, ())),
             uptime=self._gate.uptime(),
             timing=timing,
+            size=_size_on_the_wire(trip) if self._counts_bytes else 0,
             was_sent=permit.sent_at is not None,
             is_vital=not (self._leftovers.has_crawl_succeeded or meta.takes_errors(trip.request)),
         )
@@ -256,6 +263,10 @@ class Transfers(Part):
             if trip.permit and (wait := self._reader.stated_wait(trip, headers)):
                 self._gate.lanes.note_stated_wait(trip.permit, wait)
 
+    def _bytes_received(self, request: Request, data: bytes, **_: object) -> None:
+        if trip := self._trips.get(request):
+            trip.received += len(data)
+
     def _transferred(self, trip: Trip, result: Response | Exception) -> None:
         permit, trip.result, trip.answered_at = trip.permit, result, self._clock.seconds()
         if permit and permit.sent_at is not None:
@@ -311,6 +322,18 @@ class Transfers(Part):
     def _show_pace(self, key: str) -> None:
         if state := self._gate.store.peek(key):
             self._slots.show(key, state.pace.seconds)
+
+
+def _may_have_bandwidth(permit: Permit) -> bool:
+    return any(rule.bandwidth or rule.during for rule in permit.nest.rules)
+
+
+def _size_on_the_wire(trip: Trip) -> int:
+    """Before any decompression, and even if the transfer failed. Not every handler signals it."""
+    response = trip.result if isinstance(trip.result, Response) else None
+    headers = response.headers if response is not None else trip.headers
+    body = trip.received or (len(response.body) if response is not None else 0)
+    return 0 if headers is None else _STATUS_LINE + len(headers.to_string()) + body
 
 
 def _port_of(request: Request) -> str:

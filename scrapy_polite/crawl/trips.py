@@ -89,6 +89,7 @@ class Trip:
     headers: Headers | None = None  # of the response, as soon as they have arrived
     headers_at: float = 0.0
     has_slow_body: bool = False
+    received: int = 0  # the bytes of its body so far, counted only once a bandwidth needs them
     result: Response | Exception | None = None  # of the transfer, before any middleware saw it
     is_stale: bool = False  # it was too late for its lane, or found its kept connection closed
     needs_new_connection: bool = False  # since the pool's other kept ones may be closed too

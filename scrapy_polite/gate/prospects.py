@@ -17,7 +17,7 @@ from scrapy_polite.gate.line import UNTHROTTLED
 from scrapy_polite.gate.visits import Visits
 from scrapy_polite.policy import turns
 from scrapy_polite.policy.rule import Rule
-from scrapy_polite.policy.state import KeyState
+from scrapy_polite.policy.state import Hold, KeyState
 from scrapy_polite.policy.turns import GiveUp, Wait
 from scrapy_polite.stores.base import Store
 
@@ -37,6 +37,7 @@ class Prospect(NamedTuple):
 Forecast = list[tuple[str, Prospect]]
 
 _FREE = Prospect()
+_UNKNOWN = KeyState()
 
 
 class Prospects:
@@ -101,10 +102,17 @@ class Prospects:
         return prospect.free_in if is_held else 0.0
 
     def is_stop(self, key: str, prospect: Prospect) -> bool:
-        state, (free_in, cause, is_given_up, _) = self._store.peek(key), prospect
+        free_in, cause, is_given_up, _ = prospect
         # The state may have a hold from an earlier run that does not bind this one.
-        is_held = state is not None and state.hold.until > self._store.now() and free_in > 0
+        is_held = free_in > 0 and self.hold_of(key).until > self._store.now()
         return is_given_up or (free_in != inf and (is_held or cause in _STOPS))
+
+    def hold_of(self, key: str) -> Hold:
+        """The key's own hold, which may have ended."""
+        state = self._store.peek(key) or _UNKNOWN
+        if not self._keys.rules.has_hours:
+            return state.hold
+        return turns.current_hold(self._keys.terms(key).rule, state, self._store.now())
 
     def probed(self, key: str) -> KeyState | None:
         """The state of the first of the key's nest whose next request is to be a probe."""
@@ -146,24 +154,26 @@ class Prospects:
     def _alone(
         self, key: str, name: str, rule: Rule, terms: Terms, exits: Sequence[str]
     ) -> Prospect:
-        if (state := self._visits.state_for(key, name, rule)) is None:
+        if (state := self._visits.state_for(key, name, rule)) is None and not rule.during:
             return _FREE
         now = self._store.now()
-        state = turns.without_ended_overrides(rule, state, now) if state.overrides else state
-        is_held = state.hold.until > now
+        state = turns.without_ended_terms(rule, state or _UNKNOWN, now)
+        is_held = turns.current_hold(rule, state, now).until > now
         if is_held and (given_up := turns.given_up(rule, state, now, self._uptime())):
             return Prospect(given_up.retry_in, given_up.reason, True)
         free_at, cause, spare_lanes = turns.outlook(rule, state, now, exits)
         if not spare_lanes and not is_held:
             return Prospect(inf, cause)
-        is_new_quota = cause == "quota" and not is_held
-        if is_new_quota and turns.current_rule(rule, state, now).is_too_long(free_at - now):
-            return _FREE  # so that a request comes to the gate, and the key is given up there
+        if cause == "quota" and not is_held:
+            current = turns.current_rule(rule, state, now)
+            if current.is_too_long(turns.quota_hold(current, state, now).stated):
+                return _FREE  # so that a request comes to the gate, and the key is given up there
         if cause == "lockout":  # an exit that is set aside may be back before the lockout ends
             free_at = min(free_at, now + self._exits.first_back_in(terms, terms.exits))
         if free_at > now:
             return Prospect(free_at - now, cause)
-        return _FREE if state.spacing.seconds else Prospect(room=spare_lanes)
+        is_spaced = state.spacing.seconds or state.pace.cause == "bandwidth"
+        return _FREE if is_spaced else Prospect(room=spare_lanes)
 
     def _rank(self, entry: tuple[str, Prospect]) -> tuple[bool, bool, float]:
         return entry[1].is_given_up, self.is_stop(*entry), entry[1].free_in

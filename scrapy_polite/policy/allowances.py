@@ -81,7 +81,7 @@ def spend(rates: Sequence[Rate], kept: Sequence[Allowance], now: float) -> tuple
 
 
 def free_at(rates: Sequence[Rate], allowances: Sequence[Allowance]) -> float:
-    return max(allowance.free_at() for allowance in under(rates, allowances))
+    return max((allowance.free_at() for allowance in under(rates, allowances)), default=0.0)
 
 
 def fuller(

@@ -140,6 +140,7 @@ class Answer:
     is_saved: bool = False  # the request's queue is kept for another run
     uptime: float = inf  # how long this run has lasted
     timing: Timing = Timing()  # noqa: RUF009  (it is immutable)
+    size: int = 0  # the bytes that came over the wire, if a bandwidth may need them
     was_sent: bool = True  # even one whose reading is UNSENT may have been, if its exit is blamed
     is_vital: bool = False  # the crawl has had no success yet, so all depends on this request
     has_other_quota: bool = False  # it states a quota, which is that of an inner key

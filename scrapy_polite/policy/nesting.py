@@ -118,7 +118,7 @@ def settle(
             own = _of_inner_key(own, states[level - 1])
         if answer.was_sent and all(lane.id != answer.lane for lane in state.lanes):
             # The key is an address that only this answer has told, so it counts the request now.
-            spent = allowances.spend(rule.quota, state.spent, now)
+            spent = allowances.spend(rule.at(now).quota, state.spent, now)
             state = turns.note_departure(state, answer.departed)._replace(spent=spent)
         settled.append(settling.settle(rule, state, own, now, exits))
     after = [state for state, _ in settled]

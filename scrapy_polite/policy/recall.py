@@ -82,7 +82,7 @@ def _under(rule: Rule, state: KeyState, run: Run, now: float) -> KeyState:
     if not (spacing.cause == "crawl-delay" and run.obeys_robots):
         spacing = Pace()  # the rule's own interval is still counted from the last departure
     rests = tuple(_cut(until, run.began + rule.rest_after(state.latency)) for until in state.rests)
-    pace = turns.steady_pace(rule, spacing, state.latency)
+    pace = turns.steady_pace(rule, spacing, state.latency, state.traffic.mean_size)
     return state._replace(hold=hold, spacing=spacing, rests=rests, pace=pace)
 
 
@@ -127,6 +127,7 @@ def as_of(saved: KeyState, now: float) -> KeyState:
         aside=tuple(map(word, saved.aside)),
         allowances=counts(saved.allowances),
         spent=counts(saved.spent),
+        traffic=moved(saved.traffic, "at", "paid_at") if saved.traffic.at else saved.traffic,
         exits=saved.exits._replace(lockouts=lockouts),
         overrides=tuple(o if o.until >= FOREVER else moved(o, "until") for o in saved.overrides),
     )

@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import ceil, inf
+from typing import Any
 
 from scrapy_polite.hints import Rate
+from scrapy_polite.policy.hours import Hours, in_force
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -15,6 +17,8 @@ class Rule:
 
     interval: float = 0.0
     quota: tuple[Rate, ...] = ()
+    bandwidth: float | None = None  # bytes a second
+    during: tuple[Hours, ...] = ()
     jitter: float = 0.0
     concurrency: int = 8
     max_load: float | None = 50.0
@@ -29,6 +33,7 @@ class Rule:
     lock_base: float | None = None
     lock_max: float = 3600.0
     canary: str | None = None  # a path that is safe to fetch
+    usual: Rule | None = None  # this rule outside its hours, while some of them are in force
 
     @property
     def lanes(self) -> int:
@@ -47,6 +52,32 @@ class Rule:
     @lru_cache(1024)  # noqa: B019  (a rule lives as long as its crawl, and copying one is slow)
     def at_load(self, load: float) -> Rule:
         return replace(self, max_load=load, finds_load=False)
+
+    def at(self, now: float) -> Rule:
+        """The rule, with the hours of its `during` that are in force."""
+        return self.within(in_force(self.during, now)) if self.during else self
+
+    @lru_cache(1024)  # noqa: B019
+    def within(self, hours: tuple[Hours, ...]) -> Rule:
+        """Of the rule's own value and those of the hours, the gentlest binds."""
+        rule = self
+        for each in hours:
+            for field, value in each.fields or ():
+                rule = replace(rule, usual=self, **rule._gentler(field, value))
+        return rule
+
+    def _gentler(self, field: str, value: Any) -> dict[str, Any]:
+        if field == "quota":
+            fewest = {r.seconds: r for r in sorted((*self.quota, *value), reverse=True)}
+            return {field: tuple(fewest[seconds] for seconds in sorted(fewest))}
+        if field == "max_load" and self.finds_load:
+            field = "load_ceiling"
+        own, gentlest = getattr(self, field), max if field in ("interval", "extra_rest") else min
+        return {field: value if own is None else gentlest(own, value)}
+
+    @property
+    def spacing_cause(self) -> str:
+        return "during" if self.usual and self.usual.interval != self.interval else "interval"
 
     @property
     def most_lanes(self) -> int:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from scrapy_polite.policy import allowances, breaker, capacity, lockout, overrides, quota
 from scrapy_polite.policy.alarm import LEAST_USUAL
-from scrapy_polite.policy.answers import FAILURES, Answer, Kind, heeding, unchallenged
+from scrapy_polite.policy.answers import FAILURES, Answer, Kind, Source, heeding, unchallenged
 from scrapy_polite.policy.breaker import Ruling
 from scrapy_polite.policy.limit import Limit
 from scrapy_polite.policy.patience import MINUTE
@@ -40,16 +40,19 @@ def settle(
     rule: Rule, before: KeyState, answer: Answer, now: float, exits: Sequence[str] = ()
 ) -> tuple[KeyState, Settlement]:
     """Free the answer's lane, and take in all that it says."""
-    rule = overrides.apply(rule, before.overrides, now)
+    # The load is found by the rule without its hours, so that those leave no mark on it.
+    own_rule = overrides.apply(rule, before.overrides, now)
+    rule = capacity.rule_in_force(own_rule.at(now), before.capacity)
     kind, _, hints, *_ = answer.reading
     lanes = _other_lanes(before, answer)
+    if rule.bandwidth:
+        before = _with_traffic(rule.bandwidth, before, answer, now)
     if kind is Kind.UNSENT:
         spent = before.spent
         # A lane that is no longer there has been given back before.
         if rule.quota and not answer.was_sent and len(lanes) < len(before.lanes):
             spent = tuple(each.refund(answer.departed, now) for each in spent)
         return before._replace(lanes=lanes, spent=spent), Settlement()
-    own_rule, rule = rule, capacity.rule_in_force(rule, before.capacity)
     took = answer.took
     if own_rule.finds_load and answer.timing.first_byte is not None:
         # Under "auto", load is the time until the headers.
@@ -94,6 +97,16 @@ def _other_lanes(state: KeyState, answer: Answer) -> tuple[Lane, ...]:
     )
 
 
+def _with_traffic(bandwidth: float, state: KeyState, answer: Answer, now: float) -> KeyState:
+    if answer.was_sent and answer.reading.kind is Kind.UNSENT:
+        return state  # its size is unknown, so its charge stands
+    charged = sum(lane.charged for lane in state.lanes if lane.id == answer.lane)
+    traffic = state.traffic.correct(bandwidth, answer.size - charged, answer.departed, now)
+    if answer.reading.is_heard and answer.source is Source.PAGE:
+        traffic = traffic.with_size(answer.size)
+    return state._replace(traffic=traffic)
+
+
 def _rested(
     rule: Rule,
     before: KeyState,
@@ -115,7 +128,7 @@ def _rested(
         lanes=lanes,
         rests=tuple(sorted([*before.rests[bisect(before.rests, now) :], now + rest])),
         latency=latency,
-        pace=steady_pace(rule, before.spacing, latency),
+        pace=steady_pace(rule, before.spacing, latency, before.traffic.mean_size),
     )
 
 
@@ -233,7 +246,7 @@ def impose_hold(state: KeyState, seconds: float, now: float) -> KeyState:
 def forget(state: KeyState) -> KeyState:
     """Drop all that was learned. Requests in flight and past departures still count."""
     kept = KeyState(state.born, state.departed, lanes=state.lanes, turns=state.turns)
-    return kept._replace(spent=state.spent, overrides=state.overrides)
+    return kept._replace(spent=state.spent, traffic=state.traffic, overrides=state.overrides)
 
 
 def recover(remembered: KeyState, found: KeyState, now: float) -> KeyState:
@@ -250,6 +263,7 @@ def recover(remembered: KeyState, found: KeyState, now: float) -> KeyState:
         allowances=found.allowances or remembered.allowances,
         overrides=found.overrides or remembered.overrides,
         spent=allowances.fuller(found.spent, remembered.spent, now),
+        traffic=max(found.traffic, remembered.traffic, key=lambda traffic: traffic.paid_at),
         limit=found.limit if found.limit.high else remembered.limit,
         exits=found.exits if found.exits.lockouts else remembered.exits,
     )

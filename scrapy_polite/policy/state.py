@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from scrapy_polite.policy.allowances import Allowance
+from scrapy_polite.policy.bandwidth import Traffic
 from scrapy_polite.policy.breaker import Breaker
 from scrapy_polite.policy.capacity import MIN_HIGH, Capacity
 from scrapy_polite.policy.limit import Limit
@@ -29,6 +30,7 @@ class Lane(NamedTuple):
     is_stalled: bool = False  # it has hung for so long that it no longer counts as load
     in_flight: int = 1  # the key's requests at its departure, with this one
     waits_until: float = 0.0  # its headers state a wait, and its body is yet to come
+    charged: float = 0.0  # the bytes that it has been charged, under a bandwidth
 
 
 class Turn(NamedTuple):
@@ -87,6 +89,7 @@ class KeyState(NamedTuple):
     quota: tuple[Window, ...] = ()
     allowances: tuple[Allowance, ...] = ()  # for the rates that the site states with no count
     spent: tuple[Allowance, ...] = ()  # for the quota in the key's rule
+    traffic: Traffic = Traffic()
     exits: Exits = Exits()
     overrides: tuple[Override, ...] = ()
     port: str | None = None  # that set the hold, or else last answered; "" for the default ports
@@ -107,6 +110,7 @@ class KeyState(NamedTuple):
             self.born,
             self.departed + self.spacing.seconds,
             self.hold.until,
+            self.traffic.paid_at,
             *self.rests,
             *(lane.expires for lane in self.lanes),
             *(turn.expires for turn in self.turns),

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from math import inf
 from typing import NamedTuple
 
-from scrapy_polite.policy import allowances, overrides, quota
+from scrapy_polite.policy import allowances, hours, overrides, quota
 from scrapy_polite.policy.capacity import rule_in_force
 from scrapy_polite.policy.overrides import Override
 from scrapy_polite.policy.rule import Rule
@@ -88,7 +88,9 @@ def lead_for(round_trip: float) -> float:
     return min(LEAD_ROUND_TRIPS * round_trip, MAX_LEAD)
 
 
-def steady_pace(rule: Rule, spacing: Pace, latency: float) -> Pace:
+def steady_pace(rule: Rule, spacing: Pace, latency: float, size: float = 0.0) -> Pace:
+    if rule.bandwidth and size:
+        spacing = max(spacing, Pace(size / rule.bandwidth, "bandwidth"))
     if rule.max_load is None and not rule.extra_rest:
         return spacing
     by_load = (latency + rule.rest_after(latency)) / rule.lanes
@@ -102,11 +104,14 @@ def outlook(
 
     With no spare lane, the time is only a forecast.
     """
-    state = without_ended_overrides(rule, state, now)
-    rule_changes_at = _first_override_ends(state)
+    state = without_ended_terms(rule, state, now)
     (free_at, cause), _, spare, _ = _outlook(current_rule(rule, state, now), state, now, exits)
-    if rule_changes_at < free_at:
-        free_at = max(rule_changes_at, outlook(rule, state, rule_changes_at, exits)[0])
+    # Whatever the rule becomes, the key is not free before a hold has ended that is not the rule's.
+    held_until = 0.0 if state.hold.is_own_quota else state.hold.until
+    while free_at > held_until and (now := _rule_changes_at(rule, state, now)) < free_at:
+        state = without_ended_terms(rule, state, now)
+        (later, _), *_ = _outlook(current_rule(rule, state, now), state, now, exits)
+        free_at = max(now, later)
     return free_at, cause, spare
 
 
@@ -122,13 +127,19 @@ def with_overrides(
         rests = tuple(min(until, now + new.rest_after(state.latency)) for until in rests)
     if old.quota != new.quota and old.quota and hold.until == quota_hold(old, state, now).until:
         hold = Hold()
-    pace = steady_pace(new, spacing, state.latency)
+    pace = steady_pace(new, spacing, state.latency, state.traffic.mean_size)
     return state._replace(
         overrides=tuple(changes), spacing=spacing, rests=rests, hold=hold, pace=pace
     )
 
 
-def without_ended_overrides(rule: Rule, state: KeyState, now: float) -> KeyState:
+def without_ended_terms(rule: Rule, state: KeyState, now: float) -> KeyState:
+    """End the waits that came from an override, or from hours, which are over."""
+    if state.spacing.cause == "during" and rule.during:
+        current = current_rule(rule, state, now)
+        if current.interval * (1 + current.jitter) < state.spacing.seconds:
+            pace = steady_pace(current, _spacing(current), state.latency, state.traffic.mean_size)
+            state = state._replace(spacing=_spacing(current), pace=pace)
     if _first_override_ends(state) > now:
         return state
     ended = max(each.until for each in state.overrides if each.until <= now)
@@ -139,9 +150,25 @@ def _first_override_ends(state: KeyState) -> float:
     return min(each.until for each in state.overrides) if state.overrides else inf
 
 
+def _rule_changes_at(rule: Rule, state: KeyState, now: float) -> float:
+    by_hours = hours.next_change(rule.during, now) if rule.during else inf
+    return min(by_hours, _first_override_ends(state))
+
+
 def current_rule(rule: Rule, state: KeyState, now: float) -> Rule:
-    """The rule with an operator's changes, and with the load that "auto" has found."""
-    return rule_in_force(overrides.apply(rule, state.overrides, now), state.capacity)
+    """The rule with an operator's changes, its hours, and the load that "auto" has found."""
+    return rule_in_force(overrides.apply(rule, state.overrides, now).at(now), state.capacity)
+
+
+def current_hold(rule: Rule, state: KeyState, now: float) -> Hold:
+    """A hold by the rule's hours is never saved, so it ends with them or with the rule."""
+    if rule.during and (until := hours.held_until(rule.during, now)):
+        return longer(state.hold, Hold(until, "during"))
+    return state.hold
+
+
+def _spacing(rule: Rule) -> Pace:
+    return Pace(rule.interval, rule.spacing_cause) if rule.interval else _NO_SPACING
 
 
 def _outlook(
@@ -155,15 +182,16 @@ def _outlook(
     # A stalled lane is no load, but it still counts against the concurrency.
     working = len([lane for lane in in_flight if not lane.is_stalled])
     most = min(rule.lanes, state.breaker.most_in_flight or inf, state.limit.most_in_flight or inf)
-    if state.quota and quota.is_unknown(state.quota, now + lead):
+    is_size_unknown = rule.bandwidth and not state.traffic.mean_size
+    if is_size_unknown or (state.quota and quota.is_unknown(state.quota, now + lead)):
         most = 1
     spare = int(max(min(most - working, rule.concurrency - len(in_flight)), 0))
 
-    spacing = Pace(rule.interval, "interval") if rule.interval else _NO_SPACING
+    spacing = _spacing(rule)
     if state.limit.high:
         spacing = max(spacing, Pace(min(state.limit.interval, rule.max_delay), "learned"))
     seconds, cause = max(spacing, state.spacing)
-    limits = [(state.departed + seconds, cause), state.hold[:2]]
+    limits = [(state.departed + seconds, cause), current_hold(rule, state, now)[:2]]
     if not spare:
         ends = max(in_flight[0].departed + state.latency, now)
         limits.append((ends + rule.rest_after(state.latency), "load"))
@@ -176,6 +204,8 @@ def _outlook(
         limits.append((quota.spent_until(state.quota, len(in_flight)), "quota"))
     if rule.quota:
         limits.append((allowances.free_at(rule.quota, state.spent), "quota"))
+    if rule.bandwidth:
+        limits.append((state.traffic.free_at(rule.bandwidth), "bandwidth"))
     if state.exits.lockouts:
         limits.append((state.exits.first_free_at(exits, now), "lockout"))
     return max(limits), in_flight, spare, spacing
@@ -201,7 +231,7 @@ def depart(
     The first state is the key's. Any others belong to the request's host or slot, whose floors
     bind it under any key.
     """
-    state, others = without_ended_overrides(rule, states[0], now), states[1:]
+    state, others = without_ended_terms(rule, states[0], now), states[1:]
     states = (state, *others)
     rule = current_rule(rule, state, now)
     if give_up := given_up(rule, state, now, ask.uptime):
@@ -227,8 +257,8 @@ def depart(
         free_at, cause = max((free_at, cause), (floored.departed + floor.seconds, floor.cause))
 
     turns, ahead = _place_in_turns(state, ask.worker, now) if state.turns else ([], 0)
-    pace = steady_pace(rule, spacing, state.latency)
-    step = spacing.seconds
+    pace = steady_pace(rule, spacing, state.latency, state.traffic.mean_size)
+    step = pace.seconds if pace.cause == "bandwidth" else spacing.seconds
     if spare <= ahead:
         step = max(pace.seconds, MIN_STEP, 2 * _poll_every(state.latency))
     turn_in = free_at + ahead * step - now
@@ -241,7 +271,7 @@ def depart(
         else:
             least = 0.0 if cause == "load" else free_at - now - lead
             again = max(_poll_in(rule, state, in_flight, ask.worker, now), least) + behind
-        if (rule_changes_in := _first_override_ends(state) - now) < turn_in:
+        if (rule_changes_in := _rule_changes_at(rule, state, now) - now) < turn_in:
             again = min(again, rule_changes_in)
         if ask.lease != inf:
             needed = now + (ask.lease if again == inf else again) + TURN_SLACK
@@ -257,9 +287,13 @@ def depart(
         now = max(now + max(turn_in, min(ask.round_trip, lead)), ask.not_before)
     if rule.jitter:
         spacing = max(
-            spacing, Pace(rule.interval * (1 + rule.jitter * ask.random_draw), "interval")
+            spacing, Pace(rule.interval * (1 + rule.jitter * ask.random_draw), rule.spacing_cause)
         )
     lane = Lane(ask.lane, ask.worker, now, now + ask.lease, in_flight=len(in_flight) + 1)
+    if rule.bandwidth:
+        lane = lane._replace(charged=state.traffic.mean_size)
+        traffic = state.traffic.charge(rule.bandwidth, now, is_alone=not in_flight)
+        state = state._replace(traffic=traffic)
     state = state._replace(
         departed=now,
         spacing=spacing,
@@ -286,8 +320,11 @@ def count_later(state: KeyState, given_at: float, left_at: float) -> KeyState:
 
 
 def quota_hold(rule: Rule, state: KeyState, now: float) -> Hold:
-    """A quota that is spent holds the key, just as one that the site has stated does."""
-    until = allowances.free_at(rule.quota, state.spent)
+    """A quota that is spent holds the key, just as one that the site has stated does.
+
+    The quota of some hours is no hold, since that would outlast them.
+    """
+    until = allowances.free_at((rule.usual or rule).quota, state.spent)
     return Hold(until, "quota", 0, until - now) if until > now else Hold()
 
 

@@ -91,6 +91,8 @@ def write(path: Path, lines: Iterable[str]) -> None:
 def _must_outlive_a_kill(old: KeyState, new: KeyState, now: float) -> bool:
     if new.hold is not old.hold or new.spent is not old.spent or new.overrides != old.overrides:
         return True
+    if new.traffic is not old.traffic and new.traffic.paid_at > now + MIN_WAIT_TO_SAVE:
+        return True
     if new.departed != old.departed and new.departed + new.spacing.seconds > now + MIN_WAIT_TO_SAVE:
         return True
     return new.rests is not old.rests and max(new.rests, default=0) > now + MIN_WAIT_TO_SAVE

@@ -39,8 +39,8 @@ def test_the_names_in_settings_and_meta():
         "REPLAY_FILE REPORT_FILE SHUTDOWN_GRACE STORE STORE_PREFIX"
     )
     assert sorted(RULE_FIELDS) == words(
-        "canary concurrency extra_rest give_up_after interval lock_base lock_max max_delay "
-        "max_hold max_load max_wait overload_pause per proxies quota rate"
+        "bandwidth canary concurrency during extra_rest give_up_after interval lock_base lock_max "
+        "max_delay max_hold max_load max_wait overload_pause per proxies quota rate"
     )
     assert (meta.KEY, meta.DELAY, meta.BYPASS) == ("polite_key", "polite_delay", "polite_bypass")
 
@@ -53,6 +53,9 @@ def test_the_defaults():
     assert asdict(rule) == {
         "interval": 0,
         "quota": (),
+        "bandwidth": None,
+        "during": (),
+        "usual": None,
         "jitter": 0,
         "concurrency": 8,
         "max_load": 100,  # where "auto" starts
