@@ -8,7 +8,6 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
 from urllib.parse import urlsplit
 from weakref import finalize
 
@@ -19,14 +18,14 @@ from scrapy.spiderloader import get_spider_loader
 from scrapy_polite._util.machine import machine
 from scrapy_polite.cli import status
 from scrapy_polite.cli.explain import explain
-from scrapy_polite.config import SQLITE, Config, meta, names, overrides, values
+from scrapy_polite.config import Config, meta, names, overrides, values
 from scrapy_polite.errors import FormatError, SettingError
 from scrapy_polite.handle import Throttle
 from scrapy_polite.policy import settling
 from scrapy_polite.policy.overrides import Override, running
 from scrapy_polite.policy.state import KeyState
 from scrapy_polite.reporting.text import counted, duration, printable, time_in
-from scrapy_polite.stores import is_shared, open_from_outside
+from scrapy_polite.stores import is_shared, open_from_outside, refuse_missing_file
 from scrapy_polite.stores.swapping import Backend, Swapper
 
 WATCH_EVERY = 2.0
@@ -185,11 +184,8 @@ class Actions:
     @cached_property
     def _store(self) -> Backend:
         """Opened on first use, so that a mistake in the arguments is named first."""
-        url = self._config.store or ""
-        path = Path(url.removeprefix(SQLITE)).expanduser()
-        # Opening would make the file, and a wrong path would then look like a quiet crawl.
-        if url.startswith(SQLITE) and not (path.exists() or self._may_make_store):
-            raise SettingError(f"POLITE_STORE: no crawl has made {path.absolute()} yet")
+        if not self._may_make_store:
+            refuse_missing_file(self._config)
         backend = open_from_outside(self._settings, self._config)
         finalize(self, backend.close)
         return backend

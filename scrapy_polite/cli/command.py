@@ -12,6 +12,7 @@ from scrapy.exceptions import UsageError
 _ARGUMENTS = {
     "check": (0, 1),
     "status": (0, 1),
+    "summary": (0, 1),
     "hold": (2, 2),
     "forget": (1, 1),
     "set": (2, 99),
@@ -19,7 +20,8 @@ _ARGUMENTS = {
     "explain": (1, 1),
 }
 _OPTIONS = {
-    "json": ("check", "status"),
+    "json": ("check", "status", "summary"),
+    "since": ("summary",),
     "watch": ("status",),
     "all": ("hold", "forget"),
     "for": ("set",),
@@ -31,7 +33,7 @@ class Command(ScrapyCommand):
 
     def syntax(self) -> str:
         return (
-            "check [SPIDER] | status [KEY] | hold KEY SECONDS | forget KEY | "
+            "check [SPIDER] | status [KEY] | summary [KEY] | hold KEY SECONDS | forget KEY | "
             "set KEY FIELD=VALUE... | unset KEY | explain URL"
         )
 
@@ -41,20 +43,26 @@ class Command(ScrapyCommand):
     def long_desc(self) -> str:
         return (
             "check says which spiders are paced and what to change, and sends nothing. "
+            "summary says which runs were incomplete or slowed, or with a KEY how hard that site "
+            "was crawled, and exits 1 if a run is incomplete. "
             "status shows what each key waits for. hold stops a key on every worker. forget drops "
             "a key's hold, quota, lockouts and learned rate. set changes its rule on every worker, "
-            "and unset undoes that. These work on the crawl's POLITE_STORE, on its JOBDIR once it "
-            "has stopped, or else on what the project remembers for its next runs. explain shows "
-            "the keys and the rules that a URL gets. A time is seconds, or has a unit: 10m, 2h."
+            "and unset undoes that. Those five work on the crawl's POLITE_STORE, on its JOBDIR "
+            "once it has stopped, or else on what the project remembers for its next runs. "
+            "explain shows the keys and the rules that a URL gets. A time is seconds, or has a "
+            "unit: 10m, 2h."
         )
 
     def add_options(self, parser: ArgumentParser) -> None:
         super().add_options(parser)
-        parser.add_argument("--json", action="store_true", help="check, status: print JSON")
+        parser.add_argument(
+            "--json", action="store_true", help="check, status, summary: print JSON"
+        )
+        parser.add_argument("--since", metavar="TIME", help="summary: 7d or a date, instead of 24h")
         parser.add_argument("--watch", action="store_true", help="status: repeat until Ctrl-C")
         parser.add_argument("--all", action="store_true", help="hold, forget: in place of KEY")
         parser.add_argument("--for", metavar="TIME", help="set: undo the change after this time")
-        parser.add_argument("--spider", metavar="NAME", help="use this spider's own settings too")
+        parser.add_argument("--spider", metavar="NAME", help="use this spider's settings, or runs")
 
     def run(self, args: list[str], opts: Namespace) -> None:
         if not args:
@@ -72,13 +80,18 @@ class Command(ScrapyCommand):
 
         from scrapy_polite.cli.actions import Actions, say
         from scrapy_polite.cli.check import check
+        from scrapy_polite.cli.summary import summary
         from scrapy_polite.errors import FormatError, SettingError
 
         assert self.settings is not None
         try:
-            if action == "check":
-                only = next(iter(arguments), opts.spider)
-                text, has_failed = check(self.settings, only, as_json=opts.json)
+            if action in ("check", "summary"):
+                argument = next(iter(arguments), None)
+                text, has_failed = (
+                    check(self.settings, argument or opts.spider, as_json=opts.json)
+                    if action == "check"
+                    else summary(self.settings, argument, opts)
+                )
                 self.exitcode = int(has_failed)
                 return say(text)
             getattr(actions := Actions(self.settings, opts), action)(*arguments)

@@ -12,12 +12,13 @@ from scrapy.settings import BaseSettings
 from scrapy_polite.config import Config
 from scrapy_polite.config.set_up import QUEUE_FILE
 from scrapy_polite.frontier.disk_queues import read_lengths
-from scrapy_polite.policy import allowances, turns
+from scrapy_polite.policy import allowances, hours, turns
 from scrapy_polite.policy.overrides import FOREVER, running
 from scrapy_polite.policy.recall import with_words
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import KeyState
 from scrapy_polite.reporting.board import read_posts
+from scrapy_polite.reporting.estimate import Estimate, time_for, with_outer_keys
 from scrapy_polite.reporting.tally import describe_load
 from scrapy_polite.reporting.text import (
     cause_of,
@@ -47,14 +48,21 @@ def read(
     if isinstance(backend, JobdirBackend) and (path := backend.folder / QUEUE_FILE).exists():
         backend.keys()  # refuses a crawl that is running, before its queue is touched
         waiting, is_whole = Counter(read_lengths(path)), True
-    keys = [name for name in {*backend.keys(), *waiting} if key in (None, name)]
+    keys = [
+        name
+        for name in {*backend.keys(), *with_outer_keys(config.keys, waiting)}
+        if key in (None, name)
+    ]
     if backend.name.startswith("redis"):
         waiting.update(_queued_in_redis(settings, config, keys))
-    rows = []
+    rows, with_inner_queues = [], with_outer_keys(config.keys, +waiting)
     for batch in in_batches(backend, keys):
         states, now = read_states(backend, batch)
         for name, state in zip(batch, states, strict=True):
-            row = _row(name, config.keys.terms(name).rule, state, now)
+            rule, count = config.keys.terms(name).rule, with_inner_queues.get(name, 0)
+            row = _row(name, rule, state, now)
+            seconds, is_least = (count and time_for(rule, state, count, now)) or Estimate()
+            row |= {"to_go": round(seconds, 1) or None, "to_go_is_least": is_least or not is_whole}
             queue = waiting[name] if is_whole or waiting[name] else None
             rows.append({**row, "queue": queue, "queue_is_exact": is_whole})
     rows.sort(
@@ -93,6 +101,11 @@ def describe(status: dict[str, Any], key: str | None) -> str:
     lines.append(table([heads, *(_cells(row, most_exits) for row in rows[:MAX_ROWS])], (1, 3, 4)))
     for row in [row for row in rows if row["set"]][:MAX_ROWS]:
         lines.append(f"Set on {printable(row['key'])}: {', '.join(map(_change, row['set']))}")
+    for row in [row for row in rows if row["during"]][:MAX_ROWS]:
+        lines.append(f"In force on {printable(row['key'])}: {printable('; '.join(row['during']))}")
+    if (slowest := max(rows, key=lambda row: row["to_go"] or 0))["to_go"]:
+        estimate = Estimate(slowest["to_go"], slowest["to_go_is_least"])
+        lines.append(f"At this pace the queue of {printable(slowest['key'])} takes {estimate}.")
     if len(rows) > MAX_ROWS:
         lines.append(f"And {counted(len(rows) - MAX_ROWS, 'more key')}. --json lists all.")
     if not rows[0]["queue_is_exact"]:
@@ -116,7 +129,7 @@ def _queued_in_redis(settings: BaseSettings, config: Config, keys: list[str]) ->
 
 def _row(key: str, rule: Rule, state: KeyState, now: float) -> dict[str, Any]:
     state = with_words(turns.without_ended_terms(rule, state, now), None, now)
-    hold, down_since = state.hold, state.breaker.down_since
+    hold, down_since = turns.current_hold(rule, state, now), state.breaker.down_since
     give_up = turns.given_up(rule, state, now)
     pace = max(state.pace, state.spacing)
     held = {
@@ -154,6 +167,7 @@ def _row(key: str, rule: Rule, state: KeyState, now: float) -> dict[str, Any]:
             }
             for each in running(state.overrides, now)
         ],
+        "during": [each.shown for each in hours.in_force(rule.during, now)] if rule.during else [],
         "locked_exits": {
             exit: round(until - now, 3) for exit, until in state.exits.locked(now).items()
         },

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Sized
+from collections.abc import Awaitable, Callable, Sized
 from typing import Any, cast
 
 from scrapy import Request, signals
@@ -44,8 +44,11 @@ NAP = 0.001  # the shortest sleep that a loop can take
 class Crawl(Core):
     """Built by `Runtime.attach`. The middlewares and the schedulers use its parts."""
 
-    def __init__(self, context: Context, engine: Engine) -> None:
+    def __init__(
+        self, context: Context, engine: Engine, close_records: Callable[[str], Awaitable[None]]
+    ) -> None:
         super().__init__(context, engine)
+        self._close_records = close_records
         self.is_backlogged = None if context.frontier is None else context.frontier.is_backlogged
         self.shelved: Sized = self.trips.shelved
         self.has_later_middlewares = engine.has_middleware_after(
@@ -186,6 +189,9 @@ class Crawl(Core):
         if isinstance(result, Response):
             reading, status = self.reader.of_response(trip, result), result.status
             is_refused = status in _NEEDS_LOGIN or (reading.mark > 0 and status not in UNSUPPORTED)
+            if trip.source is Source.PAGE:
+                is_usable = status < 400 or reading.is_handled or trip.has_verdict
+                self.context.journal.page_ended(is_good=reading.kind is Kind.FINE and is_usable)
             if reading.kind is Kind.FINE and not is_refused:
                 self.leftovers.has_crawl_succeeded |= trip.source is Source.PAGE
                 return
@@ -229,8 +235,10 @@ class Crawl(Core):
         if self.shelved or self.leftovers.has_left_a_working_site():
             raise CloseSpider(GAVE_UP)
 
-    async def _spider_closed(self) -> None:
+    async def _spider_closed(self, reason: str) -> None:
         self.lobby.close()
         await self.start_url_feed.close()
         await self.gate.close()
         self.timers.cancel_all()
+        # Only now has a shared store told the journal of the last answers.
+        await self._close_records(reason)

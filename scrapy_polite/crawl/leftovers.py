@@ -11,6 +11,7 @@ from scrapy_polite import stores
 from scrapy_polite._util.recent import Recent
 from scrapy_polite.crawl.core import Core, Part
 from scrapy_polite.errors import Throttled
+from scrapy_polite.gate.prospects import Prospect
 from scrapy_polite.policy.answers import Answer
 from scrapy_polite.reporting.failures.recorder import Failure
 from scrapy_polite.reporting.text import counted, printable, time_in
@@ -80,7 +81,11 @@ class Leftovers(Part):
         left = self._list_unsaved() if unsaved and is_lost and context.journal.recorder else []
         for request in left:
             context.journal.given_up(context.key_of(request), request, _LEFT, is_direct=False)
-        context.journal.drained(len(left) >= unsaved and not context.is_queue_shared)
+        for key in self._given_up_prospects():
+            context.journal.left_given_up(key, self._gate.prospects.hold_of(key))
+        context.journal.drained(
+            saved + unsaved - len(left), len(left) >= unsaved and not context.is_queue_shared
+        )
 
     def _shut_out(self) -> list[str]:
         return [key for key, failures in self._failures.items() if len(failures) == SHUT_OUT]
@@ -113,12 +118,15 @@ class Leftovers(Part):
             parts.append(f"Failed with Throttled: {context.journal.turned_away}.")
         return parts
 
+    def _given_up_prospects(self) -> dict[str, Prospect]:
+        found = map(self._gate.prospects.binding, self.given_up)
+        return {key: prospect for key, prospect in found if prospect.is_given_up}
+
     def _given_up_keys(self) -> list[str]:
-        found = dict(map(self._gate.prospects.binding, self.given_up))
+        found = self._given_up_prospects()
         parts = [
             f"{printable(key)} is given up until {time_in(prospect.free_in)} ({prospect.cause})."
             for key, prospect in found.items()
-            if prospect.is_given_up
         ]
         if (more := len(parts) - NAMED_KEYS) > 0:
             parts[NAMED_KEYS:] = [f"So {'is' if more == 1 else 'are'} {counted(more, 'more key')}."]

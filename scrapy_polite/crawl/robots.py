@@ -107,6 +107,11 @@ class Robots(Part):
             self._context.journal.unreadable(delays.unreadable)
             if delays:
                 self._delays.setdefault(fetch.host, {})[fetch.netloc] = delays
+                visit_times = delays.visit_times_for(self._agent or meta.user_agent(request))
+                if visit_times and (
+                    route := self._context.route(Request(f"http://{fetch.netloc}/"))
+                ):
+                    self._context.journal.advice.visit_times_seen(route, visit_times)
 
     def floor(self, trip: Trip) -> Pace | None:
         """The least gap that robots.txt asks of the request's host, whichever key it draws on."""

@@ -50,11 +50,15 @@ class Runtime(Context):
         """
         if self.crawl is None:
             engine = Engine(self.crawler)
-            self.crawl = Crawl(self, engine)
+            self.crawl = Crawl(self, engine, self._close_records)
             for listener in self.on_attach:
                 listener(self.crawl)
             engine.install(self.crawl, self.guard)
         return self.crawl
+
+    async def _close_records(self, reason: str) -> None:
+        if self._reporter:
+            await self._reporter.close_records(reason)
 
     def _spider_opened(self) -> None:
         try:

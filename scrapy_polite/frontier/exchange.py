@@ -22,6 +22,7 @@ from scrapy_polite.errors import FormatError
 from scrapy_polite.frontier.messages import Done, Item, Leased, Push, Reply, Report
 from scrapy_polite.frontier.redis_names import Names
 from scrapy_polite.frontier.spares import History, Overflow
+from scrapy_polite.reporting.census import SAMPLED_KEYS
 from scrapy_polite.stores.redis import Connection
 from scrapy_polite.stores.swapping import Unreachable
 
@@ -31,7 +32,6 @@ FORMAT = 3
 MAX_PUSHES = 500
 MAX_INHERITED = 200
 SURVEY_EVERY = 1.0
-SAMPLED_KEYS = 16
 
 
 class Exchange:

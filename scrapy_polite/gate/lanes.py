@@ -42,7 +42,9 @@ _Settled = tuple[Sequence[Settlement], Sequence[Sequence[Notice]]]  # each by ke
 class Events(Protocol):
     """What the gate reports. `reporting.Journal` listens."""
 
-    def answered(self, key: str, answer: Answer, state: KeyState | None) -> None: ...
+    def answered(
+        self, key: str, answer: Answer, state: KeyState | None, sites: Iterable[str]
+    ) -> None: ...
     def notice(self, key: str, notice: Notice) -> None: ...
     def recalled(self, key: str, state: KeyState, now: float) -> None: ...
 
@@ -143,7 +145,8 @@ class Lanes:
         if not is_paced or (now := self._store.now()) - go.departed <= NOTABLE_LATENESS:
             return
         self.lateness.note(permit, now)
-        counted = {key for key, rule in zip(nest.keys, nest.rules, strict=True) if rule.quota}
+        rules = zip(nest.keys, nest.rules, strict=True)
+        counted = {key for key, rule in rules if rule.at(now).quota}
         for key in counted:
             self._store.edit(key, lambda state, _: turns.count_later(state, go.departed, now))
         for key in {*nest.keys, *floors} - counted:
@@ -232,7 +235,8 @@ class Lanes:
         (settlements, news), is_nested = outcome, len(nest.keys) > 1
         if answer.reading.kind is not Kind.UNSENT:
             state = self._slowest(nest) if is_nested else self._store.peek(nest.keys[0])
-            self._events.answered(nest.keys[0], answer, state)
+            sites = {*nest.keys, permit.ticket.route.host}
+            self._events.answered(nest.keys[0], answer, state, sites)
         for key, of_key in zip(nest.keys, news, strict=True):
             for notice in of_key:
                 self._events.notice(key, notice)

@@ -1,11 +1,12 @@
-"""Says which setting would help, when a crawl's keys do not match the site's own budgets."""
+"""Says which setting would help, when a crawl's keys or rules do not match the site's wishes."""
 
 from __future__ import annotations
 
 import json
 import logging
 import re
-from itertools import zip_longest
+from collections.abc import Iterator, Sequence
+from itertools import groupby, zip_longest
 from typing import NamedTuple
 
 from scrapy import Request
@@ -17,6 +18,8 @@ from scrapy_polite._util.recent import Recent
 from scrapy_polite.config import names
 from scrapy_polite.config.keys import Keys, Route
 from scrapy_polite.hints import Hints
+from scrapy_polite.policy.hours import DAY
+from scrapy_polite.reporting.log import LimitedLog
 from scrapy_polite.reporting.text import printable
 
 logger = logging.getLogger("scrapy_polite")
@@ -47,8 +50,10 @@ class Advice:
     Each piece of advice is logged once.
     """
 
-    def __init__(self, keys: Keys, clock: Clock) -> None:
+    def __init__(self, keys: Keys, clock: Clock, log: LimitedLog) -> None:
         self._keys = keys
+        self._log = log
+        self._with_visit_times = Recent[str, None](MAX_KEYS)
         self._clock = clock
         self._statements = Recent[str, _Statement](MAX_KEYS)
         self._refusals = Recent[tuple[str, str], dict[str, float]](MAX_KEYS)
@@ -100,6 +105,23 @@ class Advice:
                 )
                 return
 
+    def visit_times_seen(self, route: Route, visit_times: Sequence[tuple[int, int]]) -> None:
+        """Few sites mean that line as a rule, and it would hold a crawl for most of the day."""
+        has_hours = any(rule.during for rule in route.nest.rules)
+        if has_hours or route.host in self._with_visit_times:
+            return
+        self._with_visit_times.put(route.host, None)
+        if during := dict.fromkeys(_hours_outside(visit_times), "hold"):
+            # A rule of the host's own would take the place of the rule that it has now.
+            name = next((source.rule for source in route.sources if source.rule), route.key)
+            self._log.write(
+                "Visit-time",
+                logging.INFO,
+                "The robots.txt of %s has a Visit-time. To keep to it, add to POLITE_KEYS: %s",
+                printable(route.host),
+                json.dumps({printable(name): {"during": during}}),
+            )
+
     def name_unused_rules(self) -> None:
         if unused := self._keys.unused_rules():
             more = len(unused) - MAX_NAMED_RULES
@@ -109,6 +131,18 @@ class Advice:
                 ", ".join(map(printable, unused[:MAX_NAMED_RULES])),
                 f" and {more} more" if more > 0 else "",
             )
+
+
+def _hours_outside(visit_times: Sequence[tuple[int, int]]) -> Iterator[str]:
+    def is_welcome(minute: int) -> bool:
+        return any((minute - a) % DAY < ((b - a) % DAY or DAY) for a, b in visit_times)
+
+    first = visit_times[0][0]
+    for is_visit, run in groupby(range(first, first + DAY), is_welcome):
+        if not is_visit:
+            minutes = list(run)
+            start, end = (divmod(minute % DAY, 60) for minute in (minutes[0], minutes[-1] + 1))
+            yield f"{start[0]:02}:{start[1]:02}-{end[0]:02}:{end[1]:02} UTC"
 
 
 def _path_parts(request: Request) -> list[str]:

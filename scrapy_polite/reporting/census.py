@@ -7,13 +7,17 @@ from heapq import nlargest
 from math import inf
 from typing import NamedTuple, Protocol
 
+from scrapy_polite.config.keys import Keys
 from scrapy_polite.gate.gate import Gate
 from scrapy_polite.policy.state import KeyState
+from scrapy_polite.reporting.estimate import Estimate, time_for, with_outer_keys
 from scrapy_polite.reporting.tally import describe_load, describe_pace
 from scrapy_polite.reporting.text import cause_of, counted, duration, printable, time_in
 
 MAX_KEYS = 200
 NAMED_KEYS = 3
+# A sample of a fleet's queue has up to this many keys that wait, and as many that are free.
+SAMPLED_KEYS = 16
 
 
 class Census(NamedTuple):
@@ -37,10 +41,7 @@ class Source(Protocol):
 
 
 def describe(crawl: Source, census: Census, held_keys: Iterable[str]) -> str:
-    """The `Waiting:` line. *held_keys* may have requests in a queue that we cannot see by key.
-
-    No time to go is forecast, since a hold or a change of pace would make it wrong many times over.
-    """
+    """The `Waiting:` line. *held_keys* may have requests in a queue that we cannot see by key."""
     line = f"Waiting: {counted(census.total, 'request')}"
     if not crawl.has_throttle:
         return line
@@ -52,6 +53,28 @@ def describe(crawl: Source, census: Census, held_keys: Iterable[str]) -> str:
     if (more := max(census.key_count, len(counts)) - len(parts)) > 0:
         parts.append(f"and {counted(more, 'more key')}")
     return f"{line}. {'; '.join(parts) or 'They wait for their backoff, or for a download place'}"
+
+
+def time_to_go(crawl: Source, keys: Keys, census: Census, recent_pace: float) -> Estimate | None:
+    """Keys go side by side, so the slowest decides. None if there is nothing to go by.
+
+    *recent_pace* is the time from one of this worker's answers to the next.
+    """
+    counts: dict[str, float] = {**dict.fromkeys(census.shared_keys, 1), **census.by_key}
+    if not crawl.has_throttle or len(set(census.shared_keys)) >= SAMPLED_KEYS:
+        return None
+    has_all_keys, store = census.key_count <= MAX_KEYS, crawl.gate.store
+    if has_all_keys:  # the requests that cannot be seen by key are taken to be like the others
+        scale = census.total / max(sum(counts.values()), 1)
+        counts = {key: count * scale for key, count in counts.items()}
+    estimates = [
+        time_for(keys.terms(key).rule, store.peek(key) or KeyState(), count, store.now())
+        for key, count in with_outer_keys(keys, counts).items()
+    ]
+    is_own_limit = not has_all_keys or crawl.gate.spare_places() <= 0
+    if is_own_limit and not census.shared_keys:
+        estimates.append(Estimate(census.total * recent_pace))
+    return max((each for each in estimates if each and each.seconds), default=None)
 
 
 def _stopped_for(gate: Gate, key: str) -> float:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from scrapy_polite._util.clock import Clock
+from scrapy_polite.policy.state import Hold
 from scrapy_polite.reporting.tally import Tallies
 from scrapy_polite.reporting.text import duration, printable
 from scrapy_polite.stores.base import Store
@@ -38,14 +40,23 @@ class Holds:
         span = self._spans.get((key, None))
         return span.until - self._clock.seconds() if span else 0.0
 
-    def begin(self, key: str, exit: str | None, seconds: float, *, is_logged: bool) -> None:
+    def seconds_so_far(self, key: str) -> float:
+        """Of the running hold, which its key's tally does not have yet."""
+        span = self._spans.get((key, None))
+        return min(span.until, self._clock.seconds()) - span.began if span else 0.0
+
+    def begin(
+        self, key: str, exit: str | None, seconds: float, why: str, *, is_logged: bool
+    ) -> None:
         """One that begins while another runs only makes that one longer."""
         now = self._clock.seconds()
         span = self._spans.setdefault((key, exit), _Span(now, now, is_logged))
         span.until = now + seconds
         span.is_logged |= is_logged
         if exit is None:
-            self._tallies.of(key, now).holds += 1
+            tally = self._tallies.of(key, now)
+            tally.holds += 1
+            tally.longest_hold = max(tally.longest_hold, (seconds, why))
             if timeline := self._tallies.timeline_of(key, now):
                 timeline.hold(now, seconds)
 
@@ -53,12 +64,13 @@ class Holds:
         if (span := self._spans.get((key, exit))) and span.until <= self._clock.seconds():
             self._end(key, exit)
 
-    def review(self, store: Store) -> None:
+    def review(self, store: Store, hold_of: Callable[[str], Hold]) -> None:
         """The store has the last word, since an operator or another worker can move an end."""
         now = self._clock.seconds()
         for (key, exit), span in list(self._spans.items()):
             if span.is_logged:
-                left = _left_in_store(store, key, exit)
+                ends = hold_of(key).until if exit is None else _lockout_ends(store, key, exit)
+                left = ends - store.now()
                 span.until = now + left if left > 0 else min(span.until, now)
             self.end_if_due(key, exit)
 
@@ -81,8 +93,6 @@ class Holds:
             logger.info("The %s %s is over after %s", what, printable(key), duration(lasted))
 
 
-def _left_in_store(store: Store, key: str, exit: str | None) -> float:
-    if (state := store.peek(key)) is None:
-        return 0.0
-    now = store.now()
-    return (state.hold.until if exit is None else state.exits.locked(now).get(exit, 0)) - now
+def _lockout_ends(store: Store, key: str, exit: str) -> float:
+    state = store.peek(key)
+    return state.exits.locked(store.now()).get(exit, 0) if state else 0.0

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Iterable
 from logging import ERROR, INFO, WARNING, getLogger
+from math import inf
 from typing import TYPE_CHECKING
 
 from scrapy import Request
@@ -17,7 +19,7 @@ from scrapy_polite.config.keys import Keys
 from scrapy_polite.errors import Throttled
 from scrapy_polite.gate.notices import Notice
 from scrapy_polite.policy.answers import ERRORS, Answer, Kind
-from scrapy_polite.policy.capacity import ONE_IN_FLIGHT
+from scrapy_polite.policy.capacity import MIN_HIGH, ONE_IN_FLIGHT
 from scrapy_polite.policy.state import Hold, KeyState
 from scrapy_polite.reporting.advice import Advice
 from scrapy_polite.reporting.failures.recorder import Failure, Recorder
@@ -25,6 +27,7 @@ from scrapy_polite.reporting.failures.replay import Replay
 from scrapy_polite.reporting.findings import Findings
 from scrapy_polite.reporting.holds import Holds
 from scrapy_polite.reporting.log import LimitedLog
+from scrapy_polite.reporting.minutes import Minutes
 from scrapy_polite.reporting.tally import MAX_KEYS, REFUSALS, Tallies, describe_load
 from scrapy_polite.reporting.text import cause_of, duration, printable, rate, time_in
 
@@ -37,6 +40,8 @@ logger = getLogger("scrapy_polite")
 LONG_WAIT = 60.0
 # `Throttled` lines come by the thousand when a key is given up, and all say the same.
 MAX_THROTTLED_LINES = 20
+# These waits are the project's own usual pace, and so do not make a run count as slowed.
+_USUAL_WAITS = ("load", "interval", "bandwidth", "concurrency", "backoff")
 # The line of a notice, by its event. Where its cause matters too, that follows after a slash.
 _LINES = {
     "hold": (INFO, "Holding %(key)s for %(seconds).1f s after %(after)s (%(cause)s)%(until)s"),
@@ -74,19 +79,22 @@ class Journal:
     """Turns each event of one crawl into stats, log lines, signals and tallies.
 
     The gate, the schedulers and the parts of the crawl call it. The reporter adds the recorder,
-    the replay and the metrics, if the settings ask for them.
+    the replay, the metrics and the minutes, if the settings ask for them.
     """
 
     def __init__(self, crawler: Crawler, clock: Clock, keys: Keys) -> None:
-        self.advice = Advice(keys, clock)
         self.tallies = Tallies()
         self.log = LimitedLog(clock)
+        self.advice = Advice(keys, clock, self.log)
         self.holds = Holds(clock, self.tallies)
         self.findings = Findings(clock, self.log)
         self.recorder: Recorder | None = None
         self.replay: Replay | None = None
         self.metrics: Metrics | None = None
+        self.minutes: Minutes | None = None
         self.turned_away = 0
+        self.waiting = 0  # requests, as of the monitor's last look or of closing
+        self.has_good_page = self.has_failed_page = False
         self.is_all_accounted_for = False
         self._crawler = crawler
         self._clock = clock
@@ -107,7 +115,8 @@ class Journal:
         self.holds.end_if_due(key, exit)
         is_logged = self._log_notice(key, notice)
         if event in ("hold", "lockout", "give_up"):
-            self.holds.begin(key, exit, seconds, is_logged=is_logged and event != "give_up")
+            why = cause_of(cause, status)
+            self.holds.begin(key, exit, seconds, why, is_logged=is_logged and event != "give_up")
         record = signals.Event(
             key=key, cause=cause, seconds=seconds, status=status or None, exit=exit
         )
@@ -124,7 +133,7 @@ class Journal:
             when = duration(seconds), time_in(seconds)
             why = cause_of(hold.cause, hold.status)
             is_logged = self.log.write("hold", INFO, message, printable(key), *when, why)
-            self.holds.begin(key, None, seconds, is_logged=is_logged)
+            self.holds.begin(key, None, seconds, why, is_logged=is_logged)
 
     def recalled(self, key: str, state: KeyState, now: float) -> None:
         """The project remembers this state of the key from an earlier run."""
@@ -141,8 +150,10 @@ class Journal:
         name = printable(key)
         self.log.write("remembered", INFO, message, name, what, shlex.quote(name))
 
-    def answered(self, key: str, answer: Answer, state: KeyState | None) -> None:
-        """*state* is the key's state once the answer is settled."""
+    def answered(
+        self, key: str, answer: Answer, state: KeyState | None, sites: Iterable[str] = ()
+    ) -> None:
+        """*state* is the key's, once the answer is settled. *sites* are its host and all keys."""
         now, took = self._clock.seconds(), answer.took
         is_refusal = answer.reading.kind in REFUSALS
         is_error = answer.reading.kind in (*ERRORS, Kind.RETRYABLE)
@@ -160,8 +171,15 @@ class Journal:
             tally.pace, tally.capacity = state.pace, state.capacity
         if timeline := self.tallies.timeline_of(key, now - took):
             timeline.add(now, took, tally.pace.seconds, is_refusal=is_refusal, is_error=is_error)
+        if self.minutes:
+            self.minutes.count(sites, answer.departed, is_refusal)
         if self.metrics:
             self.metrics.answered(key, took, is_refusal=is_refusal, is_error=is_error)
+
+    def page_ended(self, *, is_good: bool) -> None:
+        """A page has its last response or error."""
+        self.has_good_page |= is_good
+        self.has_failed_page |= not is_good
 
     def first_answer_refused(self, key: str, request: Request) -> None:
         if not self._has_explained_403:
@@ -186,6 +204,9 @@ class Journal:
             now = self._clock.seconds()
             seconds = min(seconds, now - self._waited_until.get(key, 0.0))
             self._waited_until.put(key, now)
+        if cause not in _USUAL_WAITS or (cause == "load" and self._is_struggling(key)):
+            slowdowns = self.tallies.of(key, self._clock.seconds()).slowdowns
+            slowdowns[cause] = slowdowns.get(cause, 0.0) + seconds
         self._count(f"polite/wait_count/{cause}")
         self._count(f"polite/wait_ms/{cause}", round(seconds * 1000))
         if self.metrics:
@@ -202,7 +223,11 @@ class Journal:
         """The request has ended without its page, and no queue keeps it."""
         self._count("polite/failure/count")
         self._count(f"polite/failure/outcome_count/{failure.outcome}")
-        self.tallies.of(key, self._clock.seconds()).given_up += 1
+        tally = self.tallies.of(key, self._clock.seconds())
+        tally.given_up += 1
+        self.has_failed_page = True
+        if failure.outcome != "unsent":
+            tally.last_failure = failure.reason
         if self.recorder:
             self.recorder.add(key, request, failure, is_direct=is_direct)
 
@@ -222,12 +247,23 @@ class Journal:
         message, what = "%s is set aside in %s, because %s", printable(request or "A request")
         self.log.write("set-aside", ERROR, message, what, place, printable(why))
 
-    def drained(self, is_all_accounted_for: bool) -> None:
+    def left_given_up(self, key: str, hold: Hold) -> None:
+        """The crawl is closing, and the key is given up, perhaps since an earlier run."""
+        tally = self.tallies.of(key, self._clock.seconds())
+        tally.is_given_up = True
+        tally.longest_hold = inf, cause_of(hold.cause or "no exit", hold.status)
+
+    def drained(self, waiting: int, is_all_accounted_for: bool) -> None:
         """The crawl is closing. The flag says that each request left is saved or written down."""
-        self.is_all_accounted_for = is_all_accounted_for
+        self.waiting, self.is_all_accounted_for = waiting, is_all_accounted_for
         if self.replay:
             self.replay.stop()
         self.findings.sum_up()
+
+    def _is_struggling(self, key: str) -> bool:
+        """Whether the site slows down under as little as two requests at a time."""
+        tally = self.tallies.get(key)
+        return bool(tally and tally.capacity.limit == "latency" and tally.capacity.load < MIN_HIGH)
 
     def _log_notice(self, key: str, notice: Notice) -> bool:
         level, message = _LINES.get(f"{notice.event}/{notice.cause}") or _LINES[notice.event]

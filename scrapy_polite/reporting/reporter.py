@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import logging
 from contextlib import ExitStack
+from functools import partial
 
 from scrapy import Spider, signals
 from scrapy.crawler import Crawler
 
+from scrapy_polite._scrapy.components import is_run_by_a_tool
 from scrapy_polite._util.clock import Clock
 from scrapy_polite.config import Config
 from scrapy_polite.errors import SettingError
@@ -16,15 +18,19 @@ from scrapy_polite.reporting.failures import file
 from scrapy_polite.reporting.failures.recorder import Recorder
 from scrapy_polite.reporting.failures.replay import Replay
 from scrapy_polite.reporting.journal import Journal
+from scrapy_polite.reporting.log import forgiving_guard
 from scrapy_polite.reporting.monitor import Monitor
 from scrapy_polite.reporting.report.writer import Report
+from scrapy_polite.reporting.runs.writing import RunRecord
 from scrapy_polite.reporting.timeline import Timelines
+from scrapy_polite.stores import has_records, open_records
+from scrapy_polite.stores.records import RecordWriter
 
 logger = logging.getLogger("scrapy_polite")
 
 
 class Reporter:
-    """Owns the monitor, the metrics' server and the files that the settings name.
+    """Owns the monitor, the metrics' server, the records, and the files that the settings name.
 
     The runtime or the observer builds it before the engine, so that a bad file stops the crawl
     before it starts.
@@ -38,6 +44,13 @@ class Reporter:
         self._crawl: census.Source | None = None
         self._monitor: Monitor | None = None
         self._report: Report | None = None
+        self._began = self._ended = clock.seconds()
+        self._guard = forgiving_guard("An error in scrapy-polite's record of this run")
+        self._records = RecordWriter(partial(open_records, crawler.settings, config), clock)
+        self._run: RunRecord | None = None
+        is_a_run = not (is_run_by_a_tool(crawler) or journal.tallies.is_observed)
+        if is_a_run and has_records(crawler.settings, config):
+            self._run = RunRecord(crawler, clock, journal, self._records)
         config.require_extras()
         with ExitStack() as claims:
             if crawler.spider is not None:
@@ -55,7 +68,18 @@ class Reporter:
 
             self._journal.metrics = Metrics(self._crawler.spider.name, self._config.keys)
             self._journal.metrics.serve(self._config.metrics_ports)
-        self._monitor = Monitor(self._crawler, self._config, self._clock, self._journal, crawl)
+        if self._run:
+            self._guard.wrap(self._run.begin)()
+        self._monitor = Monitor(
+            self._crawler, self._config, self._clock, self._journal, crawl, self._records, self._run
+        )
+
+    async def close_records(self, reason: str) -> None:
+        """The crawl calls this last of all. A second call does nothing."""
+        run, self._run = self._run, None
+        if run:
+            self._guard.wrap(run.write)(reason)
+        await self._records.close()
 
     def _open_files(self, spider: Spider, claims: ExitStack) -> None:
         config, values = self._config, paths.placeholders(spider.name)
@@ -84,6 +108,9 @@ class Reporter:
         if self._monitor:
             self._monitor.close()
         journal.holds.close()
+        self._ended = self._clock.seconds()
+        if self._crawl is None:  # it has failed to open
+            await self.close_records(reason)
         journal.log.flush()
         is_complete = reason == "finished" or journal.is_all_accounted_for
         recorder = journal.recorder
@@ -98,7 +125,7 @@ class Reporter:
     def _sum_up(self) -> None:
         tallies = self._journal.tallies
         if tallies and (tallies.is_observed or (self._crawl and self._crawl.has_throttle)):
-            logger.info("%s", tallies.closing_table())
+            logger.info("%s", tallies.closing_table(self._ended - self._began))
         if self._journal.recorder:
             self._journal.recorder.sum_up()
         if self._report and self._report.is_written:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from heapq import nlargest
 from typing import Any
 
@@ -41,12 +42,18 @@ class Tally:
     busy: float = 0.0  # the sum of the response times
     holds: int = 0
     held_for: float = 0.0  # the length of the holds that have ended
+    longest_hold: tuple[float, str] = (0.0, "")  # its length, and its cause in words
+    slowdowns: dict[str, float] = field(default_factory=dict)  # the seconds waited, by cause
+    last_failure: str = ""  # why the latest request that was sent was given up
+    is_given_up: bool = False  # at closing, with requests left
     pace: Pace = Pace()  # noqa: RUF009  (it is immutable)
     capacity: Capacity = Capacity()  # noqa: RUF009  (it is immutable)
 
     @property
     def trouble(self) -> int:
-        return self.refusals + self.errors + self.given_up + self.holds + self.early
+        return (
+            self.refusals + self.errors + self.given_up + self.holds + self.early + self.is_given_up
+        )
 
     @property
     def rate(self) -> str:
@@ -95,15 +102,15 @@ class Tallies(dict[str, Tally]):
         keys = [key for key in troubled if self[key].trouble] + self.busiest(count)
         return list(dict.fromkeys(keys))[:count]
 
-    def total(self) -> Tally:
-        return _sum([*self._dropped, *self.values()])
+    def total(self, but_for: Collection[str] = ()) -> Tally:
+        return _sum([*self._dropped, *map(self.__getitem__, self.keys() - set(but_for))])
 
     def how_many(self) -> str:
         return f"over {MAX_KEYS} keys" if self._dropped else counted(len(self), "key")
 
-    def closing_table(self) -> str:
-        """There must be at least one key."""
-        cells = _observed_cells if self.is_observed else _cells
+    def closing_table(self, lasted: float) -> str:
+        """*lasted* is the length of the run. There must be at least one key."""
+        cells = _observed_cells if self.is_observed else partial(_cells, lasted=lasted)
         rows = [{"key": printable(key), **cells(self[key])} for key in self.that_mattered(ROWS)]
         lines = [list(rows[0]), *([str(cell) for cell in row.values()] for row in rows)]
         requests = counted(self.total().requests, "request")
@@ -113,7 +120,7 @@ class Tallies(dict[str, Tally]):
         return f"{title}:\n{table(lines, to_the_right=range(1, len(lines[0]) - 1))}"
 
 
-def _cells(tally: Tally) -> dict[str, object]:
+def _cells(tally: Tally, lasted: float) -> dict[str, object]:
     limit = describe_pace(tally.pace)
     if tally.pace.cause == "load" and tally.capacity.spells:
         limit = describe_load(tally.capacity.load, tally.capacity.limit)
@@ -125,6 +132,7 @@ def _cells(tally: Tally) -> dict[str, object]:
         "errors": tally.errors,
         "holds": tally.holds,
         "held": duration(tally.held_for),
+        "of run": f"{min(tally.held_for / lasted, 1) if lasted else 0:.0%}",
         "given up": tally.given_up,
         "last limit": limit,
     }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Collection, Sequence
-from math import ceil
+from math import ceil, inf
 
 from scrapy_polite._util.machine import machine
 from scrapy_polite.config.secrets import split_queries, without_logins
@@ -58,12 +58,23 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
-def table(rows: Sequence[Sequence[str]], to_the_right: Collection[int] = ()) -> str:
+def table(
+    rows: Sequence[Sequence[str]], to_the_right: Collection[int] = (), most_width: float = inf
+) -> str:
+    """To fit *most_width*, the longest cells are cut short."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    while sum(widths) + 2 * (len(widths) - 1) > most_width:
+        widths[widths.index(max(widths))] -= 1
     return "\n".join(
         "  ".join(
-            cell.rjust(width) if n in to_the_right else cell.ljust(width)
+            cell.rjust(width) if n in to_the_right else _cut(cell, width).ljust(width)
             for n, (cell, width) in enumerate(zip(row, widths, strict=True))
         ).rstrip()
         for row in rows
     )
+
+
+def _cut(cell: str, width: int) -> str:
+    """Names that are alike often differ only at their ends, so the middle is left out."""
+    tail = (width - 2) // 2
+    return cell if len(cell) <= width else f"{cell[: width - 2 - tail]}..{cell[len(cell) - tail :]}"

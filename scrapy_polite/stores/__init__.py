@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 from scrapy.settings import BaseSettings
+from scrapy.utils.conf import closest_scrapy_cfg
 from scrapy.utils.job import job_dir
 
 from scrapy_polite._util.clock import Clock
@@ -25,6 +25,7 @@ from scrapy_polite.stores.project_file import (
     project_file,
     warn_unusable,
 )
+from scrapy_polite.stores.records import RecordBackend
 from scrapy_polite.stores.shared import SharedStore
 from scrapy_polite.stores.sqlite import SqliteBackend
 from scrapy_polite.stores.stopped import JobdirBackend
@@ -77,8 +78,8 @@ def open_from_outside(settings: BaseSettings, config: Config) -> Backend:
         return backend
     if settings["JOBDIR"]:
         return JobdirBackend(Path(settings["JOBDIR"]))
-    if backend := open_project_file(config):
-        return backend
+    if config.store is None and has_records(settings, config):
+        return open_records(settings, config)
     raise SettingError(
         "Outside a project, or with the memory store, limits can be seen only from inside their "
         "crawl. Set POLITE_STORE, both for the crawl and here, as in "
@@ -87,11 +88,31 @@ def open_from_outside(settings: BaseSettings, config: Config) -> Backend:
     )
 
 
-def open_project_file(config: Config) -> SqliteBackend | None:
-    with suppress(OSError):
-        if config.store is None and (path := project_file()):
-            return SqliteBackend(path, config.store_prefix)
-    return None
+def has_records(settings: BaseSettings, config: Config) -> bool:
+    return is_shared(settings, config) or bool(closest_scrapy_cfg())
+
+
+def open_records(settings: BaseSettings, config: Config) -> RecordBackend:
+    """The shared store, or else the project's file. Ask `has_records` first."""
+    if backend := open_backend(settings, config):
+        return backend
+    try:
+        path = project_file()
+    except OSError as error:
+        raise SettingError(f"The project's data folder cannot be made: {error}") from None
+    assert path
+    return SqliteBackend(path, config.store_prefix)
+
+
+def sqlite_path(config: Config) -> Path | None:
+    url = config.store or ""
+    return Path(url.removeprefix(SQLITE)).expanduser() if url.startswith(SQLITE) else None
+
+
+def refuse_missing_file(config: Config) -> None:
+    """Opening would make the file, and a wrong path would then look like a quiet night."""
+    if (path := sqlite_path(config)) and not path.exists():
+        raise SettingError(f"POLITE_STORE: no crawl has made {path.absolute()} yet")
 
 
 def is_shared(settings: BaseSettings, config: Config) -> bool:
@@ -99,17 +120,17 @@ def is_shared(settings: BaseSettings, config: Config) -> bool:
     return has_redis_scheduler(settings) if config.store is None else config.store != "memory"
 
 
-def open_backend(settings: BaseSettings, config: Config) -> Backend | None:
+def open_backend(settings: BaseSettings, config: Config) -> RecordBackend | None:
     """The backend that the settings name, or None for memory."""
-    if (url := config.store or "").startswith(SQLITE):
-        return SqliteBackend(Path(url.removeprefix(SQLITE)).expanduser(), config.store_prefix)
+    if path := sqlite_path(config):
+        return SqliteBackend(path, config.store_prefix)
     return open_redis(settings, config)
 
 
-def open_redis(settings: BaseSettings, config: Config) -> Backend | None:
+def open_redis(settings: BaseSettings, config: Config) -> RecordBackend | None:
     """None unless the store is Redis. It connects only on first use."""
     url = config.store
-    if not is_shared(settings, config) or (url or "").startswith(SQLITE):
+    if not is_shared(settings, config) or sqlite_path(config):
         return None
     require_redis("A Redis store")
     from scrapy_polite.stores.redis import Connection, RedisBackend

@@ -16,6 +16,7 @@ from redis.retry import Retry
 from scrapy.settings import BaseSettings
 
 from scrapy_polite.errors import SettingError
+from scrapy_polite.stores.records import Record
 from scrapy_polite.stores.swapping import Swap, Swapped, Unreachable
 
 TIMEOUT = 2.0
@@ -89,6 +90,14 @@ for n, key in ipairs(KEYS) do
 end
 return {clock[1], clock[2]}
 """
+# Records need no more rights than the keys' states do. ARGV: each record's text and life in ms.
+_PUT = "for n, key in ipairs(KEYS) do call('SET', key, ARGV[2 * n - 1], 'PX', ARGV[2 * n]) end"
+_GET = """
+local found = {}
+for n, key in ipairs(KEYS) do found[n] = call('GET', key) or '' end
+return found
+"""
+RECORDS_PER_READ = 250
 
 
 class Connection:
@@ -210,23 +219,45 @@ class RedisBackend:
     def __init__(self, connection: Connection, prefix: str) -> None:
         self.name = connection.name
         self._connection = connection
-        self._prefix = f"{prefix}key:"
+        self._prefix, self._records_prefix = f"{prefix}key:", prefix
         self._script = connection.script(_SWAP)
 
     def swap(self, swaps: Sequence[Swap], earliest: float, latest: float) -> Swapped:
         arguments: list[str | float] = [earliest, latest]
         for swap in swaps:
-            arguments += swap.expected, swap.new, max(ceil(swap.keep_for * 1000), 1)
+            arguments += swap.expected, swap.new, _milliseconds(swap.keep_for)
         with self._connection.reaching(f"{self._prefix}*"):
             whole, micro, *found = self._script([self._prefix + s.key for s in swaps], arguments)
         now = int(whole) + int(micro) / 1e6
         return Swapped(now, [text.decode(errors="replace") for text in found[0]] if found else None)
 
     def keys(self) -> list[str]:
-        pattern = re.sub(r"[\\*?\[\]]", r"\\\g<0>", self._prefix) + "*"
-        with self._connection.reaching() as client:
-            names = set(client.scan_iter(match=pattern, count=1000))
-        return [name.decode(errors="replace")[len(self._prefix) :] for name in names]
+        return self._names_after(self._prefix)
+
+    def put_records(self, records: Sequence[Record]) -> None:
+        names = [self._records_prefix + record.name for record in records]
+        arguments = [part for r in records for part in (r.text, _milliseconds(r.keep_for))]
+        with self._connection.reaching(f"{self._records_prefix}*"):
+            self._connection.script(_PUT)(names, arguments)
+
+    def read_records(self, kind: str, first: str = "") -> dict[str, str]:
+        prefix, get, texts = self._records_prefix + kind, self._connection.script(_GET), []
+        names = [name for name in self._names_after(prefix) if name >= first]
+        with self._connection.reaching(f"{prefix}*"):
+            for start in range(0, len(names), RECORDS_PER_READ):
+                texts += get([prefix + name for name in names[start : start + RECORDS_PER_READ]])
+        found = zip(names, texts, strict=True)
+        return {name: text.decode(errors="replace") for name, text in found if text}
 
     def close(self) -> None:
         self._connection.close()
+
+    def _names_after(self, prefix: str) -> list[str]:
+        pattern = re.sub(r"[\\*?\[\]]", r"\\\g<0>", prefix) + "*"
+        with self._connection.reaching() as client:
+            names = set(client.scan_iter(match=pattern, count=1000))
+        return [name.decode(errors="replace")[len(prefix) :] for name in names]
+
+
+def _milliseconds(seconds: float) -> int:
+    return max(ceil(seconds * 1000), 1)

@@ -5,24 +5,36 @@ from __future__ import annotations
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from scrapy_polite._util.machine import machine
 from scrapy_polite.errors import FormatError, SettingError
 from scrapy_polite.policy.recall import SET_BACK
+from scrapy_polite.stores.records import Record
 from scrapy_polite.stores.swapping import Swap, Swapped, Unreachable
 
-FORMAT = 2  # a file in format 1 lacks polite_clock, and gains that table when it is opened
+FORMAT = 2  # a file gains any table that it lacks when it is opened
 BUSY_TIMEOUT = 2.0
 PURGE_EVERY = 60.0
+_HEADER = b"SQLite format 3\0"
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS polite_format (version INTEGER PRIMARY KEY);
 CREATE TABLE IF NOT EXISTS polite_keys (
     key TEXT PRIMARY KEY, state TEXT NOT NULL, expires REAL NOT NULL
 ) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS polite_clock (id INTEGER PRIMARY KEY, last_written REAL NOT NULL);
+CREATE TABLE IF NOT EXISTS polite_records (
+    name TEXT PRIMARY KEY, expires REAL NOT NULL, text TEXT NOT NULL
+);
+CREATE INDEX IF NOT EXISTS polite_records_by_expiry ON polite_records (expires);
 """
+# Each write deletes only a few expired records, so that it never keeps the file locked for long.
+_PURGE_RECORDS = """
+DELETE FROM polite_records
+WHERE rowid IN (SELECT rowid FROM polite_records WHERE expires <= ? LIMIT 50)
+"""
+_READ_RECORDS = "SELECT name, text FROM polite_records WHERE name BETWEEN ? AND ? AND +expires > ?"
 
 
 class SqliteBackend:
@@ -30,7 +42,7 @@ class SqliteBackend:
 
     def __init__(self, path: Path, prefix: str) -> None:
         self.name = f"sqlite:///{path}"
-        self._prefix = f"{prefix}key:"
+        self._prefix, self._records_prefix = f"{prefix}key:", prefix
         self._purged_at = 0.0
         self.epoch = machine().time() - machine().monotonic()
         self._is_prepared = False
@@ -79,6 +91,20 @@ class SqliteBackend:
                 key[len(self._prefix) :]: text for key, text in rows if key.startswith(self._prefix)
             }
 
+    def put_records(self, records: Sequence[Record]) -> None:
+        with self._transaction() as now:
+            self._db.executemany(
+                "INSERT OR REPLACE INTO polite_records VALUES (?, ?, ?)",
+                [(self._records_prefix + r.name, now + r.keep_for, r.text) for r in records],
+            )
+            self._db.execute(_PURGE_RECORDS, (now,))
+
+    def read_records(self, kind: str, first: str = "") -> dict[str, str]:
+        prefix = self._records_prefix + kind
+        with self._transaction("DEFERRED") as now:
+            rows = self._db.execute(_READ_RECORDS, (prefix + first, f"{prefix}~", now))
+            return {name[len(prefix) :]: text for name, text in rows}
+
     def close(self) -> None:
         self._db.close()
 
@@ -121,3 +147,10 @@ class SqliteBackend:
                 yield self._now()
         except sqlite3.Error as error:
             raise Unreachable(str(error)) from None
+
+
+def refuse_other_file(path: Path) -> None:
+    """For `scrapy polite check`, which must not open the store, since that would change it."""
+    with suppress(OSError), path.open("rb") as file:
+        if not _HEADER.startswith(file.read(len(_HEADER))):
+            raise SettingError(f"POLITE_STORE: {path} is not a SQLite file")

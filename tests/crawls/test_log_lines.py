@@ -4,7 +4,6 @@ import logging
 import re
 import sqlite3
 import threading
-from functools import partial
 
 import pytest
 from pytest_twisted import ensureDeferred
@@ -18,10 +17,12 @@ from scrapy_polite.config import Config
 from scrapy_polite.config.keys import Keys
 from scrapy_polite.gate.notices import Notice
 from scrapy_polite.policy.answers import Answer, Kind, Reading
+from scrapy_polite.policy.state import Hold
 from scrapy_polite.reporting import board, log, tally
 from scrapy_polite.reporting.journal import MAX_THROTTLED_LINES, Journal
 from scrapy_polite.reporting.text import duration
 from scrapy_polite.stores.memory import MemoryStore
+from scrapy_polite.stores.sqlite import SqliteBackend
 from tests.support.crawls import ADDON, Recorder
 from tests.support.site import Reply, come_back_in, script
 
@@ -100,7 +101,7 @@ async def test_the_periodic_line_names_the_key_the_cause_and_the_time(site, craw
     await crawl.sleep(121)
     assert [re.sub(r"until [\d:]+", "until T", line) for line in lines("^Waiting")] == [
         f"Waiting: 5 requests. a.test (5) is held for {left} min more, until T "
-        "(retry-after, status 429)"
+        f"(retry-after, status 429). At this pace the queue takes about {left} min"
         for left in (49, 48)
     ]
     await Throttle.from_crawler(crawler, "a.test").forget()
@@ -142,7 +143,7 @@ def test_time_on_hold_ends_with_the_hold_or_with_the_crawl(lines):
     journal = Journal(crawler, clock, Keys(crawler.settings))
     journal.notice("a", Notice("hold", "overload", 2, 429))
     clock.advance(3)
-    journal.holds.review(MemoryStore(clock))
+    journal.holds.review(MemoryStore(clock), lambda _: Hold())
     journal.notice("a", Notice("hold", "overload", 600, 429))
     clock.advance(5)
     journal.holds.close()
@@ -151,7 +152,7 @@ def test_time_on_hold_ends_with_the_hold_or_with_the_crawl(lines):
 
 
 @ensureDeferred
-async def test_the_board_is_opened_off_the_loop(site, crawl, monkeypatch, tmp_path):
+async def test_the_records_are_opened_off_the_loop(site, crawl, monkeypatch, tmp_path):
     """Opening a SQLite file waits for as long as another process has it locked."""
     connect, threads = sqlite3.connect, []
 
@@ -159,12 +160,9 @@ async def test_the_board_is_opened_off_the_loop(site, crawl, monkeypatch, tmp_pa
         threads.append(threading.current_thread())
         return connect(*args, **options)
 
-    site.behave = script(Reply(latency=5))
-    _, done = crawl.start(site.pages("a", 1), POLITE_STORE=f"sqlite:///{tmp_path}/store.db")
-    await crawl.until(lambda: site.hits)  # the store is open by now, and the board is not
     monkeypatch.setattr(sqlite3, "connect", note_thread)
-    await done
-    (thread,) = threads
+    await crawl.run(site.pages("a", 1), POLITE_STORE=f"sqlite:///{tmp_path}/store.db")
+    _of_the_store, thread = threads
     assert thread is not threading.current_thread()
 
 
@@ -177,12 +175,12 @@ def test_many_keys_cost_bounded_lines_stats_and_memory(lines):
         journal.answered(key, answer, None)
         journal.notice(key, Notice("hold", "overload", 5, 429))
     clock.advance(5)
-    journal.holds.review(MemoryStore(clock))
+    journal.holds.review(MemoryStore(clock), lambda _: Hold())
     journal.log.flush()
     assert len(lines("")) <= 2 * log.MAX_LINES + 2
     assert sum(name.startswith("polite/") for name in crawler.stats.get_stats()) == 5
     assert len(journal.tallies) <= tally.MAX_KEYS
-    title, _, first, *others = journal.tallies.closing_table().splitlines()
+    title, _, first, *others = journal.tallies.closing_table(5).splitlines()
     assert title.startswith("Sent 10102 requests to over 10000 keys")
     assert (first.split()[0], len(others)) == ("busy", tally.ROWS - 1)
 
@@ -235,21 +233,19 @@ async def test_an_error_in_the_monitor_is_logged_and_ends_nothing(site, crawl, l
 async def test_an_error_in_a_post_is_logged_and_ends_nothing(
     site, crawl, monkeypatch, lines, caplog, tmp_path
 ):
-    """The board's thread goes on, and so does the crawl."""
-    errors = [ZeroDivisionError()]
+    """The records' thread goes on, and so does the crawl."""
+    errors, put = [ZeroDivisionError()], SqliteBackend.put_records
 
-    class FailsOnce(sqlite3.Connection):
-        def executemany(self, *args):
-            if errors:
-                raise errors.pop()
-            return super().executemany(*args)
+    def fail_once(*args):
+        if errors:
+            raise errors.pop()
+        put(*args)
 
     site.behave = script(Reply(latency=10))
+    monkeypatch.setattr(SqliteBackend, "put_records", fail_once)
     crawler, done = crawl.start(site.pages("a", 2), POLITE_STORE=f"sqlite:///{tmp_path}/store.db")
-    await crawl.until(lambda: site.hits)  # the store is open by now, and the board is not
-    monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=FailsOnce))
     await crawl.sleep(5)
-    assert lines("may miss this worker")
+    assert lines("may miss this crawl")
     assert "ZeroDivisionError" in caplog.text
     (post,) = board.read_posts(crawler.settings, Config.from_settings(crawler.settings))
     assert post.waiting == {"a.test": 1}

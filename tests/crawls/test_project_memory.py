@@ -112,7 +112,8 @@ async def test_a_newer_file_is_left_alone(site, crawl, project, caplog):
         db.execute("INSERT INTO polite_format VALUES (99)")
     site.behave = script(come_back_in(10))
     assert len((await crawl.run(site.pages("a", 2))).pages) == 2
-    assert (remembered_keys(project), caplog.text.count("Upgrade scrapy-polite")) == ([], 1)
+    # One warning is of the keys' states, and one of the run's record.
+    assert (remembered_keys(project), caplog.text.count("Upgrade scrapy-polite")) == ([], 2)
 
 
 @pytest.mark.parametrize("rules", [{}, {"a.test": {"rate": "1/s"}}], ids=["remembered", "live"])
@@ -135,7 +136,7 @@ async def test_a_lock_does_not_end_the_saving(site, crawl, project, monkeypatch,
 
 @pytest.mark.parametrize("is_in_project", [True, False])
 @ensureDeferred
-async def test_nothing_is_written_outside_a_project_or_with_memory(
+async def test_no_key_is_saved_outside_a_project_or_with_memory(
     site, crawl, project, is_in_project
 ):
     """Not even a hold is."""
@@ -143,7 +144,7 @@ async def test_nothing_is_written_outside_a_project_or_with_memory(
         (project.parents[1] / "scrapy.cfg").unlink()
     site.behave = script(come_back_in(9999))
     await crawl.run(site.pages("a", 1), POLITE_STORE="memory" if is_in_project else None)
-    assert not project.parent.exists()
+    assert not (remembered_keys(project) if is_in_project else project.parent.exists())
 
 
 @pytest.mark.parametrize("by", ["another run", "an operator"])

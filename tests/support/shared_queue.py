@@ -29,7 +29,8 @@ def fleet_at(url, **settings):
 
 
 def frontier_keys(redis_server):
-    stores_own = (b"polite:key:", b"polite:waiting:")  # these expire by themselves
+    # These expire by themselves.
+    stores_own = (b"polite:key:", b"polite:waiting:", b"polite:run:", b"polite:alive:")
     return [key for key in redis_server.client.scan_iter() if not key.startswith(stores_own)]
 
 

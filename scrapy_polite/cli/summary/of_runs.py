@@ -1,0 +1,108 @@
+"""The runs that a person should look at, in tables that fit a terminal."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from textwrap import fill
+from typing import Any
+
+from scrapy_polite.reporting.runs import OTHERS
+from scrapy_polite.reporting.text import counted, duration, printable, table
+
+WIDTH = 100
+MAX_INCOMPLETE, MAX_SLOWED, MAX_NAMED = 40, 10, 5
+# A run counts as slowed if it waited for this share of its time and for a second, or for a minute.
+NOTABLE_SHARE = 0.05
+
+_Run = dict[str, Any]
+
+
+def worst_first(run: _Run) -> tuple[object, ...]:
+    is_incomplete = run["complete"] is False
+    return not is_incomplete, -_missed(run) * is_incomplete, -_slowed(run), run["started"]
+
+
+def describe(runs: Sequence[_Run], since: float) -> str:
+    incomplete = [run for run in runs if run["complete"] is False]
+    running = [run for run in runs if run["complete"] is None]
+    complete = [run for run in runs if run["complete"]]
+    slowed = [
+        run for run in runs if run["complete"] is not False and _is_notable(_slowed(run), run)
+    ]
+    start = time.strftime("%b %d %H:%M %Z", time.localtime(since))
+    title = f"{counted(len(runs), 'run')} since {start}"
+    if not runs:
+        return f"{title}. --since looks further back."
+    counts = f"{len(incomplete)} incomplete, {len(complete)} complete"
+    parts = [f"{title}: {counts}{f', {len(running)} running' * bool(running)}."]
+    heads = "incomplete", "started", "ended as", "missed", "site", "cause"
+    parts += _table(heads, incomplete, _incomplete_cells, MAX_INCOMPLETE)
+    heads = "slowed most", "started", "took", "waited", "site", "cause"
+    parts += _table(heads, slowed, _slowed_cells, MAX_SLOWED)
+    lossy = sorted(filter(_failed, complete), key=_failed, reverse=True)
+    lines = _named("Complete, but with failed pages", lossy, lambda run: str(_failed(run)))
+    lines += _named("Running", running, lambda run: duration(run["seconds"]))
+    return "\n\n".join([*parts, "\n".join(lines)] if lines else parts)
+
+
+def local(timestamp: str, form: str = "%b %d %H:%M") -> str:
+    return datetime.fromisoformat(timestamp).astimezone().strftime(form)
+
+
+def _table(
+    heads: Sequence[str], runs: Sequence[_Run], cells: Callable[[_Run], Sequence[str]], most: int
+) -> list[str]:
+    if not runs:
+        return []
+    rows = [(run["spider"], local(run["started"]), *cells(run)) for run in runs[:most]]
+    text = table([heads, *([*map(printable, row)] for row in rows)], (3,), WIDTH)
+    more = len(runs) - most
+    return [f"{text}\nAnd {more} more. --json lists all." if more > 0 else text]
+
+
+def _named(title: str, runs: Sequence[_Run], figure: Callable[[_Run], str]) -> list[str]:
+    named = ", ".join(f"{printable(run['spider'])} ({figure(run)})" for run in runs[:MAX_NAMED])
+    more = f" and {len(runs) - MAX_NAMED} more" if len(runs) > MAX_NAMED else ""
+    return [fill(f"{title}: {named}{more}.", WIDTH, subsequent_indent="  ")] if runs else []
+
+
+def _incomplete_cells(run: _Run) -> Sequence[str]:
+    key = max(
+        _named_keys(run),
+        key=lambda k: (k["given_up"], k["failed"], k["slowed_seconds"], k["requests"]),
+        default=None,
+    )
+    is_in_vain = run["got_only_failures"] and run["reason"] == "finished"
+    cells = "only failures" if is_in_vain else run["reason"], str(_missed(run))
+    if key is None:
+        return (*cells, "-", "-")
+    is_held = key["given_up"] or _is_notable(key["slowed_seconds"], run)
+    return (*cells, key["key"], (is_held and key["cause"]) or key["failure"] or "-")
+
+
+def _slowed_cells(run: _Run) -> Sequence[str]:
+    key = max(_named_keys(run), key=lambda key: key["slowed_seconds"])
+    return duration(run["seconds"]), duration(_slowed(run)), key["key"], key["cause"] or "-"
+
+
+def _named_keys(run: _Run) -> list[dict[str, Any]]:
+    return [key for key in run["keys"] if key["key"] != OTHERS]
+
+
+def _slowed(run: _Run) -> float:
+    """Keys wait side by side, so their times do not add up."""
+    return max((key["slowed_seconds"] for key in _named_keys(run)), default=0.0)
+
+
+def _is_notable(seconds: float, run: _Run) -> bool:
+    return seconds >= min(max(NOTABLE_SHARE * float(run["seconds"]), 1), 60)
+
+
+def _failed(run: _Run) -> int:
+    return sum(key["failed"] for key in run["keys"])
+
+
+def _missed(run: _Run) -> int:
+    return _failed(run) + int(run["waiting"])
