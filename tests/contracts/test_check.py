@@ -10,6 +10,7 @@ from tests.support.crawls import ADDON, NO_STOCK_RETRY, PAIR
 
 WITH_PAIR = f"DOWNLOADER_MIDDLEWARES = {PAIR}"
 WITH_ADDON = f"ADDONS = {ADDON['ADDONS']}"
+AGENT = "USER_AGENT = 'bot (+https://mine.example)'"
 OWN_MIDDLEWARES = {"DOWNLOADER_MIDDLEWARES": {"mine.middlewares.Proxy": 300}}
 MIDDLEWARES = """\
 import time as clock
@@ -48,7 +49,7 @@ class Project:
         self.write(f"spiders/{name}.py", dedent(text))
 
     def check(self, settings, *arguments, where=in_this_process):
-        self.write("settings.py", f"SPIDER_MODULES = ['mine.spiders']\n{settings}\n")
+        self.write("settings.py", f"SPIDER_MODULES = ['mine.spiders']; {AGENT}\n{settings}\n")
         run = where(self.folder, "polite", "check", *arguments)
         assert "Traceback" not in run.stderr, run.stderr
         return run.code, run.stdout or run.stderr
@@ -117,6 +118,7 @@ def test_the_projects_own_waits_are_named(project):
 
 CACHE_LAST = {**PAIR, "scrapy_polite.ThrottleMiddleware": 800}
 TWO_RETRIES = {name: place for name, place in PAIR.items() if place}
+NO_CLOSING = "EXTENSIONS = {'scrapy.extensions.closespider.CloseSpider': None}"
 THROTTLE_ONLY = {"scrapy_polite.ThrottleMiddleware": 950}
 
 
@@ -128,6 +130,20 @@ THROTTLE_ONLY = {"scrapy_polite.ThrottleMiddleware": 950}
         (WITH_ADDON, "POLITE_STORE = 'redis://:pw@a.test:x'", "not a Redis URL", False),
         (WITH_ADDON, "POLITE_KEYS = {'a.test': {}}", "does not bind www.a.test", True),
         (WITH_ADDON, "POLITE_REPLAY_FILE = 'gone.jsonl'", "there is no file", False),
+        (WITH_ADDON, "POLITE_STORE = 'sqlite:////proc/none/x.db'", "cannot make", False),
+        (WITH_ADDON, "POLITE_STORE = 'sqlite:///scrapy.cfg'", "not a SQLite file", False),
+        (WITH_ADDON, "POLITE_STORE = 'sqlite:///mine'", "is a directory", False),
+        (WITH_ADDON, "POLITE_FAILURES_FILE = 'scrapy.cfg/%(name)s/x'", "cannot make", False),
+        (WITH_ADDON, "POLITE_REPORT_FILE = '/proc/report.html'", "cannot make", False),
+        (WITH_ADDON, "JOBDIR = 'scrapy.cfg'", "cannot make", False),
+        (
+            f"{WITH_ADDON}; CLOSESPIDER_TIMEOUT = 60",
+            NO_CLOSING,
+            "CLOSESPIDER_TIMEOUT will never",
+            True,
+        ),
+        (WITH_ADDON, "POLITE_KEYS = {'a': {'during': {'8-18': 'hold'}}}", "time zone", False),
+        (WITH_ADDON, "USER_AGENT = 'bot'", "no way to reach you", True),
         (WITH_ADDON, "POLITE_ENABLED = False", "leaves the pace to Scrapy", True),
         (WITH_ADDON, "SCHEDULER = 'scrapy_redis.scheduler.Scheduler'", "DUPEFILTER_CLASS", False),
         (WITH_ADDON, "SCHEDULER = 'scrapy.core.scheduler.Scheduler'", "own SCHEDULER", True),
@@ -145,3 +161,81 @@ def test_a_finding_gives_the_line_of_its_setting(project, first, second, words, 
     project.spider("plain", more="start_urls = ['https://www.a.test/']")
     data = project.data(f"{first}\n{second}")
     assert (lines(data, words), data["ok"]) == (["mine/settings.py:3"], is_ok)
+
+
+@pytest.mark.parametrize(
+    ("own", "urls", "outcome"),
+    [
+        ({"b.test": {}}, [], "error"),
+        ({"b.test": {}}, ["https://www.a.test/"], "error"),
+        ({"www.a.test": {"concurrency": 2}}, ["https://www.a.test/"], "error"),
+        ({"b.test": {}}, ["https://b.test/"], "note"),
+        ({"WWW.A.test/": {"interval": 9}}, ["https://www.a.test/"], None),
+    ],
+)
+def test_a_spiders_own_rules_that_drop_the_projects_limit(project, own, urls, outcome):
+    """It is only a note if the spider is known to crawl other sites."""
+    project.spider("own", {"POLITE_KEYS": own}, f"start_urls = {urls}")
+    data = project.data(f"{WITH_ADDON}\nPOLITE_KEYS = {{'www.a.test': {{'rate': '1/s'}}}}")
+    assert (data["ok"], len(data["findings"])) == (outcome != "error", bool(outcome))
+    if outcome:
+        assert lines(data, "the project's rate for www.a.test") == ["mine/spiders/own.py:4"]
+
+
+FETCHER = """\
+import scrapy, urllib.request, requests as web
+from ..tools import fetch
+class Spider(scrapy.Spider):
+    name = "fetcher"
+    def parse(self, response, requests):
+        requests.get("a variable, and not the library")
+        web.Session()
+        urllib.request.urlopen(response.url)
+        fetch(response.url)
+"""
+
+
+def test_fetches_that_go_around_scrapy_are_named(project):
+    """So are those in a function of the project that the spider calls."""
+    project.write("tools.py", "from requests import get\ndef fetch(url):\n    get(url)")
+    project.write("spiders/fetcher.py", FETCHER)
+    found = lines(project.data(WITH_ADDON), "fetched with requests")
+    assert found == ["mine/spiders/fetcher.py:7", "mine/spiders/fetcher.py:8", "mine/tools.py:3"]
+
+
+def test_no_advice_is_only_to_delete_a_wait(project):
+    wait = "from twisted.internet import task\nclass Slow:\n    def f(self): task.deferLater()"
+    project.write("slow.py", wait)
+    own = {"mine.middlewares.Sleeper": 550, "mine.slow.Slow": 1}
+    findings = project.data(f"{WITH_ADDON}\nDOWNLOADER_MIDDLEWARES = {own}")["findings"]
+    changes = [each["change"] for each in findings if "is not on" not in each["problem"]]
+    assert len(changes) == 4
+    assert all("replace it before you delete it" in change for change in changes)
+    assert all(word in changes[0] for word in ("interval", "polite_verdict", "polite_delay"))
+
+
+@pytest.mark.parametrize(
+    ("line", "has_contact"),
+    [
+        ("del USER_AGENT", False),
+        ("USER_AGENT = 'mine (+http://www.yourdomain.com)'", False),
+        ("USER_AGENT = 'Mozilla/5.0 (X11; rv:128.0) Gecko/20100101 Firefox/128.0'", False),
+        ("USER_AGENT = 'my.bot/1.0'", False),
+        ("USER_AGENT = 'bot/1.0 (ops@mine.example)'", True),
+        ("USER_AGENT = 'bot (+https://mine.example/2024/bot)'", True),
+        ("USER_AGENT = 'bot (mine.example)'", True),
+        ("USER_AGENT = 'bot'; DEFAULT_REQUEST_HEADERS = {'From': 'ops@mine.example'}", True),
+    ],
+)
+def test_a_user_agent_needs_a_way_to_reach_its_owner(project, line, has_contact):
+    assert ("no way to reach you" in project.check(f"{WITH_ADDON}\n{line}")[1]) != has_contact
+
+
+def test_the_hosts_that_spiders_share_are_listed(project):
+    project.spider("one", more="start_urls = ['https://A.test:8/x']; allowed_domains = ['a.test']")
+    project.spider("two", more="allowed_domains = ['a.test', 'b.test']")
+    shared = [{"host": "a.test", "spiders": ["one", "two"]}]
+    assert project.data(WITH_ADDON)["shared_hosts"] == shared
+    assert project.data(WITH_ADDON, "plain")["shared_hosts"] == []
+    code, text = project.check(WITH_ADDON)
+    assert (code, "a.test        one, two" in text, "Nothing to change" in text) == (0, True, True)

@@ -6,11 +6,12 @@ import json
 import sys
 from collections import defaultdict
 from contextlib import redirect_stdout
+from textwrap import fill, indent
 from typing import Any
 
 from scrapy.settings import Settings
 
-from scrapy_polite.cli.check import sources
+from scrapy_polite.cli.check import sites, sources
 from scrapy_polite.cli.check.spiders import load_spiders
 from scrapy_polite.cli.check.verdicts import Verdicts
 from scrapy_polite.config.set_up import Finding
@@ -18,6 +19,7 @@ from scrapy_polite.reporting.text import counted, printable, table
 
 FORMAT = 1
 MAX_NAMED, MAX_PLACES = 3, 10
+_SHARED = "Processes share a host's pace only under a rate in POLITE_KEYS, or through POLITE_STORE."
 
 
 def check(settings: Settings, only: str | None, *, as_json: bool) -> tuple[str, bool]:
@@ -46,7 +48,14 @@ def _examine(settings: Settings, only: str | None) -> dict[str, Any]:
         for each, where in sorted(groups.items(), key=lambda group: not group[0].is_fatal)
     ]
     is_ok = not any(each.is_fatal for each in groups)
-    return {"format": FORMAT, "ok": is_ok, "spiders": rows, "findings": listed}
+    shared = [each for each in sites.shared_hosts(spiders) if only in (None, *each["spiders"])]
+    return {
+        "format": FORMAT,
+        "ok": is_ok,
+        "spiders": rows,
+        "findings": listed,
+        "shared_hosts": shared,
+    }
 
 
 def _describe(result: dict[str, Any]) -> str:
@@ -57,9 +66,15 @@ def _describe(result: dict[str, Any]) -> str:
         )
     rows = [(_some(names), *cells) for cells, names in sorted(alike.items())]
     lines = [table([("spiders", "paced", "set-up", "what binds"), *rows])]
+    if shared := result["shared_hosts"]:
+        hosts = [(printable(each["host"]), _some(each["spiders"])) for each in shared[:MAX_PLACES]]
+        lines += ["", table([("shared hosts", "spiders"), *hosts])]
+        if len(shared) > MAX_PLACES:
+            lines.append(f"And {counted(len(shared) - MAX_PLACES, 'more host')}. --json lists all.")
+        lines.append(_SHARED)
     for finding in result["findings"]:
         lines += ["", f"{'ERROR' if finding['error'] else 'Note'}: {finding['problem']}"]
-        lines.append(f"  {finding['change']}")
+        lines.append(indent(fill(finding["change"], 98, break_on_hyphens=False), "  "))
         by_line: defaultdict[str, list[str]] = defaultdict(list)
         for where in finding["where"]:
             by_line[where["line"] or "the settings"] += filter(None, [where["spider"]])

@@ -1,4 +1,4 @@
-"""Reads the project's own code: for the line of a setting, and for waits that it makes itself."""
+"""Reads the project's own code: for the line of a setting, and for its own waits and fetches."""
 
 from __future__ import annotations
 
@@ -8,8 +8,11 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
+from importlib.util import resolve_name
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from scrapy.settings import SETTINGS_PRIORITIES, BaseSettings
@@ -18,28 +21,53 @@ from scrapy_polite._util.classes import descends_from
 from scrapy_polite.config.set_up import MIDDLEWARES, STOCK_RETRY, Finding
 
 _SEE = 'The page "Replace your own retry code" has the details.'
-_OWN_RETRY = Finding("The project has retry code of its own.", f"Ours can replace it. {_SEE}")
-# By what a call or an assignment spells. The last two are findings only in a downloader middleware.
-_WAITS = {
-    r"time\.sleep": Finding(
-        "time.sleep blocks the loop, and with it every other site.",
-        f"Delete it. Retries and refusals are waited out without it. {_SEE}",
+# No advice may say only to delete a wait, since the site may require that wait.
+_KEEP_THE_WAIT = (
+    "If the site requires this wait, replace it before you delete it. A wait between requests is "
+    'an "interval" in POLITE_KEYS. A wait after some answer is a polite_verdict that returns '
+    'Verdict("overloaded", wait=SECONDS). A wait before one request is "polite_delay" in its meta. '
+    f"{_SEE}"
+)
+_OWN_RETRY = Finding(
+    "The project has retry code of its own.", f"Ours can replace it. {_KEEP_THE_WAIT}"
+)
+_SPIDER = "the spider"
+_EVERYWHERE = None
+# By what a call or an assignment spells: the finding, and the components in which it is one.
+_FINDINGS: dict[str, tuple[Finding, tuple[str, ...] | None]] = {
+    r"time\.sleep": (
+        Finding("time.sleep blocks the loop, and with it every other site.", _KEEP_THE_WAIT),
+        _EVERYWHERE,
     ),
-    r".*engine\.pause": Finding(
-        "engine.pause() stops every site, and not only the one that refused.",
-        f"Delete it. A 429 holds its own site. {_SEE}",
+    r".*engine\.pause": (
+        Finding("engine.pause() stops every site, not only the one that refused.", _KEEP_THE_WAIT),
+        _EVERYWHERE,
     ),
-    r".*slot.*\.delay": Finding(
-        "A change of a slot's delay has no effect, since ThrottleMiddleware sets that.",
-        "Delete it, or use POLITE_KEYS or Throttle.set().",
+    r".*slot.*\.delay": (
+        Finding(
+            "A change of a slot's delay has no effect, since ThrottleMiddleware sets that.",
+            'Give that delay as an "interval" in POLITE_KEYS, or to Throttle.set(). Until then, '
+            "the site does not get it.",
+        ),
+        _EVERYWHERE,
     ),
-    r"asyncio\.sleep|.*\b(deferLater|call_?[lL]ater)": Finding(
-        "A middleware waits by itself, which may add to our wait.",
-        f'Delete it, or put "polite_delay" in the request\'s meta. {_SEE}',
+    r"asyncio\.sleep|.*\b(deferLater|call_?[lL]ater)": (
+        Finding("A middleware waits by itself, which may add to our wait.", _KEEP_THE_WAIT),
+        (MIDDLEWARES,),
     ),
-    r".*\b(get_retry_request|_retry)": _OWN_RETRY,
+    r".*\b(get_retry_request|_retry)": (_OWN_RETRY, (MIDDLEWARES,)),
+    # A pipeline's or an extension's client more likely talks to the project's own services.
+    r"(requests|httpx|aiohttp|urllib3|cloudscraper|curl_cffi)(\.\w+)*\.(get|post|head|put|patch"
+    r"|request|stream|\w*[sS]ession|\w*Client|PoolManager|create_scraper)"
+    r"|urllib\.request\.(urlopen|urlretrieve|build_opener)": (
+        Finding(
+            "Pages are fetched with requests or another client, so no limit or hold binds them.",
+            "Yield a scrapy.Request, or await self.crawler.engine.download_async(request). That "
+            "also keeps the loop free.",
+        ),
+        (_SPIDER, MIDDLEWARES),
+    ),
 }
-_WORTH_PARSING = re.compile(r"sleep|pause|\.delay|[lL]ater|[rR]etry")
 
 
 def is_own(path: str) -> bool:
@@ -79,44 +107,72 @@ def overwritten_settings() -> Iterator[Finding]:
                 yield Finding(problem, "Join the two.", name, drops_us, place(path, node.lineno))
 
 
-def own_waits(component: Any, *, is_downloader_middleware: bool = False) -> list[Finding]:
-    """The retry, delay and pause code in a class of the project and in its ancestors."""
+def own_code(component: Any, role: str = _SPIDER) -> list[Finding]:
+    """The code that waits, retries or fetches, in a class of the project and in its ancestors.
+
+    *role* is the setting that lists the component.
+    """
     found = []
-    patterns = list(_WAITS.items())[: None if is_downloader_middleware else -2]
+    patterns = [(p, f) for p, (f, roles) in _FINDINGS.items() if not roles or role in roles]
     for kind in getattr(component, "__mro__", ()):
-        path = _path(kind)
-        text = "".join(linecache.getlines(path)) if is_own(path) else ""
-        if not (_WORTH_PARSING.search(text) and (node := _class_in_source(kind))):
+        if not (node := _class_in_source(kind)):
             continue
         if is_subclass := descends_from(kind, STOCK_RETRY):
-            found.append(_OWN_RETRY._replace(place=place(path, node.lineno)))
-        for number, spelling in _spellings(node, _parse(path)):
-            found += [
-                finding._replace(place=place(path, number))
-                for pattern, finding in patterns
-                if re.fullmatch(pattern, spelling) and not (is_subclass and finding is _OWN_RETRY)
-            ]
+            found.append(_OWN_RETRY._replace(place=place(_path(kind), node.lineno)))
+        found += [
+            finding._replace(place=line)
+            for line, spelling in _with_helpers(node, sys.modules[kind.__module__])
+            for pattern, finding in patterns
+            if re.fullmatch(pattern, spelling) and not (is_subclass and finding is _OWN_RETRY)
+        ]
     return found
 
 
 @cache
-def _spellings(node: ast.ClassDef, module: ast.Module) -> list[tuple[int, str]]:
-    """What the class and the functions that it uses call or set, with imported names in full."""
-    imported = {
-        name.asname or name.name: f"{getattr(line, 'module', '')}.{name.name}".lstrip(".")
-        for line in ast.walk(module)
-        if isinstance(line, ast.Import | ast.ImportFrom)
-        for name in line.names
-    }
+def _with_helpers(node: ast.ClassDef, module: ModuleType) -> list[tuple[str, str]]:
+    """The spellings of the class, and of the project's functions that it calls or passes on."""
     used = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+    spellings = _spellings(node, module)
+    helpers = [(each, module) for name, each in _functions_in(module).items() if name in used]
+    for home, _, name in sorted({spelling.rpartition(".") for _, spelling in spellings}):
+        if (other := sys.modules.get(home)) and name in _functions_in(other):
+            helpers.append((_functions_in(other)[name], other))
+    return [*spellings, *(each for helper in helpers for each in _spellings(*helper))]
+
+
+def _spellings(node: ast.AST, module: ModuleType) -> list[tuple[str, str]]:
+    """The line of each call and assignment, and what it calls or sets, with imports in full."""
     found = []
-    helpers = [f for f in module.body if isinstance(f, ast.FunctionDef) and f.name in used]
-    for part in (part for each in (node, *helpers) for part in ast.walk(each)):
+    for part in ast.walk(node):
         is_set = isinstance(part, ast.Attribute) and isinstance(part.ctx, ast.Store)
         if isinstance(part, ast.Call | ast.Attribute) and (is_set or isinstance(part, ast.Call)):
             first, dot, rest = ast.unparse(getattr(part, "func", part)).partition(".")
-            found.append((part.lineno, imported.get(first, first) + dot + rest))
+            # The mark keeps a variable that is named "requests" from passing for that library.
+            spelling = _imports_in(module).get(first, f"local:{first}") + dot + rest
+            found.append((place(_file(module), part.lineno), spelling))
     return found
+
+
+@cache
+def _imports_in(module: ModuleType) -> dict[str, str]:
+    imported = {}
+    for line in ast.walk(_parse(_file(module))):
+        if isinstance(line, ast.Import):
+            for name in line.names:
+                first = name.name.partition(".")[0]
+                imported[name.asname or first] = name.name if name.asname else first
+        elif isinstance(line, ast.ImportFrom):
+            home = "." * line.level + (line.module or "")
+            with suppress(ImportError):
+                home = resolve_name(home, module.__package__)
+            imported |= {name.asname or name.name: f"{home}.{name.name}" for name in line.names}
+    return imported
+
+
+@cache
+def _functions_in(module: ModuleType) -> dict[str, ast.FunctionDef | ast.AsyncFunctionDef]:
+    body = _parse(path).body if is_own(path := _file(module)) and path.endswith(".py") else []
+    return {n.name: n for n in body if isinstance(n, ast.FunctionDef | ast.AsyncFunctionDef)}
 
 
 def _mention(path: str, setting: str, first: int = 1, last: int | None = None) -> str:
@@ -142,9 +198,12 @@ def _parse(path: str) -> ast.Module:
 
 
 def _path(kind: type) -> str:
-    return getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    return _file(sys.modules.get(kind.__module__))
 
 
 def _settings_path() -> str:
-    module = sys.modules.get(os.environ.get("SCRAPY_SETTINGS_MODULE", ""))
+    return _file(sys.modules.get(os.environ.get("SCRAPY_SETTINGS_MODULE", "")))
+
+
+def _file(module: ModuleType | None) -> str:
     return getattr(module, "__file__", None) or ""

@@ -15,23 +15,26 @@ from scrapy.utils.conf import build_component_list
 from scrapy.utils.misc import load_object
 
 from scrapy_polite._util.classes import descends_from
-from scrapy_polite.cli.check import sources
-from scrapy_polite.config import SETTINGS, Config, mode, names, set_up
+from scrapy_polite.cli.check import sites, sources
+from scrapy_polite.config import SETTINGS, Config, mode, set_up
 from scrapy_polite.config.rules import is_set_by_user
 from scrapy_polite.config.set_up import MIDDLEWARES, Finding, SetUp
 from scrapy_polite.errors import SettingError
 from scrapy_polite.exits import ExitSender
+from scrapy_polite.reporting import paths
 from scrapy_polite.reporting.opening import binding_settings
 from scrapy_polite.reporting.text import counted, printable
-from scrapy_polite.stores import open_redis
+from scrapy_polite.stores import open_redis, sqlite_path
+from scrapy_polite.stores.sqlite import refuse_other_file
 
 # Spiders that agree in the settings whose names begin so get one verdict between them.
 _RELEVANT = re.compile(
     "ADDONS|AUTOTHROTTLE|CONCURRENT|DOWNLOAD|DUPEFILTER|EXTENSIONS|HTTP|JOBDIR|POLITE|REDIS|RETRY"
-    "|ITEM_PIPELINES|SCHEDULER|SPIDER_MIDDLEWARES"
+    "|CLOSESPIDER|ITEM_PIPELINES|SCHEDULER|SPIDER_MIDDLEWARES"
 )
 _COMPONENTS = (MIDDLEWARES, "SPIDER_MIDDLEWARES", "EXTENSIONS", "ITEM_PIPELINES")
 _WITHOUT_THROTTLE = re.compile("BACKOFF|_FILE|ENABLED|OBSERVE|METRICS|MAX_HOLD|MAX_PARKED|GRACE")
+_CLOSE_SPIDER = "scrapy.extensions.closespider.CloseSpider"
 _ADD_THE_ADDON = 'Add "scrapy_polite.Addon": 100 to ADDONS'
 
 
@@ -54,7 +57,7 @@ class Verdicts:
         self._project = project
         self._known: dict[str, _Judged] = {}
         self._intended: SetUp | None = None
-        self._intended = self._judge(Spider).parts
+        _, self._intended_config, self._intended = self._judge(Spider)
 
     def of(self, spider: type[Spider]) -> Verdict:
         own = _quick_copy(self._project)
@@ -68,7 +71,12 @@ class Verdicts:
             self._known[key] = self._judge(spider)
         (name, binds, found), config, _ = self._known[key]
         if config:
-            found = [*found, *sources.own_waits(spider), *_missed_rules(spider, config)]
+            found = [*found, *sources.own_code(spider), *sites.missed_rules(spider, config)]
+            found += sites.missing_contact(spider, own)
+            if self._intended_config:
+                found += sites.dropped_rules(
+                    spider, config.keys.rules, self._intended_config.keys.rules
+                )
         placed = [
             each._replace(place=each.place or sources.line_of(each.setting, spider, own))
             for each in found
@@ -103,19 +111,18 @@ class Verdicts:
         config = Config.from_settings(settings)
         config.require_extras()
         ExitSender(settings, config.keys)
-        replay = config.replay_file  # a path with a placeholder is known only at the start
-        if replay and "%(" not in replay and not Path(replay).expanduser().is_file():
-            raise SettingError(f"POLITE_REPLAY_FILE: there is no file {replay}")
+        _refuse_bad_paths(settings, config, parts)
         if parts.throttles and (backend := open_redis(settings, config)):
             backend.close()  # it has not connected
         found = [*self._dropped(settings, parts), *parts.findings(config), *_scheduler(settings)]
+        found += _idle_closing(settings)
         if not parts.throttles:
             return _Judged(
                 Verdict("retry only" if parts.retries else "none", "", found), None, parts
             )
         for name in _COMPONENTS:
             for kind in set_up.enabled_components(settings, name):
-                found += sources.own_waits(kind, is_downloader_middleware=name == MIDDLEWARES)
+                found += sources.own_code(kind, name)
         return _Judged(
             Verdict(_name(settings, parts), _binds(settings, config), found), config, parts
         )
@@ -209,13 +216,30 @@ def _scheduler(settings: Settings) -> Iterator[Finding]:
         yield Finding(problem, "Delete it to use the add-on's scheduler.", name)
 
 
-def _missed_rules(spider: type[Spider], config: Config) -> Iterator[Finding]:
-    """A rule names one host, and the usual slip is to leave out its "www"."""
-    rules, urls = config.keys.rules, getattr(spider, "start_urls", ())
-    hosts = {names.parse(str(url)).host for url in urls} if isinstance(urls, list | tuple) else ()
-    for host in sorted(hosts) if config.keys.group_by != "domain" else ():
-        rule = rules.named(names.Name(host.removeprefix("www.")))
-        if rule and not rules.of_host(host):
-            change = f'Name it "{printable(host)}", or set POLITE_GROUP_BY = "domain".'
-            problem = f"The rule {printable(rule)} does not bind {printable(host)}."
-            yield Finding(problem, change, "POLITE_KEYS")
+def _refuse_bad_paths(settings: Settings, config: Config, parts: SetUp) -> None:
+    """Raises the SettingError that would stop the start."""
+    replay = config.replay_file  # a path with a placeholder is known only at the start
+    if replay and "%(" not in replay and not Path(replay).expanduser().is_file():
+        raise SettingError(f"POLITE_REPLAY_FILE: there is no file {replay}")
+    values = paths.placeholders("SPIDER")
+    for name, path in (("FAILURES", config.failures_file), ("REPORT", config.report_file)):
+        if path and (parts.throttles or parts.retries):
+            paths.refuse_unwritable(f"POLITE_{name}_FILE", paths.resolve(path, values))
+    if jobdir := settings["JOBDIR"]:
+        paths.refuse_unwritable("JOBDIR", Path(jobdir, "spider.state").absolute())
+    if parts.throttles and (store := sqlite_path(config)):
+        # SQLite also makes files beside its own.
+        for each in (store, Path(f"{store}-wal")):
+            paths.refuse_unwritable("POLITE_STORE", each.absolute())
+        refuse_other_file(store)
+
+
+def _idle_closing(settings: Settings) -> Iterator[Finding]:
+    given = [str(n) for n in settings if str(n).startswith("CLOSESPIDER_") and settings[n]]
+    extensions = set_up.enabled_components(settings, "EXTENSIONS") if given else []
+    if given and not any(descends_from(kind, _CLOSE_SPIDER) for kind in extensions):
+        yield Finding(
+            f"{', '.join(given)} will never close the crawl, since that extension is switched off.",
+            f'Delete the entry in EXTENSIONS that sets "{_CLOSE_SPIDER}" to None.',
+            "EXTENSIONS",
+        )
