@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks import costs, fleet, manners, report, speed, visitors
+from benchmarks import costs, fleet, manners, nights, report, speed, visitors
 from benchmarks.harness.contenders import OURS, PEERS
 from benchmarks.harness.crawl import CrawlError
 from benchmarks.harness.servers import Missing
@@ -39,6 +39,7 @@ CASES: dict[str, Measurement] = {
         fleet.busy_fleet,
         fleet.one_key,
         fleet.distant_redis,
+        nights.summary,
     )
 }
 

@@ -240,10 +240,12 @@ def test_one_site(project, site):
 
 
 def test_api(project, site):
-    """Every record arrives, at the page's rate, and nothing is sent while the quota is empty."""
+    """Every record arrives at the page's rate, and an empty quota and a wall are waited out."""
 
     def behave(_):
-        number = len(site.hits)
+        if len(site.hits) == 300:
+            return Reply(body="<h1>Slow down</h1>")
+        number = min(len(site.hits), 300)
         is_last = number == 300  # the periodic line comes after a minute
         body = {"results": [{"id": number}], "next": None if is_last else f"?page={number + 1}"}
         empty = {"X-RateLimit-Remaining": "0", "X-RateLimit-Reset": "2"}
@@ -257,7 +259,7 @@ def test_api(project, site):
 
     assert [row["id"] for row in project.rows("orders.jsonl")] == [*range(1, 301)]
     # A reset in whole seconds may have been rounded down, so the hold is one second longer.
-    assert site.gaps() == about([0.2, 0.2, 3, *[0.2] * 296])
+    assert site.gaps() == about([0.2, 0.2, 3, *[0.2] * 296, 30])
     assert (project.folder / ".scrapy" / "polite.sqlite").exists()
     assert "POLITE_KEYS" in project.run(explain)
 
