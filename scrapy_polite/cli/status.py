@@ -61,7 +61,8 @@ def read(
         for name, state in zip(batch, states, strict=True):
             rule, count = config.keys.terms(name).rule, with_inner_queues.get(name, 0)
             row = _row(name, rule, state, now)
-            seconds, is_least = (count and time_for(rule, state, count, now)) or Estimate()
+            estimate = time_for(rule, state, count, now) if count else None
+            seconds, is_least = estimate or Estimate()
             row |= {"to_go": round(seconds, 1) or None, "to_go_is_least": is_least or not is_whole}
             queue = waiting[name] if is_whole or waiting[name] else None
             rows.append({**row, "queue": queue, "queue_is_exact": is_whole})

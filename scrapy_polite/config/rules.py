@@ -110,7 +110,7 @@ class Rules:
         self._host_patterns = Patterns(n for n in self._by_name if n.is_pattern and not n.path)
         self._paths = Patterns(name for name in self._by_name if name.path)
         self.splits = {rule: per for rule in self if (per := self._per(rule)) and per.name}
-        self.with_limits = {rule for rule in self if self.limits_of(rule) & _LIMITS}
+        self.with_limits = {rule for rule in self if self.limits_of(rule).keys() & _LIMITS}
         self.has_hours = any("during" in layer for layer in self._layers.values())
         self.has_inner_keys = bool(self._paths or self.splits)
         self._terms = cache(self._make_terms)
@@ -136,12 +136,10 @@ class Rules:
     def is_per_host(self, rule: str) -> bool:
         return self._per(rule) == Per("host")
 
-    def limits_of(self, rule: str) -> set[str]:
+    def limits_of(self, rule: str) -> dict[str, Any]:
         """The fields in which the rule says how hard its site may be pressed."""
-        layer = self._layers[rule]
-        return {
-            field for field in layer if field in (*PACE_FIELDS, "during") and layer[field].value
-        }
+        given = ((field, each.value) for field, each in self._layers[rule].items())
+        return {field: v for field, v in given if v and field in (*PACE_FIELDS, "during")}
 
     def has_pool(self, rule: str) -> bool:
         return "proxies" in self._layers[rule]

@@ -181,6 +181,8 @@ class Crawl(Core):
             self.cache.undo_validators(trip, result)
         else:
             self._report_any_failure(trip, result)
+            if trip.source is Source.PAGE and not self.context.journal.has_good_page:
+                self._report_whether_good(trip, result)
             request.meta.pop(meta.HAD_COOKIES, None)
             request.meta.pop(meta.IDEMPOTENT, None)  # or meta=response.meta would pass it on
 
@@ -189,9 +191,6 @@ class Crawl(Core):
         if isinstance(result, Response):
             reading, status = self.reader.of_response(trip, result), result.status
             is_refused = status in _NEEDS_LOGIN or (reading.mark > 0 and status not in UNSUPPORTED)
-            if trip.source is Source.PAGE:
-                is_usable = status < 400 or reading.is_handled or trip.has_verdict
-                self.context.journal.page_ended(is_good=reading.kind is Kind.FINE and is_usable)
             if reading.kind is Kind.FINE and not is_refused:
                 self.leftovers.has_crawl_succeeded |= trip.source is Source.PAGE
                 return
@@ -205,6 +204,20 @@ class Crawl(Core):
         if trip.source is Source.PAGE:
             key = self.context.key_of(request)
             self.context.journal.given_up(key, request, failure, is_direct=not trip.is_scheduled)
+
+    def _report_whether_good(self, trip: Trip, result: Response | Exception) -> None:
+        """A run with no good page at all is incomplete, whatever its reason for closing."""
+        journal, why = self.context.journal, type(result).__name__
+        if isinstance(result, Response):
+            reading, why = (
+                self.reader.of_response(trip, result),
+                Failure.of_status(result.status).reason,
+            )
+            is_usable = result.status < 400 or reading.is_handled or trip.has_verdict
+            journal.has_good_page = reading.kind is Kind.FINE and is_usable
+        # A request that the project itself has dropped unsent says nothing of the run.
+        if trip.result is not None or isinstance(result, Response) or journal.tallies:
+            journal.page_unusable(self.context.key_of(trip.request), why)
 
     def left(self, request: Request) -> None:
         """The request is leaving the downloader, even if it skipped both of our middlewares."""

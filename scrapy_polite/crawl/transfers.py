@@ -325,7 +325,8 @@ class Transfers(Part):
 
 
 def _may_have_bandwidth(permit: Permit) -> bool:
-    return any(rule.bandwidth or rule.during for rule in permit.nest.rules)
+    """Hours with a bandwidth may begin while the request is in flight."""
+    return any((r.within(r.during) if r.during else r).bandwidth for r in permit.nest.rules)
 
 
 def _size_on_the_wire(trip: Trip) -> int:

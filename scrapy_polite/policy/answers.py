@@ -21,7 +21,7 @@ CUT_OFF = 1
 # With these, Retry-After says when that one URL will be ready or back.
 _ABOUT_ONE_URL = (202, 404, 410)
 # With these, it delays only the redirected request (RFC 9110, 10.2.3).
-_REDIRECTS = (301, 302, 303, 307, 308)
+REDIRECTS = (301, 302, 303, 307, 308)
 
 
 class Kind(Enum):
@@ -172,7 +172,7 @@ def read(
     url_wait = 0.0
     if hints is not NO_HINTS:
         hints = _as_meant(status, kind, hints)
-        if (status in _ABOUT_ONE_URL or status in _REDIRECTS) and kind is not Kind.OVERLOADED:
+        if (status in _ABOUT_ONE_URL or status in REDIRECTS) and kind is not Kind.OVERLOADED:
             url_wait, hints = hints.retry_after or 0.0, hints._replace(retry_after=None)
     if verdict is not None and verdict.wait is not None:
         hints = hints._replace(retry_after=max(verdict.wait, hints.retry_after or 0))

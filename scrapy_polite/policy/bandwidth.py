@@ -15,7 +15,7 @@ SIZE_WEIGHT = 0.2
 class Traffic(NamedTuple):
     """The bytes that were owed at one time. They are no wait, since the rule may change."""
 
-    owed: float = 0.0
+    owed: float = 0.0  # under 0 after a refund, which the next departure may use
     at: float = 0.0
     mean_size: float = 0.0  # 0 until it is known, and requests go one at a time until then
     paid_at: float = 0.0  # at the last bandwidth, which tells a store how long to keep this

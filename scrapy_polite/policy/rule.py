@@ -10,6 +10,9 @@ from typing import Any
 from scrapy_polite.hints import Rate
 from scrapy_polite.policy.hours import Hours, in_force
 
+# In these fields more is gentler, and in the others that hours may give, less is.
+WAITS = ("interval", "extra_rest")
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Rule:
@@ -68,11 +71,13 @@ class Rule:
 
     def _gentler(self, field: str, value: Any) -> dict[str, Any]:
         if field == "quota":
-            fewest = {r.seconds: r for r in sorted((*self.quota, *value), reverse=True)}
-            return {field: tuple(fewest[seconds] for seconds in sorted(fewest))}
+            rates = (*self.quota, *value)
+            lengths = sorted({rate.seconds for rate in rates})
+            return {field: tuple(min(r for r in rates if r.seconds == n) for n in lengths)}
         if field == "max_load" and self.finds_load:
             field = "load_ceiling"
-        own, gentlest = getattr(self, field), max if field in ("interval", "extra_rest") else min
+        own = getattr(self, field)
+        gentlest = max if field in WAITS else min
         return {field: value if own is None else gentlest(own, value)}
 
     @property

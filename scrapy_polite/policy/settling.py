@@ -10,7 +10,15 @@ from typing import NamedTuple
 
 from scrapy_polite.policy import allowances, breaker, capacity, lockout, overrides, quota
 from scrapy_polite.policy.alarm import LEAST_USUAL
-from scrapy_polite.policy.answers import FAILURES, Answer, Kind, Source, heeding, unchallenged
+from scrapy_polite.policy.answers import (
+    FAILURES,
+    REDIRECTS,
+    Answer,
+    Kind,
+    Source,
+    heeding,
+    unchallenged,
+)
 from scrapy_polite.policy.breaker import Ruling
 from scrapy_polite.policy.limit import Limit
 from scrapy_polite.policy.patience import MINUTE
@@ -53,6 +61,8 @@ def settle(
         if rule.quota and not answer.was_sent and len(lanes) < len(before.lanes):
             spent = tuple(each.refund(answer.departed, now) for each in spent)
         return before._replace(lanes=lanes, spent=spent), Settlement()
+    if rule.during and before.breaker.is_open:
+        before = _without_idle_time(before, answer)
     took = answer.took
     if own_rule.finds_load and answer.timing.first_byte is not None:
         # Under "auto", load is the time until the headers.
@@ -97,12 +107,21 @@ def _other_lanes(state: KeyState, answer: Answer) -> tuple[Lane, ...]:
     )
 
 
+def _without_idle_time(state: KeyState, answer: Answer) -> KeyState:
+    """While a rule's hours forbid any probe, the site is not using up the time that it is given."""
+    idle_for = max(answer.departed - max(state.hold.until, *state.rests[-1:], 0), 0)
+    opening = state.breaker.opening._replace(since=state.breaker.opening.since + idle_for)
+    return state._replace(breaker=state.breaker._replace(opening=opening))
+
+
 def _with_traffic(bandwidth: float, state: KeyState, answer: Answer, now: float) -> KeyState:
     if answer.was_sent and answer.reading.kind is Kind.UNSENT:
         return state  # its size is unknown, so its charge stands
     charged = sum(lane.charged for lane in state.lanes if lane.id == answer.lane)
     traffic = state.traffic.correct(bandwidth, answer.size - charged, answer.departed, now)
-    if answer.reading.is_heard and answer.source is Source.PAGE:
+    # A redirect, a refusal or a robots.txt says nothing of how large the pages are.
+    kind, status, *_ = answer.reading
+    if kind is Kind.FINE and status not in REDIRECTS and answer.source is Source.PAGE:
         traffic = traffic.with_size(answer.size)
     return state._replace(traffic=traffic)
 

@@ -108,10 +108,12 @@ def outlook(
     (free_at, cause), _, spare, _ = _outlook(current_rule(rule, state, now), state, now, exits)
     # Whatever the rule becomes, the key is not free before a hold has ended that is not the rule's.
     held_until = 0.0 if state.hold.is_own_quota else state.hold.until
-    while free_at > held_until and (now := _rule_changes_at(rule, state, now)) < free_at:
-        state = without_ended_terms(rule, state, now)
-        (later, _), *_ = _outlook(current_rule(rule, state, now), state, now, exits)
-        free_at = max(now, later)
+    changes_at = _rule_changes_at(rule, state, now)
+    while free_at > max(held_until, changes_at):
+        state = without_ended_terms(rule, state, changes_at)
+        later_rule = current_rule(rule, state, changes_at)
+        (later, _), *_ = _outlook(later_rule, state, changes_at, exits)
+        free_at, changes_at = max(changes_at, later), _rule_changes_at(rule, state, changes_at)
     return free_at, cause, spare
 
 

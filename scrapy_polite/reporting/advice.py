@@ -112,13 +112,16 @@ class Advice:
             return
         self._with_visit_times.put(route.host, None)
         if during := dict.fromkeys(_hours_outside(visit_times), "hold"):
-            # A rule of the host's own would take the place of the rule that it has now.
-            name = next((source.rule for source in route.sources if source.rule), route.key)
+            source, rule_of_today = route.sources[0], ""
+            name = source.key if source.kind == "polite_key" else route.host
+            if source.rule:  # a second rule would take the place of the first
+                rule_of_today = f", with the fields of the rule {printable(source.rule)} added"
             self._log.write(
                 "Visit-time",
                 logging.INFO,
-                "The robots.txt of %s has a Visit-time. To keep to it, add to POLITE_KEYS: %s",
+                "The robots.txt of %s has a Visit-time. To obey it, put this in POLITE_KEYS%s: %s",
                 printable(route.host),
+                rule_of_today,
                 json.dumps({printable(name): {"during": during}}),
             )
 

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from math import inf
 from typing import NamedTuple
 
 from scrapy_polite.config.keys import Keys
-from scrapy_polite.policy import allowances, overrides, turns
+from scrapy_polite.policy import allowances, hours, overrides, turns
 from scrapy_polite.policy.allowances import Allowance
 from scrapy_polite.policy.rule import Rule
 from scrapy_polite.policy.state import KeyState, Pace
 from scrapy_polite.reporting.text import duration
+
+# Past this many changes of a rule's hours, the last pace stands for the rest of the queue.
+MAX_STRETCHES = 100
 
 
 class Estimate(NamedTuple):
@@ -31,25 +35,39 @@ def with_outer_keys(keys: Keys, counts: Mapping[str, float]) -> dict[str, float]
 
 
 def time_for(rule: Rule, state: KeyState, count: float, now: float) -> Estimate | None:
-    """None for a key that is given up. Hours of `during` that have yet to begin are left out."""
+    """None for a key that is given up."""
     if turns.given_up(rule, state, now):
         return None
     state = turns.without_ended_terms(rule, state, now)
-    goes_on_at = max(turns.current_hold(rule, state, now).until, now)
-    rule = overrides.apply(rule, state.overrides, now).at(goes_on_at)
+    rule = overrides.apply(rule, state.overrides, now)
     pace, counted = _pace(rule, state, now), allowances.under(rule.quota, state.spent)
     # Only the next reset of a site's own quota is known.
     resets = [w.resets_at for w in state.quota if w.remaining < count and w.resets_at > now]
     refills = [_last_allowed_at(each, count, pace, now) for each in (*counted, *state.allowances)]
-    ends = max([goes_on_at + count * pace, *resets, *refills])
+    ends = max([_end_through_hours(rule, state, count, now), *resets, *refills])
     return Estimate(ends - now, not pace or bool(resets and not state.allowances))
+
+
+def _end_through_hours(rule: Rule, state: KeyState, count: float, now: float) -> float:
+    """Work the queue off stretch by stretch, each at the pace that its hours give."""
+    moment = now
+    for stretch in range(MAX_STRETCHES + 1):
+        moment = max(turns.current_hold(rule, state, moment).until, moment)
+        current = rule.at(moment)
+        of_hours = [r.seconds / r.limit for r in current.quota if r not in rule.quota]
+        pace = max([_pace(current, state, now), *of_hours])
+        ends = hours.next_change(rule.during, moment) if rule.during else inf
+        if moment + count * pace <= ends or stretch == MAX_STRETCHES:
+            break
+        count, moment = count - (ends - moment) / pace, ends
+    return moment + count * pace
 
 
 def _pace(rule: Rule, state: KeyState, now: float) -> float:
     if rule.finds_load:  # the load of the current spell would be far off for most of the time
         found = state.capacity.load if state.capacity.spells else rule.most_load
         rule = rule.at_load(min(found, rule.most_load))
-    spacing = max(state.spacing, Pace(rule.interval))
+    spacing = max(Pace(rule.interval), Pace() if state.spacing.cause == "during" else state.spacing)
     steady = turns.steady_pace(rule, spacing, state.latency, state.traffic.mean_size)
     # The latency leaves slow bodies out. Transfers in flight are on average half way through.
     ages = [now - lane.departed for lane in state.lanes if lane.expires > now]

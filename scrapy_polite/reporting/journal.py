@@ -94,7 +94,7 @@ class Journal:
         self.minutes: Minutes | None = None
         self.turned_away = 0
         self.waiting = 0  # requests, as of the monitor's last look or of closing
-        self.has_good_page = self.has_failed_page = False
+        self.has_good_page = False  # one that a callback or a pipeline can use
         self.is_all_accounted_for = False
         self._crawler = crawler
         self._clock = clock
@@ -176,10 +176,11 @@ class Journal:
         if self.metrics:
             self.metrics.answered(key, took, is_refusal=is_refusal, is_error=is_error)
 
-    def page_ended(self, *, is_good: bool) -> None:
-        """A page has its last response or error."""
-        self.has_good_page |= is_good
-        self.has_failed_page |= not is_good
+    def page_unusable(self, key: str, why: str) -> None:
+        """A page has come to nothing, perhaps in a way that is no failure, such as a 404."""
+        if not self.has_good_page:
+            tally = self.tallies.of(key, self._clock.seconds())
+            tally.last_failure = tally.last_failure or why
 
     def first_answer_refused(self, key: str, request: Request) -> None:
         if not self._has_explained_403:
@@ -206,7 +207,8 @@ class Journal:
             self._waited_until.put(key, now)
         if cause not in _USUAL_WAITS or (cause == "load" and self._is_struggling(key)):
             slowdowns = self.tallies.of(key, self._clock.seconds()).slowdowns
-            slowdowns[cause] = slowdowns.get(cause, 0.0) + seconds
+            why = "slow site" if cause == "load" else cause
+            slowdowns[why] = slowdowns.get(why, 0.0) + seconds
         self._count(f"polite/wait_count/{cause}")
         self._count(f"polite/wait_ms/{cause}", round(seconds * 1000))
         if self.metrics:
@@ -225,7 +227,6 @@ class Journal:
         self._count(f"polite/failure/outcome_count/{failure.outcome}")
         tally = self.tallies.of(key, self._clock.seconds())
         tally.given_up += 1
-        self.has_failed_page = True
         if failure.outcome != "unsent":
             tally.last_failure = failure.reason
         if self.recorder:

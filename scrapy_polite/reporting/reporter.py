@@ -46,11 +46,13 @@ class Reporter:
         self._report: Report | None = None
         self._began = self._ended = clock.seconds()
         self._guard = forgiving_guard("An error in scrapy-polite's record of this run")
-        self._records = RecordWriter(partial(open_records, crawler.settings, config), clock)
+        opener = partial(open_records, crawler.settings, config)
+        self._records = RecordWriter(opener, lambda: crawler.crawling or bool(self._crawl), clock)
         self._run: RunRecord | None = None
         is_a_run = not (is_run_by_a_tool(crawler) or journal.tallies.is_observed)
         if is_a_run and has_records(crawler.settings, config):
             self._run = RunRecord(crawler, clock, journal, self._records)
+            self._guard.wrap(self._run.write)()  # so that a crawl which fails to start has one
         config.require_extras()
         with ExitStack() as claims:
             if crawler.spider is not None:
@@ -69,7 +71,8 @@ class Reporter:
             self._journal.metrics = Metrics(self._crawler.spider.name, self._config.keys)
             self._journal.metrics.serve(self._config.metrics_ports)
         if self._run:
-            self._guard.wrap(self._run.begin)()
+            self._run.has_opened = True
+            self._guard.wrap(self._run.write)()
         self._monitor = Monitor(
             self._crawler, self._config, self._clock, self._journal, crawl, self._records, self._run
         )

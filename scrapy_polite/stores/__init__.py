@@ -101,7 +101,10 @@ def open_records(settings: BaseSettings, config: Config) -> RecordBackend:
     except OSError as error:
         raise SettingError(f"The project's data folder cannot be made: {error}") from None
     assert path
-    return SqliteBackend(path, config.store_prefix)
+    try:
+        return SqliteBackend(path, config.store_prefix)
+    except SettingError as error:
+        raise SettingError(str(error).replace("POLITE_STORE", "The project's file", 1)) from None
 
 
 def sqlite_path(config: Config) -> Path | None:

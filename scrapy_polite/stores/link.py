@@ -62,13 +62,17 @@ class Link:
             with suppress(RuntimeError):  # the loop has closed
                 self._call_on_loop(guarded(self._clock, function), *args)
 
+    def end(self) -> None:
+        """The work runs once more, and nobody waits for that."""
+        self._is_closing = True
+        self._nudged.set()
+
     async def close(self, seconds: float = CLOSING_TIME) -> None:
         """Let the work run once more, if the server allows it soon."""
         if self._ended.is_set() or not self._has_started:
             self._finish()
             return
-        self._is_closing = True
-        self._nudged.set()
+        self.end()
         await in_thread(partial(self._ended.wait, 0 if self.is_away else seconds))
         self._abandoned.set()
 

@@ -42,12 +42,18 @@ class RecordWriter:
     """Writes one crawl's records, from a thread and a connection of its own.
 
     The thread also repeats the `heartbeat`, so that even a crawl whose loop is blocked is seen
-    to be alive.
+    to be alive. Nothing closes a crawl that fails to start, so the thread asks *is_crawling*.
     """
 
-    def __init__(self, open_backend: Callable[[], RecordBackend], clock: Clock) -> None:
+    def __init__(
+        self,
+        open_backend: Callable[[], RecordBackend],
+        is_crawling: Callable[[], bool],
+        clock: Clock,
+    ) -> None:
         self.heartbeat: Record | None = None
         self._open_backend = open_backend
+        self._is_crawling = is_crawling
         self._backend: RecordBackend | None = None
         self._pending: dict[str, Record] = {}
         self._has_warned = self._is_failing = self._is_closed = False
@@ -64,6 +70,9 @@ class RecordWriter:
             await self._link.close(BRIEF_CLOSING_TIME if self._is_failing else CLOSING_TIME)
 
     def _work(self) -> float:
+        if not self._is_crawling():
+            self.heartbeat = None
+            self._link.end()
         records = [self._pending.pop(name) for name in list(self._pending)][-MAX_PENDING:]
         try:
             self._backend = self._backend or self._open_backend()
@@ -81,8 +90,8 @@ class RecordWriter:
         if not self._has_warned:
             self._has_warned = True
             logger.warning(
-                "`scrapy polite summary` and `status` may miss this crawl, since its records "
-                "cannot be written: %s",
+                "`scrapy polite summary` and `status` may miss this crawl, or take it for killed, "
+                "since its records cannot be written: %s",
                 str(error).removeprefix("POLITE_STORE: "),
                 exc_info=not isinstance(error, OSError | SettingError | FormatError),
             )

@@ -170,6 +170,7 @@ def test_a_finding_gives_the_line_of_its_setting(project, first, second, words, 
         ({"b.test": {}}, ["https://www.a.test/"], "error"),
         ({"www.a.test": {"concurrency": 2}}, ["https://www.a.test/"], "error"),
         ({"b.test": {}}, ["https://b.test/"], "note"),
+        ({"www.a.test": {"rate": "9/s"}}, ["https://www.a.test/"], "note"),
         ({"WWW.A.test/": {"interval": 9}}, ["https://www.a.test/"], None),
     ],
 )
@@ -182,6 +183,14 @@ def test_a_spiders_own_rules_that_drop_the_projects_limit(project, own, urls, ou
         assert lines(data, "the project's rate for www.a.test") == ["mine/spiders/own.py:4"]
 
 
+TOOLS = """\
+from requests import Session, get
+session = Session()
+class Client:
+    def fetch(self, url): return session.get(url) or fetch(url)
+def fetch(url): return Client().fetch(url)
+def unused(url): return get(url)
+"""
 FETCHER = """\
 import scrapy, urllib.request, requests as web
 from ..tools import fetch
@@ -192,15 +201,18 @@ class Spider(scrapy.Spider):
         web.Session()
         urllib.request.urlopen(response.url)
         fetch(response.url)
+        deferToThread(web.head, response.url)
+    def closed(self, reason):
+        web.post("the project's own webhook")
 """
 
 
 def test_fetches_that_go_around_scrapy_are_named(project):
-    """So are those in a function of the project that the spider calls."""
-    project.write("tools.py", "from requests import get\ndef fetch(url):\n    get(url)")
+    """So are those in the project's code that the spider uses, however indirectly."""
+    project.write("tools.py", TOOLS)
     project.write("spiders/fetcher.py", FETCHER)
     found = lines(project.data(WITH_ADDON), "fetched with requests")
-    assert found == ["mine/spiders/fetcher.py:7", "mine/spiders/fetcher.py:8", "mine/tools.py:3"]
+    assert found == [*(f"mine/spiders/fetcher.py:{n}" for n in (7, 8, 10)), "mine/tools.py:2"]
 
 
 def test_no_advice_is_only_to_delete_a_wait(project):

@@ -141,3 +141,19 @@ async def test_an_operator_or_the_hours_can_give_a_bandwidth(site, crawl):
     await done
     gaps = {round(gap) for gap in site.gaps()}
     assert ({1, 4, 10} <= gaps, round(site.gaps()[-1])) == (True, 1)
+
+
+@ensureDeferred
+async def test_a_redirect_does_not_set_the_size(site, crawl):
+    def behave(hit):
+        is_file = hit.path.startswith("/file")
+        return (
+            Reply(body=PAGE.body, latency=1)
+            if is_file
+            else Reply(302, {"Location": f"/file{hit.path}"})
+        )
+
+    site.behave = behave
+    await crawl.run(site.pages("a", 10), **RULE)
+    files = [hit for hit in site.hits if hit.status == 200]
+    assert (len(files), most_at_once(files)) == (10, 1)

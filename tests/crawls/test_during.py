@@ -10,7 +10,7 @@ from pytest_twisted import ensureDeferred
 from scrapy_polite import Throttle
 from tests.support.crawls import ADDON
 from tests.support.site import Reply, most_at_once
-from tests.support.world import Outcome, World
+from tests.support.world import UNREACHABLE, Outcome, World
 
 either = pytest.mark.parametrize("set_up", [{}, ADDON], ids=["pair", "addon"])
 OK = [Outcome(took=0.1)]
@@ -178,3 +178,23 @@ async def test_a_visit_time_gets_one_line_with_a_rule_that_works(site, crawl, ca
     if holds == ["04:00-22:00 UTC"]:
         await crawl.run(site.pages("a", 1), ROBOTSTXT_OBEY=True, POLITE_KEYS=said[0])
         assert caplog.text.count("has a Visit-time") == 1
+
+
+@pytest.mark.parametrize("status", [UNREACHABLE, 503])
+def test_a_hold_does_not_use_up_the_time_that_a_failing_site_gets(status):
+    """Maintenance often begins before its hours, and ends after them."""
+    settings = rules({"00:01-02:00 UTC": "hold"}, rate="1/s") | {"LOGSTATS_INTERVAL": 0}
+    world = World(
+        lambda flight: Outcome(status if 50 < flight.start < 7230 else 200, 0.1), **settings
+    )
+    assert [ending.status for ending in world.send_many(55).run().endings] == [200] * 55
+
+
+@ensureDeferred
+async def test_a_visit_time_keeps_to_its_host_and_keeps_its_rule(site, crawl, caplog):
+    caplog.set_level(logging.INFO)
+    site.behave = lambda _: Reply(body="User-agent: *\nVisit-time: 0600-0845")
+    await crawl.run(
+        site.pages("a", 1), ROBOTSTXT_OBEY=True, POLITE_KEYS={"*.test": {"rate": "9/s"}}
+    )
+    assert 'with the fields of the rule *.test added: {"a.test": {"during"' in caplog.text

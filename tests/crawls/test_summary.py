@@ -92,7 +92,7 @@ async def test_a_night_is_shown_with_the_worst_first(site, crawl, summary, set_u
         r"^6 runs since Nov 13 \S+ UTC: 1 incomplete, 5 complete.\n\nincomplete .*\n"
         r"wall_\S+ +Nov 14 00:00  polite_gave_up +50  wall.test  blocked, status 403\n\n"
         r"slowed most .*\nslower_.* 1 min 30 s  slower.test  retry-after, status 429\n"
-        r"slow_.* 5.0 s  slow.test .*\n\nComplete, but with failed pages:\s+gappy_\S+\s+\(1\)",
+        r"slow_.* 5.0 s  slow.test .*\n\nsome pages failed .*\ngappy_.* 1  gappy.test  HTTP 502",
         text,
     ), text
     assert max(map(len, text.splitlines())) <= 100
@@ -115,6 +115,8 @@ async def test_a_night_is_shown_with_the_worst_first(site, crawl, summary, set_u
         (200, {"CLOSESPIDER_TIMEOUT": 2}, "closespider_timeout", False),
         (200, {"POLITE_STORE": "memory"}, "finished", True),
         (403, {}, "finished", False),
+        (302, {}, "finished", False),
+        (403, {"HTTPERROR_ALLOW_ALL": True}, "finished", False),
         (404, {}, "finished", False),
         (404, {"HTTPERROR_ALLOWED_CODES": [404]}, "finished", True),
     ],
@@ -122,12 +124,13 @@ async def test_a_night_is_shown_with_the_worst_first(site, crawl, summary, set_u
 @ensureDeferred
 async def test_what_counts_as_complete(site, crawl, summary, status, settings, reason, is_complete):
     """A robots.txt that was served does not make up for the pages."""
-    site.behave = lambda hit: Reply() if "robots" in hit.path else Reply(status, latency=1)
+    reply = Reply(status, {"Location": "/again"}, latency=1)
+    site.behave = lambda hit: Reply() if "robots" in hit.path else reply
     await crawl.run(site.pages("a", 9), **settings, ROBOTSTXT_OBEY=True, CONCURRENT_REQUESTS=1)
     run = summary.only_run()
     assert (run["reason"], run["complete"]) == (reason, is_complete)
-    if reason == "finished" and not is_complete:
-        assert re.search(r"only failures +\d+  a.test", summary.text())
+    if reason == "finished" and status >= 400 and not is_complete:
+        assert re.search(rf"only failures +\d+  a.test  HTTP {status}", summary.text())
 
 
 @either
@@ -141,14 +144,17 @@ async def test_last_nights_hold_is_named_as_the_cause(site, crawl, summary, set_
     assert len(rows) == 2
 
 
+@pytest.mark.parametrize("method", ["__init__", "open_spider"])
 @ensureDeferred
-async def test_a_run_that_fails_to_open_is_incomplete(crawl, summary):
-    class Broken:
-        def open_spider(self):
-            raise OSError("the database is away")
+async def test_a_run_that_fails_to_start_is_incomplete(crawl, summary, method):
+    """That is so even in a process that lives on."""
+
+    def fail(self):
+        raise OSError("the database is away")
 
     with pytest.raises(OSError, match="database"):
-        await crawl.run(ITEM_PIPELINES={Broken: 1})
+        await crawl.run(ITEM_PIPELINES={type("Broken", (), {method: fail}): 1})
+    await crawl.sleep(45)
     assert summary.only_run()["complete"] is False
 
 
@@ -208,7 +214,9 @@ async def test_a_site_gets_its_requests_hour_by_hour(site, crawl, summary, clock
     assert summary.data("a.test", "--since", "2023-11-14 01:00")["requests"] == 100
     zone("Asia/Kolkata")
     text = summary.text("a.test")
-    assert re.search(r"Tue Nov 14 06:00 +200 +0 +50 at 06:28\nSee also: www.a.test", text), text
+    assert re.search(
+        r"Tue Nov 14 06:00 +200 +0 +50 at 06:28\nCounted apart: www.a.test got 3", text
+    ), text
     assert "b.test got 0 requests" in summary.text("b.test")
 
 

@@ -13,6 +13,10 @@ from tests.support.site import Reply
 from tests.support.world import Outcome, World
 
 
+def slowed(during):
+    return {"POLITE_KEYS": {"a": {"rate": "1/s", "during": during}}}
+
+
 def first_estimate(text):
     word, length = re.search(r"Waiting: .* takes (about|at least) (.*)", text).groups()
     return word, parse_duration(length)
@@ -26,12 +30,15 @@ def first_estimate(text):
         (["a"], {"POLITE_KEYS": {"a": {"rate": "1/s"}}, "POLITE_MAX_PARKED": 10}),
         (["a"], {"POLITE_KEYS": {"a": {"quota": "50/5min"}}}),
         (["a"], {}),
+        (["a"], slowed({"00:00-00:05 UTC": {"rate": "1/min"}})),
+        (["a"], slowed({"00:00-00:10 UTC": {"quota": "10/hour"}})),
+        (["a"], slowed({"00:02-00:30 UTC": "hold"})),
         (["a", "b"], {"POLITE_KEYS": {"a": {"rate": "1/3s"}}}),
         (["a/x", "a/y"], {"POLITE_KEYS": {"a": {"rate": "1/s"}, "a/x": {}, "a/y": {}}}),
         ([f"h{n}" for n in range(60)], {"CONCURRENT_REQUESTS": 4}),
         ([f"h{n}" for n in range(240)], {"CONCURRENT_REQUESTS": 4}),
     ],
-    ids=["delay", "unseen", "quota", "load", "slowest", "nested", "places", "broad"],
+    ids=lambda value: str(value)[:80],
 )
 def test_the_waiting_line_is_right_within_a_quarter(caplog, set_up, keys, settings):
     caplog.set_level(logging.INFO)

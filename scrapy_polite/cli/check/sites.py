@@ -14,6 +14,7 @@ from scrapy_polite.config import Config, names
 from scrapy_polite.config.patterns import Patterns
 from scrapy_polite.config.rules import Rules
 from scrapy_polite.config.set_up import Finding
+from scrapy_polite.policy.rule import WAITS
 from scrapy_polite.reporting.text import printable
 
 # A URL, an email address or a bare domain. Scrapy's default and its old template name nobody's.
@@ -49,17 +50,21 @@ def missed_rules(spider: type[Spider], config: Config) -> Iterator[Finding]:
 
 
 def dropped_rules(spider: type[Spider], own: Rules, project: Rules) -> Iterator[Finding]:
-    """That is an error, unless the spider is known to crawl only other sites."""
+    """A dropped limit is an error, unless the spider is known to crawl only other sites."""
     for rule in project:
         kept = own.named(name := names.parse(rule))
-        if lost := sorted(project.limits_of(rule) - (own.limits_of(kept) if kept else set())):
-            fields = ", ".join(lost).replace("interval", "rate")
+        limits, own_limits = project.limits_of(rule), own.limits_of(kept) if kept else {}
+        lost = sorted(limits.keys() - own_limits.keys())
+        looser = [f for f, value in own_limits.items() if _is_looser(f, value, limits.get(f))]
+        if lost or looser:
+            verb, fields = "drops" if lost else "loosens", ", ".join(lost or looser)
             yield Finding(
-                f"The spider's own POLITE_KEYS drops the project's {fields} for {printable(rule)}.",
+                f"The spider's own POLITE_KEYS {verb} the project's "
+                f"{fields.replace('interval', 'rate')} for {printable(rule)}.",
                 "It replaces the project's whole dict. Import that from settings.py, and write "
-                "{**POLITE_KEYS, ...}, or move the spider's rules there.",
+                "{..., **POLITE_KEYS}, or move the spider's rules there.",
                 "POLITE_KEYS",
-                is_fatal=_may_crawl(spider, name.host),
+                is_fatal=bool(lost) and _may_crawl(spider, name.host),
             )
 
 
@@ -73,6 +78,12 @@ def missing_contact(spider: type[Spider], settings: BaseSettings) -> Iterator[Fi
             'Add a URL or an email address, as in "shopbot (+https://your.example/contact)".',
             "USER_AGENT",
         )
+
+
+def _is_looser(field: str, own: object, projects: object) -> bool:
+    if not (isinstance(own, int | float) and isinstance(projects, int | float)):
+        return False
+    return own < projects if field in WAITS else own > projects
 
 
 def _may_crawl(spider: type[Spider], host: str) -> bool:

@@ -33,6 +33,8 @@ _OWN_RETRY = Finding(
 )
 _SPIDER = "the spider"
 _EVERYWHERE = None
+# Marks a name that is not imported, so that a variable named "requests" is not that library.
+_LOCAL = "local:"
 # By what a call or an assignment spells: the finding, and the components in which it is one.
 _FINDINGS: dict[str, tuple[Finding, tuple[str, ...] | None]] = {
     r"time\.sleep": (
@@ -130,27 +132,53 @@ def own_code(component: Any, role: str = _SPIDER) -> list[Finding]:
 
 @cache
 def _with_helpers(node: ast.ClassDef, module: ModuleType) -> list[tuple[str, str]]:
-    """The spellings of the class, and of the project's functions that it calls or passes on."""
-    used = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
-    spellings = _spellings(node, module)
-    helpers = [(each, module) for name, each in _functions_in(module).items() if name in used]
-    for home, _, name in sorted({spelling.rpartition(".") for _, spelling in spellings}):
-        if (other := sys.modules.get(home)) and name in _functions_in(other):
-            helpers.append((_functions_in(other)[name], other))
-    return [*spellings, *(each for helper in helpers for each in _spellings(*helper))]
+    """The spellings of the class, and of all that it uses from the project, however indirectly."""
+    found: list[tuple[str, str]] = []
+    reached: list[tuple[ast.stmt, ModuleType]] = [(node, module)]
+    for definition, home in reached:  # the list grows by what each definition uses
+        spellings, used = _read(definition, home)
+        found += spellings
+        reached += [each for each in used if each not in reached]
+    return list(dict.fromkeys(found))
 
 
-def _spellings(node: ast.AST, module: ModuleType) -> list[tuple[str, str]]:
-    """The line of each call and assignment, and what it calls or sets, with imports in full."""
-    found = []
-    for part in ast.walk(node):
-        is_set = isinstance(part, ast.Attribute) and isinstance(part.ctx, ast.Store)
-        if isinstance(part, ast.Call | ast.Attribute) and (is_set or isinstance(part, ast.Call)):
-            first, dot, rest = ast.unparse(getattr(part, "func", part)).partition(".")
-            # The mark keeps a variable that is named "requests" from passing for that library.
-            spelling = _imports_in(module).get(first, f"local:{first}") + dot + rest
-            found.append((place(_file(module), part.lineno), spelling))
-    return found
+@cache
+def _read(
+    definition: ast.stmt, module: ModuleType
+) -> tuple[list[tuple[str, str]], list[tuple[ast.stmt, ModuleType]]]:
+    """The line and spelling of what it calls or sets, and the definitions it uses."""
+    spellings = []
+    used: dict[tuple[ast.stmt, ModuleType], None] = {}
+    for part in _parts(definition):
+        if isinstance(part, ast.Name | ast.Attribute):
+            home, _, name = _spelling(part, module).rpartition(".")
+            other = sys.modules.get(home) if home else module
+            if other and (found := _definitions_in(other).get(name.removeprefix(_LOCAL))):
+                used[found, other] = None
+        for each in _called_or_set(part):
+            if isinstance(each, ast.Name | ast.Attribute):
+                spellings.append((place(_file(module), each.lineno), _spelling(each, module)))
+    return spellings, list(used)
+
+
+def _called_or_set(part: ast.AST) -> list[ast.expr]:
+    if isinstance(part, ast.Call):
+        calls_an_argument = re.search("[tT]hread|executor|partial", ast.unparse(part.func))
+        return [part.func, *part.args] if calls_an_argument else [part.func]
+    return [part] if isinstance(part, ast.Attribute) and isinstance(part.ctx, ast.Store) else []
+
+
+def _parts(definition: ast.stmt) -> Iterator[ast.AST]:
+    """A class's bases are read by themselves, and what runs after closing holds nothing up."""
+    for child in definition.body if isinstance(definition, ast.ClassDef) else [definition]:
+        if getattr(child, "name", "") not in ("closed", "spider_closed"):
+            yield from ast.walk(child)
+
+
+def _spelling(node: ast.Name | ast.Attribute, module: ModuleType) -> str:
+    """With an imported name in full."""
+    first, dot, rest = ast.unparse(node).partition(".")
+    return _imports_in(module).get(first, _LOCAL + first) + dot + rest
 
 
 @cache
@@ -170,9 +198,15 @@ def _imports_in(module: ModuleType) -> dict[str, str]:
 
 
 @cache
-def _functions_in(module: ModuleType) -> dict[str, ast.FunctionDef | ast.AsyncFunctionDef]:
-    body = _parse(path).body if is_own(path := _file(module)) and path.endswith(".py") else []
-    return {n.name: n for n in body if isinstance(n, ast.FunctionDef | ast.AsyncFunctionDef)}
+def _definitions_in(module: ModuleType) -> dict[str, ast.stmt]:
+    """The functions, classes and variables of a module, if it is the project's."""
+    found: dict[str, ast.stmt] = {}
+    for node in _parse(path).body if is_own(path := _file(module)) and path.endswith(".py") else []:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            found[node.name] = node
+        elif isinstance(node, ast.Assign):
+            found[ast.unparse(node.targets[0])] = node
+    return found
 
 
 def _mention(path: str, setting: str, first: int = 1, last: int | None = None) -> str:

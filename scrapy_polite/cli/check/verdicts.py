@@ -235,7 +235,8 @@ def _refuse_bad_paths(settings: Settings, config: Config, parts: SetUp) -> None:
 
 
 def _idle_closing(settings: Settings) -> Iterator[Finding]:
-    given = [str(n) for n in settings if str(n).startswith("CLOSESPIDER_") and settings[n]]
+    names = [str(name) for name in settings if str(name).startswith("CLOSESPIDER_")]
+    given = [name for name in names if settings[name] not in (None, 0, "0", "")]
     extensions = set_up.enabled_components(settings, "EXTENSIONS") if given else []
     if given and not any(descends_from(kind, _CLOSE_SPIDER) for kind in extensions):
         yield Finding(

@@ -43,7 +43,7 @@ def summary(settings: Settings, key: str | None, options: Namespace) -> tuple[st
         return json.dumps(result | {"damaged_records": runs.damaged}), has_failed
     parts = [of_site.describe(result)] if spellings else []
     if result["runs"] or not spellings:
-        parts.append(of_runs.describe(result["runs"], since))
+        parts.append(of_runs.describe(result["runs"], since, options.spider))
     if runs.damaged:
         parts.append(f"{counted(runs.damaged, 'record')} could not be read.")
     return "\n\n".join(parts), has_failed

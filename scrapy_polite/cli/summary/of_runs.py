@@ -12,7 +12,7 @@ from scrapy_polite.reporting.runs import OTHERS
 from scrapy_polite.reporting.text import counted, duration, printable, table
 
 WIDTH = 100
-MAX_INCOMPLETE, MAX_SLOWED, MAX_NAMED = 40, 10, 5
+MAX_INCOMPLETE, MAX_ROWS, MAX_NAMED = 40, 10, 5
 # A run counts as slowed if it waited for this share of its time and for a second, or for a minute.
 NOTABLE_SHARE = 0.05
 
@@ -24,7 +24,7 @@ def worst_first(run: _Run) -> tuple[object, ...]:
     return not is_incomplete, -_missed(run) * is_incomplete, -_slowed(run), run["started"]
 
 
-def describe(runs: Sequence[_Run], since: float) -> str:
+def describe(runs: Sequence[_Run], since: float, spider: str | None) -> str:
     incomplete = [run for run in runs if run["complete"] is False]
     running = [run for run in runs if run["complete"] is None]
     complete = [run for run in runs if run["complete"]]
@@ -32,19 +32,32 @@ def describe(runs: Sequence[_Run], since: float) -> str:
         run for run in runs if run["complete"] is not False and _is_notable(_slowed(run), run)
     ]
     start = time.strftime("%b %d %H:%M %Z", time.localtime(since))
-    title = f"{counted(len(runs), 'run')} since {start}"
+    whose = f" of {printable(spider)}" if spider else ""
+    title = f"{counted(len(runs), 'run')}{whose} since {start}"
     if not runs:
-        return f"{title}. --since looks further back."
+        return wrapped(f"{title}. --since looks further back.")
     counts = f"{len(incomplete)} incomplete, {len(complete)} complete"
-    parts = [f"{title}: {counts}{f', {len(running)} running' * bool(running)}."]
+    parts = [wrapped(f"{title}: {counts}{f', {len(running)} running' * bool(running)}.")]
     heads = "incomplete", "started", "ended as", "missed", "site", "cause"
     parts += _table(heads, incomplete, _incomplete_cells, MAX_INCOMPLETE)
     heads = "slowed most", "started", "took", "waited", "site", "cause"
-    parts += _table(heads, slowed, _slowed_cells, MAX_SLOWED)
+    parts += _table(heads, slowed, _slowed_cells, MAX_ROWS)
+    heads = "some pages failed", "started", "took", "failed", "site", "cause"
     lossy = sorted(filter(_failed, complete), key=_failed, reverse=True)
-    lines = _named("Complete, but with failed pages", lossy, lambda run: str(_failed(run)))
-    lines += _named("Running", running, lambda run: duration(run["seconds"]))
-    return "\n\n".join([*parts, "\n".join(lines)] if lines else parts)
+    parts += _table(heads, lossy, _lossy_cells, MAX_ROWS)
+    if running:
+        names = [f"{printable(run['spider'])} ({duration(run['seconds'])})" for run in running]
+        parts.append(listed("Running", names))
+    return "\n\n".join(parts)
+
+
+def listed(title: str, names: Sequence[str]) -> str:
+    more = f" and {len(names) - MAX_NAMED} more" if len(names) > MAX_NAMED else ""
+    return wrapped(f"{title}: {', '.join(names[:MAX_NAMED])}{more}.")
+
+
+def wrapped(text: str) -> str:
+    return fill(text, WIDTH, subsequent_indent="  ", break_on_hyphens=False)
 
 
 def local(timestamp: str, form: str = "%b %d %H:%M") -> str:
@@ -60,12 +73,6 @@ def _table(
     text = table([heads, *([*map(printable, row)] for row in rows)], (3,), WIDTH)
     more = len(runs) - most
     return [f"{text}\nAnd {more} more. --json lists all." if more > 0 else text]
-
-
-def _named(title: str, runs: Sequence[_Run], figure: Callable[[_Run], str]) -> list[str]:
-    named = ", ".join(f"{printable(run['spider'])} ({figure(run)})" for run in runs[:MAX_NAMED])
-    more = f" and {len(runs) - MAX_NAMED} more" if len(runs) > MAX_NAMED else ""
-    return [fill(f"{title}: {named}{more}.", WIDTH, subsequent_indent="  ")] if runs else []
 
 
 def _incomplete_cells(run: _Run) -> Sequence[str]:
@@ -85,6 +92,11 @@ def _incomplete_cells(run: _Run) -> Sequence[str]:
 def _slowed_cells(run: _Run) -> Sequence[str]:
     key = max(_named_keys(run), key=lambda key: key["slowed_seconds"])
     return duration(run["seconds"]), duration(_slowed(run)), key["key"], key["cause"] or "-"
+
+
+def _lossy_cells(run: _Run) -> Sequence[str]:
+    key = max(run["keys"], key=lambda key: (key["key"] != OTHERS, key["failed"]))
+    return duration(run["seconds"]), str(_failed(run)), key["key"], key["failure"] or "-"
 
 
 def _named_keys(run: _Run) -> list[dict[str, Any]]:

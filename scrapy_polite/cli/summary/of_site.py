@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
-from textwrap import fill
 from typing import Any
 
-from scrapy_polite.cli.summary.of_runs import MAX_NAMED, WIDTH, local
+from scrapy_polite.cli.summary.of_runs import listed, local, wrapped
 from scrapy_polite.reporting.runs.reading import Runs, Site, timestamp
 from scrapy_polite.reporting.text import counted, printable, rate, table
 
@@ -18,6 +18,7 @@ def examine(runs: Runs, spellings: Sequence[str]) -> dict[str, Any]:
     key = next((name for name in spellings if name in runs.sites), spellings[0])
     site = runs.sites.get(key, Site())
     minutes = sorted(site.requests)
+    similar = Counter({k: each.requests.total() for k, each in runs.sites.items() if k != key})
     return {
         "key": key,
         **_traffic(site, minutes),
@@ -26,7 +27,7 @@ def examine(runs: Runs, spellings: Sequence[str]) -> dict[str, Any]:
             for first, within in groupby(minutes, _first_of_local_hour)
         ],
         "is_exact": not runs.without_all_minutes,
-        "similar_keys": sorted(runs.sites.keys() - {key}),
+        "similar_keys": dict(similar.most_common()),
         "runs": [
             run
             for id, run in runs.by_id.items()
@@ -37,7 +38,7 @@ def examine(runs: Runs, spellings: Sequence[str]) -> dict[str, Any]:
 
 def describe(result: dict[str, Any]) -> str:
     key, since = result["key"], local(result["since"], "%b %d %H:%M %Z")
-    lines = [_wrapped(f"{key} got {counted(result['requests'], 'request')} since {since}.")]
+    lines = [wrapped(f"{key} got {counted(result['requests'], 'request')} since {since}.")]
     if busiest := result["busiest_minute"]:
         when = local(busiest["minute"], "%a %b %d %H:%M")
         count = busiest["requests"]
@@ -48,10 +49,10 @@ def describe(result: dict[str, Any]) -> str:
         lines.append(
             "There may have been more, since a broad crawl records only its busiest sites."
         )
-    others = [name for name in result["similar_keys"] if not name.startswith(f"{key}/")]
-    if others := [name for name in others if "#" not in name]:
-        more = f" and {len(others) - MAX_NAMED} more" if len(others) > MAX_NAMED else ""
-        lines.append(_wrapped(f"See also: {', '.join(map(printable, others[:MAX_NAMED]))}{more}."))
+    # The keys within this site are counted already.
+    similar = result["similar_keys"].items()
+    if others := [f"{printable(name)} got {n}" for name, n in similar if not {*name} & {*"/#"}]:
+        lines.append(listed("Counted apart", others))
     return "\n".join(lines)
 
 
@@ -78,7 +79,3 @@ def _cells(hour: dict[str, Any]) -> Sequence[str]:
         str(hour["refusals"]),
         f"{busiest['requests']} at {local(busiest['minute'], '%H:%M')}",
     )
-
-
-def _wrapped(text: str) -> str:
-    return fill(text, WIDTH, subsequent_indent="  ", break_on_hyphens=False)

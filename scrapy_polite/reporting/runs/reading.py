@@ -13,7 +13,6 @@ from scrapy_polite.errors import FormatError
 from scrapy_polite.reporting.runs import ALIVE, FORMAT, RUN, hour_name
 from scrapy_polite.stores.records import RecordBackend
 
-KILLED = "killed"
 _COMPLETE = ("finished", "closespider_itemcount", "closespider_pagecount")
 _KEY_FIELDS: dict[str, Any] = {
     "key": str,
@@ -41,6 +40,7 @@ class Runs:
     # Only the sites whose names have the text that was searched for.
     sites: defaultdict[str, Site] = field(default_factory=lambda: defaultdict(Site))
     without_all_minutes: set[str] = field(default_factory=set)  # the ids of such runs
+    opened: set[str] = field(default_factory=set)  # the ids of the runs whose spider has opened
     damaged: int = 0
 
 
@@ -56,7 +56,8 @@ def read_runs(backend: RecordBackend, since: float, spider: str | None, search: 
     unclosed = {id for id, run in runs.by_id.items() if run["reason"] is None} - alive
     # A run may have begun since the first look.
     for id in unclosed and unclosed - _alive(backend):
-        runs.by_id[id].update(reason=KILLED, complete=False)
+        reason = "killed" if id in runs.opened else "failed to start"
+        runs.by_id[id].update(reason=reason, complete=False)
     return runs
 
 
@@ -90,6 +91,8 @@ def _add(
             {name: read(key[name]) for name, read in _KEY_FIELDS.items()} for key in record["keys"]
         ],
     }
+    if record["has_opened"]:
+        runs.opened.add(id)
     if search is None:
         return
     if not record["has_all_minutes"]:

@@ -37,10 +37,8 @@ class RunRecord:
         self._started, self._began = machine().time(), clock.seconds()
         self._hour = hour_name(self._started)
         self._due_at = 0.0
-
-    def begin(self) -> None:
-        self._writer.heartbeat = Record(ALIVE + self._id, own_process(), 3 * BEAT_EVERY)
-        self.write()
+        self.has_opened = False
+        writer.heartbeat = Record(ALIVE + self._id, own_process(), 3 * BEAT_EVERY)
 
     def write_if_due(self) -> None:
         if self._clock.seconds() >= self._due_at:
@@ -58,7 +56,8 @@ class RunRecord:
             "written": round(machine().time(), 3),
             "seconds": round(now - self._began, 1),
             "reason": None if reason is None else printable(reason),
-            "got_only_failures": journal.has_failed_page and not journal.has_good_page,
+            "has_opened": self.has_opened,
+            "got_only_failures": bool(journal.tallies) and not journal.has_good_page,
             "items": stats.get_value("item_scraped_count", 0),
             "waiting": journal.waiting,
             "keys": self._keys(),
