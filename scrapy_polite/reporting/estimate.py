@@ -45,7 +45,8 @@ def time_for(rule: Rule, state: KeyState, count: float, now: float) -> Estimate 
     resets = [w.resets_at for w in state.quota if w.remaining < count and w.resets_at > now]
     refills = [_last_allowed_at(each, count, pace, now) for each in (*counted, *state.allowances)]
     ends = max([_end_through_hours(rule, state, count, now), *resets, *refills])
-    return Estimate(ends - now, not pace or bool(resets and not state.allowances))
+    is_open_ended = state.breaker.is_open and not state.hold.stated  # nobody knows when it is back
+    return Estimate(ends - now, not pace or is_open_ended or bool(resets and not state.allowances))
 
 
 def _end_through_hours(rule: Rule, state: KeyState, count: float, now: float) -> float:

@@ -12,6 +12,7 @@ from pytest_twisted import ensureDeferred
 
 from scrapy_polite import Throttle
 from scrapy_polite.stores import codec
+from tests.support.commands import in_this_process
 from tests.support.crawls import Recorder
 from tests.support.site import Site
 from tests.support.workers import ROOT
@@ -230,3 +231,25 @@ async def test_a_failure_file_replays(proxied, crawl):
         ("http://saved.test/plain", "POST", b"q=1", 2),
         ("http://saved.test/tried", "GET", b"", None),
     ]
+
+
+@pytest.mark.parametrize("store", ["sqlite", "redis"])
+def test_the_records_of_runs_open(tmp_path, redis_server, store):
+    """One run was killed, one blocked and one slowed. Both stores keep the same names and texts."""
+    restore_sqlite("../4/runs.sql", path := tmp_path / "store.db")
+    with closing(sqlite3.connect(path)) as db:
+        redis_server.client.mset(dict(db.execute("SELECT name, text FROM polite_records")))
+    url = redis_server.url if store == "redis" else f"sqlite:///{path}"
+    options = "polite", "summary", "--json", f"-sPOLITE_STORE={url}"
+    runs = json.loads(in_this_process(tmp_path, *options).stdout)["runs"]
+    assert [(run["reason"], run["keys"][0]["cause"]) for run in runs] == [
+        ("killed", None),
+        ("polite_gave_up", "blocked, status 403"),
+        ("finished", "retry-after, status 429"),
+    ]
+    readme = (ROOT / "README.md").read_text("utf-8")
+    for row in in_this_process(tmp_path, *options[:2], options[3]).stdout.splitlines()[2:]:
+        assert row[:13] in readme  # the times between these are local
+        assert row[25:] in readme
+    site = json.loads(in_this_process(tmp_path, *options, "gazette.example").stdout)
+    assert (site["requests"], site["refusals"], site["busiest_minute"]["requests"]) == (152, 2, 109)

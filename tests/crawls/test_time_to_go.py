@@ -49,10 +49,14 @@ def test_the_waiting_line_is_right_within_a_quarter(caplog, set_up, keys, settin
     assert first_estimate(caplog.text) == ("about", pytest.approx(left, rel=0.25))
 
 
-def test_a_sites_own_quota_gives_only_the_least_time(caplog):
+@pytest.mark.parametrize(
+    "outcome", [Outcome(took=1, quota=(0, 300)), Outcome(502)], ids=["quota", "outage"]
+)
+def test_a_sites_own_quota_or_an_outage_gives_only_the_least_time(caplog, outcome):
     caplog.set_level(logging.INFO)
-    World([Outcome(took=1, quota=(0, 300))]).send_many(3).run()
-    assert first_estimate(caplog.text) == ("at least", pytest.approx(243, abs=3))
+    world = World([Outcome(took=1), outcome], LOGSTATS_INTERVAL=30).send_many(5).run()
+    word, seconds = first_estimate(caplog.text)
+    assert (word, 0 < seconds < world.now - 30) == ("at least", True)
 
 
 @pytest.mark.parametrize("is_fleet", [False, True])

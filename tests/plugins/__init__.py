@@ -1,0 +1,1 @@
+"""Other real packages: rate limiters, proxy rotation, Zyte API and a browser."""
