@@ -26,7 +26,7 @@ class ThrottleMiddleware:
     def __init__(self, crawler: Crawler) -> None:
         self._runtime = runtime = Runtime.of(crawler)
         on_lost = partial(runtime.stop, STORE_LOST)
-        runtime.store = open_store(crawler.settings, runtime.config, runtime.clock, on_lost)
+        runtime.take_store(open_store(crawler.settings, runtime.config, runtime.clock, on_lost))
         runtime.throttle = self
         # Read now, since AutoThrottle overwrites the attribute when the spider opens.
         self.spider_delay = spider_download_delay(crawler)

@@ -14,6 +14,7 @@ from scrapy_polite.crawl.context import UNSUPPORTED, Context
 from scrapy_polite.crawl.crawl import Crawl
 from scrapy_polite.reporting import opening
 from scrapy_polite.reporting.reporter import Reporter
+from scrapy_polite.stores.base import Store
 
 _ATTRIBUTE = "_scrapy_polite"
 
@@ -41,6 +42,15 @@ class Runtime(Context):
     @staticmethod
     def find(crawler: Crawler) -> Runtime | None:
         return getattr(crawler, _ATTRIBUTE, None)
+
+    def take_store(self, store: Store) -> None:
+        """The run's record begins now, in case a pipeline then fails to start.
+
+        Any sooner, and its thread could have the project's file locked as the store first reads it.
+        """
+        self.store = store
+        if self._reporter:
+            self._reporter.write_record()
 
     def attach(self) -> Crawl:
         """Put our hooks into the engine, unless that is done. Raises UnsupportedScrapy.

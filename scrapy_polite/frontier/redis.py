@@ -94,6 +94,7 @@ class RedisScheduler(Frontier):
         self._idle_before_close = values.seconds(name, crawler.settings[name] or 0)
         self._busy_at = self._clock.seconds()
         self._start_urls: StartUrls | None = None
+        self._reviewed = Recent[str, None](MAX_STOPPED_KEYS)
         self._is_open = False
         self._untaken = Alarm(self._clock, self._return_untaken)
         crawler.signals.connect(self._start, signals.spider_opened)
@@ -360,11 +361,19 @@ class RedisScheduler(Frontier):
             key = self._key_of(request) if request else UNTHROTTLED
             self._push(Push(request, data, key, request.priority if request else 0, inherited=kind))
         for key in reply.held_keys:
-            self._crawl.gate.watch.add(key)
+            self._watch_held(key)
         if not self._runtime.is_closing:
             self._crawl.engine.wake()
         if self._start_urls is not None:
             self._start_urls.schedule()
+
+    def _watch_held(self, key: str) -> None:
+        """Its wait may have come from a rule that is gone, so each worker works it out once."""
+        gate = self._crawl.gate
+        gate.watch.add(key)
+        if key not in self._reviewed and gate.store.is_shared:
+            self._reviewed.put(key, None)
+            gate.watch.look(key, partial(self.key_changed, key))
 
     def _confirm(self, push: Push) -> None:
         request = push.request

@@ -52,12 +52,15 @@ class Reporter:
         is_a_run = not (is_run_by_a_tool(crawler) or journal.tallies.is_observed)
         if is_a_run and has_records(crawler.settings, config):
             self._run = RunRecord(crawler, clock, journal, self._records)
-            self._guard.wrap(self._run.write)()  # so that a crawl which fails to start has one
-        config.require_extras()
-        with ExitStack() as claims:
-            if crawler.spider is not None:
-                self._open_files(crawler.spider, claims)
-            self._claims = claims.pop_all()  # nothing has failed, so they are kept until closing
+        try:
+            config.require_extras()
+            with ExitStack() as claims:
+                if crawler.spider is not None:
+                    self._open_files(crawler.spider, claims)
+                self._claims = claims.pop_all()  # nothing has failed, so they last until closing
+        except Exception:
+            self.write_record()
+            raise
         crawler.signals.connect(self._spider_closed, signals.spider_closed)
         # Scrapy's dump of the stats comes earlier, and so does not push our table off the screen.
         crawler.signals.connect(self._sum_up, signals.engine_stopped)
@@ -72,10 +75,14 @@ class Reporter:
             self._journal.metrics.serve(self._config.metrics_ports)
         if self._run:
             self._run.has_opened = True
-            self._guard.wrap(self._run.write)()
+        self.write_record()
         self._monitor = Monitor(
             self._crawler, self._config, self._clock, self._journal, crawl, self._records, self._run
         )
+
+    def write_record(self) -> None:
+        if self._run:
+            self._guard.wrap(self._run.write)()
 
     async def close_records(self, reason: str) -> None:
         """The crawl calls this last of all. A second call does nothing."""

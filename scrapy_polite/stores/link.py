@@ -62,10 +62,12 @@ class Link:
             with suppress(RuntimeError):  # the loop has closed
                 self._call_on_loop(guarded(self._clock, function), *args)
 
-    def end(self) -> None:
-        """The work runs once more, and nobody waits for that."""
+    def end(self, wait: float = 0) -> None:
+        """The work runs once more. Only a caller that is not on a running loop may *wait*."""
         self._is_closing = True
         self._nudged.set()
+        if wait:
+            self._ended.wait(wait)
 
     async def close(self, seconds: float = CLOSING_TIME) -> None:
         """Let the work run once more, if the server allows it soon."""

@@ -31,7 +31,11 @@ _DAMAGED = re.compile("not a database|malformed|unsupported file format")
 
 def project_file() -> Path | None:
     """None outside a project. Raises OSError if the data folder cannot be made."""
-    return Path(project_data_dir(), NAME) if closest_scrapy_cfg() else None
+    if not closest_scrapy_cfg():
+        return None
+    with suppress(FileExistsError):  # another process has made the folder at the same moment
+        return Path(project_data_dir(), NAME)
+    return Path(project_data_dir(), NAME)
 
 
 def warn_unusable(error: Exception) -> None:

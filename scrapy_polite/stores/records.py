@@ -5,6 +5,7 @@ No limit depends on a record, so no trouble with one may stop or slow a crawl.
 
 from __future__ import annotations
 
+import atexit
 import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -56,11 +57,14 @@ class RecordWriter:
         self._is_crawling = is_crawling
         self._backend: RecordBackend | None = None
         self._pending: dict[str, Record] = {}
-        self._has_warned = self._is_failing = self._is_closed = False
-        self._link = Link("The records", self._work, self._disconnect, clock, None, logger.error)
+        self._has_begun = self._has_warned = self._is_failing = self._is_closed = False
+        self._link = Link("The records", self._work, self._finish, clock, None, logger.error)
 
     def put(self, record: Record) -> None:
         """It takes the place of any record of that name, written or not."""
+        if not self._has_begun:
+            self._has_begun = True
+            atexit.register(self._write_before_exit)
         self._pending[record.name] = record
         self._link.nudge()
 
@@ -95,6 +99,14 @@ class RecordWriter:
                 str(error).removeprefix("POLITE_STORE: "),
                 exc_info=not isinstance(error, OSError | SettingError | FormatError),
             )
+
+    def _write_before_exit(self) -> None:
+        """A process whose crawl has failed to start would otherwise end before the first write."""
+        self._link.end(wait=CLOSING_TIME)
+
+    def _finish(self) -> None:
+        atexit.unregister(self._write_before_exit)
+        self._disconnect()
 
     def _disconnect(self) -> None:
         backend, self._backend = self._backend, None

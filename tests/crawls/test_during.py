@@ -198,3 +198,20 @@ async def test_a_visit_time_keeps_to_its_host_and_keeps_its_rule(site, crawl, ca
         site.pages("a", 1), ROBOTSTXT_OBEY=True, POLITE_KEYS={"*.test": {"rate": "9/s"}}
     )
     assert 'with the fields of the rule *.test added: {"a.test": {"during"' in caplog.text
+
+
+@ensureDeferred
+async def test_a_redis_queue_forgets_the_hold_of_a_deleted_rule(site, crawl, redis_server, clock):
+    fleet = {"SCHEDULER": "scrapy_polite.RedisScheduler", "REDIS_URL": redis_server.url}
+    fleet["SCHEDULER_PERSIST"] = True
+    settings = rules({"00:00-01:00 UTC": "hold"}, "a.test")
+    await crawl.run(site.pages("a", 5), **fleet, **settings, CLOSESPIDER_TIMEOUT=10)
+    assert site.hits == []
+    assert (len((await crawl.run([], **fleet)).pages), clock.now < 30) == (5, True)
+
+
+def test_the_hours_bind_all_values_of_a_per_together():
+    world = World(OK, **rules({"00:00-00:01 UTC": {"rate": "1/10s"}}, per="meta:team", rate="9/s"))
+    for team in "xyz":
+        world.send_many(3, team=team)
+    assert len(between(world.run().starts, 0, 59.9)) == 6

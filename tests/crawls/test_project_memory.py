@@ -3,6 +3,7 @@
 import json
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from pytest_twisted import ensureDeferred
@@ -170,3 +171,19 @@ async def test_a_hold_that_is_forgotten_in_a_jobdir_stays_forgotten(site, crawl,
     polite("forget", "a.test", "-sJOBDIR=job")
     assert len((await crawl.run([site.url("a", "/new")], JOBDIR="job")).pages) == 1
     assert rests(site.hits) == about([0])
+
+
+@ensureDeferred
+async def test_a_data_folder_that_another_process_has_just_made(site, crawl, project, monkeypatch):
+    """On a project's first night, all of its jobs make that folder at once."""
+    make = Path.mkdir
+
+    def make_too_late(path, *args, **options):
+        if path == project.parent and not path.exists():
+            make(path)
+        make(path, *args, **options)
+
+    monkeypatch.setattr(Path, "mkdir", make_too_late)
+    site.behave = script(come_back_in(9999))
+    await crawl.run(site.pages("a", 1))
+    assert len(remembered_keys(project)) == 1

@@ -343,3 +343,16 @@ class Spider(__import__("scrapy").Spider):
     for arguments in [*tools, ("crawl", "s")]:
         assert in_own_process(folder, *arguments).code == 0
     assert (len(site.hits), len(records(project))) == (5, 1)
+
+
+@ensureDeferred
+async def test_a_bad_path_of_ours_leaves_a_record_too(crawl, summary):
+    with pytest.raises(ValueError, match="POLITE_FAILURES_FILE"):
+        await crawl.run(POLITE_FAILURES_FILE="scrapy.cfg/failures")
+    await crawl.sleep(45)
+    assert summary.only_run()["reason"] == "failed to start"
+
+
+def test_a_process_that_ends_at_once_still_leaves_its_record(worker, summary):
+    worker(ITEM_PIPELINES={"missing.Pipeline": 1}).finish()
+    assert summary.only_run()["reason"] == "failed to start"
