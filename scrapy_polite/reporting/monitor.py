@@ -78,13 +78,13 @@ class Monitor:
             journal.found_held(key, hold := hold_of(key), hold.until - self._store.now())
         journal.holds.review(self._store, hold_of)
         journal.waiting = waiting.total
-        if self._run:
-            self._run.write_if_due()
         journal.findings.log_settled()
         journal.log.flush_if_due()
         if journal.metrics:
             journal.metrics.look(self._store, waiting)
         rest = min(max(LOOK_EVERY, REST_PER_LOOK * (self._clock.seconds() - began)), 60)
+        if self._run:
+            self._run.write_if_due()
         if self._store.is_shared:
             self._worker = self._worker or machine().unique_name(6)
             post = board.Post(waiting.by_key, waiting.is_whole)

@@ -102,7 +102,8 @@ class RecordWriter:
 
     def _write_before_exit(self) -> None:
         """A process whose crawl has failed to start would otherwise end before the first write."""
-        self._link.end(wait=CLOSING_TIME)
+        if not self._is_closed:
+            self._link.end(wait=CLOSING_TIME)
 
     def _finish(self) -> None:
         atexit.unregister(self._write_before_exit)
