@@ -55,10 +55,10 @@ class LimitedLog:
         self._left_out.clear()
 
 
-def forgiving_guard(message: str, level: int = logging.ERROR) -> Guard:
+def forgiving_guard(message: str) -> Guard:
     """A guard for work that no promise rests on, so that an error does not close the crawl.
 
-    The first error is logged at *level*. It is likely to repeat, so later ones are at DEBUG.
+    The first error is likely to repeat, so later ones are logged only at DEBUG.
     """
-    levels = iter([level])
+    levels = iter([logging.ERROR])
     return Guard(lambda error: logger.log(next(levels, logging.DEBUG), message, exc_info=error))

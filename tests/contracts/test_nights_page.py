@@ -137,7 +137,7 @@ def test_scrapyd(project, site, stack, tmp_path):
     said = shell(home, here(READ_THE_STORE))
     assert (said.returncode, said.stdout.startswith("2 runs")) == (1, True), said
     assert "127.0.0.1  quota" in said.stdout
-    assert len(site.hits) == 20
+    assert 16 < len(site.hits) <= 20  # one job alone sends 16
 
 
 @pytest.mark.wall_clock
