@@ -13,7 +13,7 @@ from scrapy_polite.config.keys import NO_VALUE, Keys, Route
 from scrapy_polite.config.rules import Given, Terms
 from scrapy_polite.policy import hours, overrides
 from scrapy_polite.policy.overrides import FOREVER, Override
-from scrapy_polite.reporting.text import printable, table, time_in
+from scrapy_polite.reporting.text import printable, some, table, time_in
 
 _KINDS = {
     "polite_key": "the spider's polite_key",
@@ -93,9 +93,7 @@ def _fields(terms: Terms) -> list[_Row]:
         shown = "auto" if name == "max_load" and finds_load else _shown(name, value)
         default = "default with a pool" if name == "lock_base" and terms.pool else "default"
         rows.append((name, shown, terms.given[name].source if name in terms.given else default))
-    exits = ", ".join(list(terms.pool)[:MAX_EXITS]) or "none"
-    if len(terms.pool) > MAX_EXITS:
-        exits += f" and {len(terms.pool) - MAX_EXITS} more"
+    exits = some(list(terms.pool), MAX_EXITS) or "none"
     given = terms.given.get("proxies")
     rows.append(("proxies", exits, given.source if given else "default"))
     at_once = f"{'up to ' * finds_load}{terms.rule.most_lanes}"
@@ -105,7 +103,7 @@ def _fields(terms: Terms) -> list[_Row]:
 def _hours(key: str, terms: Terms) -> list[str]:
     """Each entry of `during` gets a line, since it would make the table too wide."""
     during = terms.rule.during
-    in_force = hours.in_force(during, machine().time()) if during else ()
+    in_force = hours.in_force(during, machine().time())
     marks = {True: "in force now", False: "not in force now"}
     return [f"{printable(key)} during {printable(h.shown)}: {marks[h in in_force]}" for h in during]
 

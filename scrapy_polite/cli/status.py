@@ -168,7 +168,7 @@ def _row(key: str, rule: Rule, state: KeyState, now: float) -> dict[str, Any]:
             }
             for each in running(state.overrides, now)
         ],
-        "during": [each.shown for each in hours.in_force(rule.during, now)] if rule.during else [],
+        "during": [each.shown for each in hours.in_force(rule.during, now)],
         "locked_exits": {
             exit: round(until - now, 3) for exit, until in state.exits.locked(now).items()
         },

@@ -266,7 +266,7 @@ def _during(name: str, value: Any) -> tuple[Hours, ...]:
         effect = "hold" if hours.fields is None else " ".join(f"{k}={v}" for k, v in entry.items())
         during.append(hours._replace(shown=f"{text} ({effect})"))
     now = machine().time()
-    if during and held_until(tuple(during), now) >= now + 60 * (WEEK - 1):
+    if held_until(tuple(during), now) >= now + 60 * (WEEK - 1):
         raise SettingError(f"{name} holds the key all week, so the crawl would never end")
     return tuple(during)
 

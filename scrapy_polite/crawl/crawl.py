@@ -207,17 +207,17 @@ class Crawl(Core):
 
     def _report_whether_good(self, trip: Trip, result: Response | Exception) -> None:
         """A run with no good page at all is incomplete, whatever its reason for closing."""
-        journal, why = self.context.journal, type(result).__name__
+        journal, key = self.context.journal, self.context.key_of(trip.request)
         if isinstance(result, Response):
-            reading, why = (
-                self.reader.of_response(trip, result),
-                Failure.of_status(result.status).reason,
-            )
+            reading = self.reader.of_response(trip, result)
             is_usable = result.status < 400 or reading.is_handled or trip.has_verdict
-            journal.has_good_page = reading.kind is Kind.FINE and is_usable
-        # A request that the project itself has dropped unsent says nothing of the run.
-        if trip.result is not None or isinstance(result, Response) or journal.tallies:
-            journal.page_unusable(self.context.key_of(trip.request), why)
+            if reading.kind is Kind.FINE and is_usable:
+                journal.has_good_page = True
+            else:
+                journal.page_unusable(key, Failure.of_status(result.status).reason)
+        # A run that has sent nothing, since the project dropped each request, has not failed.
+        elif trip.result is not None or journal.tallies:
+            journal.page_unusable(key, type(result).__name__)
 
     def left(self, request: Request) -> None:
         """The request is leaving the downloader, even if it skipped both of our middlewares."""

@@ -330,7 +330,10 @@ def _may_have_bandwidth(permit: Permit) -> bool:
 
 
 def _size_on_the_wire(trip: Trip) -> int:
-    """Before any decompression, and even if the transfer failed. Not every handler signals it."""
+    """The bytes received before any decompression, even if the transfer then failed.
+
+    The body's length is used for a download handler that does not send `bytes_received`.
+    """
     response = trip.result if isinstance(trip.result, Response) else None
     headers = response.headers if response is not None else trip.headers
     body = trip.received or (len(response.body) if response is not None else 0)

@@ -368,7 +368,7 @@ class RedisScheduler(Frontier):
             self._start_urls.schedule()
 
     def _watch_held(self, key: str) -> None:
-        """Its wait may have come from a rule that is gone, so each worker works it out once."""
+        """Redis may hold the key for a rule that is gone, so each worker checks that once."""
         gate = self._crawl.gate
         gate.watch.add(key)
         if key not in self._reviewed and gate.store.is_shared:

@@ -13,12 +13,15 @@ SIZE_WEIGHT = 0.2
 
 
 class Traffic(NamedTuple):
-    """The bytes that were owed at one time. They are no wait, since the rule may change."""
+    """The bytes that a key owed at the time `at`.
+
+    Bytes are kept instead of a wait, so that a new bandwidth applies to what is still owed.
+    """
 
     owed: float = 0.0  # under 0 after a refund, which the next departure may use
     at: float = 0.0
     mean_size: float = 0.0  # 0 until it is known, and requests go one at a time until then
-    paid_at: float = 0.0  # at the last bandwidth, which tells a store how long to keep this
+    paid_at: float = 0.0  # when all is paid at the last bandwidth; stores keep the key till then
 
     def free_at(self, bandwidth: float) -> float:
         return self.at + self.owed / bandwidth
@@ -29,7 +32,10 @@ class Traffic(NamedTuple):
         return self._replace(at=now)._owing(left + self.mean_size, bandwidth)
 
     def correct(self, bandwidth: float, difference: float, departed: float, now: float) -> Traffic:
-        """A request's size is known. More bytes are owed from its departure, and fewer from now."""
+        """A request has turned out larger or smaller than its charge, by *difference* bytes.
+
+        Extra bytes are owed from the request's departure. A refund counts only from now.
+        """
         traffic = self._at(max(departed if difference > 0 else now, self.at), bandwidth)
         return traffic._owing(traffic.owed + difference, bandwidth)
 

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 from datetime import datetime, tzinfo
 from functools import lru_cache
+from math import inf
 from typing import Any, NamedTuple
 
-DAY = 24 * 60  # in minutes, as are all the times here that are whole numbers
+# In this file, a time that is an int is in minutes, and one that is a float is in seconds.
+DAY = 24 * 60
 WEEK = 7 * DAY
 # Every time zone changes its clock at a quarter of an hour.
 QUARTER = 15
@@ -44,6 +46,8 @@ class Hours(NamedTuple):
 
 
 def in_force(during: tuple[Hours, ...], now: float) -> tuple[Hours, ...]:
+    if not during:
+        return ()
     minute, soon = int(now // 60), int((now + MARGIN) // 60)
     current = _stretch(during, minute)[0]
     return current if soon == minute else (*dict.fromkeys(current + _stretch(during, soon)[0]),)
@@ -51,6 +55,8 @@ def in_force(during: tuple[Hours, ...], now: float) -> tuple[Hours, ...]:
 
 def next_change(during: tuple[Hours, ...], now: float) -> float:
     """No hours begin or end before this time."""
+    if not during:
+        return inf
     ends = 60.0 * _stretch(during, int(now // 60))[1]
     return ends - MARGIN if now + MARGIN < ends else ends
 

@@ -107,10 +107,15 @@ def _other_lanes(state: KeyState, answer: Answer) -> tuple[Lane, ...]:
     )
 
 
+def _idle_for(before: KeyState, answer: Answer) -> float:
+    """How long after the key's last hold or rest the request left."""
+    return max(answer.departed - max(before.hold.until, *before.rests[-1:], 0), 0)
+
+
 def _without_idle_time(state: KeyState, answer: Answer) -> KeyState:
-    """While a rule's hours forbid any probe, the site is not using up the time that it is given."""
-    idle_for = max(answer.departed - max(state.hold.until, *state.rests[-1:], 0), 0)
-    opening = state.breaker.opening._replace(since=state.breaker.opening.since + idle_for)
+    """A failing site is waited for only so long. Hours in which we send no probe do not count."""
+    since = state.breaker.opening.since + _idle_for(state, answer)
+    opening = state.breaker.opening._replace(since=since)
     return state._replace(breaker=state.breaker._replace(opening=opening))
 
 
@@ -153,7 +158,7 @@ def _rested(
 
 def _resumed(state: KeyState, before: KeyState, answer: Answer) -> KeyState:
     """In a new run, or after a long pause, what was learned is soon tested again."""
-    idle_for = answer.departed - max(before.hold.until, *before.rests[-1:], 0)
+    idle_for = _idle_for(before, answer)
     if before.breaker.has_answered and idle_for <= max(MINUTE, 2 * before.spacing.seconds):
         return state
     found = capacity.resume(state.capacity, answer.departed)

@@ -106,7 +106,8 @@ def outlook(
     """
     state = without_ended_terms(rule, state, now)
     (free_at, cause), _, spare, _ = _outlook(current_rule(rule, state, now), state, now, exits)
-    # Whatever the rule becomes, the key is not free before a hold has ended that is not the rule's.
+    # The rule may change before the key is free, so each such change is looked at in turn. No
+    # change can shorten a hold, unless that hold is for the rule's own quota.
     held_until = 0.0 if state.hold.is_own_quota else state.hold.until
     changes_at = _rule_changes_at(rule, state, now)
     while free_at > max(held_until, changes_at):
@@ -153,8 +154,7 @@ def _first_override_ends(state: KeyState) -> float:
 
 
 def _rule_changes_at(rule: Rule, state: KeyState, now: float) -> float:
-    by_hours = hours.next_change(rule.during, now) if rule.during else inf
-    return min(by_hours, _first_override_ends(state))
+    return min(hours.next_change(rule.during, now), _first_override_ends(state))
 
 
 def current_rule(rule: Rule, state: KeyState, now: float) -> Rule:
@@ -324,7 +324,7 @@ def count_later(state: KeyState, given_at: float, left_at: float) -> KeyState:
 def quota_hold(rule: Rule, state: KeyState, now: float) -> Hold:
     """A quota that is spent holds the key, just as one that the site has stated does.
 
-    The quota of some hours is no hold, since that would outlast them.
+    A quota from `during` makes no hold, since a saved hold could outlast its hours.
     """
     until = allowances.free_at((rule.usual or rule).quota, state.spent)
     return Hold(until, "quota", 0, until - now) if until > now else Hold()

@@ -20,7 +20,7 @@ from scrapy_polite.config.keys import Keys, Route
 from scrapy_polite.hints import Hints
 from scrapy_polite.policy.hours import DAY
 from scrapy_polite.reporting.log import LimitedLog
-from scrapy_polite.reporting.text import printable
+from scrapy_polite.reporting.text import printable, some
 
 logger = logging.getLogger("scrapy_polite")
 
@@ -106,7 +106,7 @@ class Advice:
                 return
 
     def visit_times_seen(self, route: Route, visit_times: Sequence[tuple[int, int]]) -> None:
-        """Few sites mean that line as a rule, and it would hold a crawl for most of the day."""
+        """A Visit-time only gets advice, since obeying it could hold a crawl for most of a day."""
         has_hours = any(rule.during for rule in route.nest.rules)
         if has_hours or route.host in self._with_visit_times:
             return
@@ -127,12 +127,10 @@ class Advice:
 
     def name_unused_rules(self) -> None:
         if unused := self._keys.unused_rules():
-            more = len(unused) - MAX_NAMED_RULES
             logger.warning(
-                "No request of this run used these rules in POLITE_KEYS: %s%s. "
+                "No request of this run used these rules in POLITE_KEYS: %s. "
                 "`scrapy polite explain URL` shows which rule a URL gets.",
-                ", ".join(map(printable, unused[:MAX_NAMED_RULES])),
-                f" and {more} more" if more > 0 else "",
+                some([*map(printable, unused)], MAX_NAMED_RULES),
             )
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from math import inf
 from typing import NamedTuple
 
 from scrapy_polite.config.keys import Keys
@@ -57,7 +56,7 @@ def _end_through_hours(rule: Rule, state: KeyState, count: float, now: float) ->
         current = rule.at(moment)
         of_hours = [r.seconds / r.limit for r in current.quota if r not in rule.quota]
         pace = max([_pace(current, state, now), *of_hours])
-        ends = hours.next_change(rule.during, moment) if rule.during else inf
+        ends = hours.next_change(rule.during, moment)
         if moment + count * pace <= ends or stretch == MAX_STRETCHES:
             break
         count, moment = count - (ends - moment) / pace, ends
@@ -65,7 +64,7 @@ def _end_through_hours(rule: Rule, state: KeyState, count: float, now: float) ->
 
 
 def _pace(rule: Rule, state: KeyState, now: float) -> float:
-    if rule.finds_load:  # the load of the current spell would be far off for most of the time
+    if rule.finds_load:  # use the mean load, since "auto" swings between high and low spells
         found = state.capacity.load if state.capacity.spells else rule.most_load
         rule = rule.at_load(min(found, rule.most_load))
     spacing = max(Pace(rule.interval), Pace() if state.spacing.cause == "during" else state.spacing)
@@ -77,7 +76,10 @@ def _pace(rule: Rule, state: KeyState, now: float) -> float:
 
 
 def _last_allowed_at(allowance: Allowance, count: float, pace: float, now: float) -> float:
-    """Each request needs the place of one that has left the window."""
+    """When the quota lets the last of *count* requests go.
+
+    Each request past the limit has to wait until an earlier one has left the quota's window.
+    """
     over = count + allowance.used(now) - allowance.limit
     if over <= 0:
         return now

@@ -41,7 +41,7 @@ class Holds:
         return span.until - self._clock.seconds() if span else 0.0
 
     def seconds_so_far(self, key: str) -> float:
-        """Of the running hold, which its key's tally does not have yet."""
+        """How long the key's running hold has lasted. A tally gets a hold only once it ends."""
         span = self._spans.get((key, None))
         return min(span.until, self._clock.seconds()) - span.began if span else 0.0
 

@@ -178,9 +178,8 @@ class Journal:
 
     def page_unusable(self, key: str, why: str) -> None:
         """A page has come to nothing, perhaps in a way that is no failure, such as a 404."""
-        if not self.has_good_page:
-            tally = self.tallies.of(key, self._clock.seconds())
-            tally.last_failure = tally.last_failure or why
+        tally = self.tallies.of(key, self._clock.seconds())
+        tally.last_failure = tally.last_failure or why
 
     def first_answer_refused(self, key: str, request: Request) -> None:
         if not self._has_explained_403:

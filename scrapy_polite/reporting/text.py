@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Collection, Sequence
+from datetime import datetime, timezone
 from math import ceil, inf
 
 from scrapy_polite._util.machine import machine
@@ -42,6 +43,11 @@ def time_in(seconds: float) -> str:
     return time.strftime("%H:%M:%S" if seconds < 43200 else "%Y-%m-%d %H:%M", moment)
 
 
+def timestamp(moment: float) -> str:
+    """ISO 8601 in UTC, for JSON."""
+    return datetime.fromtimestamp(int(moment), timezone.utc).isoformat()
+
+
 def rate(pace: float) -> str:
     """A pace as a rate, in the form that a rule takes."""
     units = (("s", 1), ("min", 60), ("h", 3600))
@@ -56,6 +62,12 @@ def cause_of(cause: str, status: int) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def some(names: Sequence[str], most: int) -> str:
+    """As in ``a, b and 3 more``."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def table(

@@ -15,7 +15,7 @@ from scrapy_polite.cli.check import sites, sources
 from scrapy_polite.cli.check.spiders import load_spiders
 from scrapy_polite.cli.check.verdicts import Verdicts
 from scrapy_polite.config.set_up import Finding
-from scrapy_polite.reporting.text import counted, printable, table
+from scrapy_polite.reporting.text import counted, printable, some, table
 
 FORMAT = 1
 MAX_NAMED, MAX_PLACES = 3, 10
@@ -88,5 +88,4 @@ def _describe(result: dict[str, Any]) -> str:
 
 
 def _some(names: list[str]) -> str:
-    more = f" and {len(names) - MAX_NAMED} more" if len(names) > MAX_NAMED else ""
-    return ", ".join(map(printable, names[:MAX_NAMED])) + more
+    return some([*map(printable, names)], MAX_NAMED)

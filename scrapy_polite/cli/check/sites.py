@@ -17,13 +17,13 @@ from scrapy_polite.config.set_up import Finding
 from scrapy_polite.policy.rule import WAITS
 from scrapy_polite.reporting.text import printable
 
-# A URL, an email address or a bare domain. Scrapy's default and its old template name nobody's.
+# A URL, an email address or a bare domain. Those in Scrapy's default and template reach no one.
 _CONTACT = re.compile(r"https?://\w|\w\.[a-z]{2,}\b(?!/[0-9])")
 _NOBODYS = re.compile(r"\S*(?:scrapy\.org|yourdomain\.com)")
 
 
 def hosts_of(spider: type[Spider]) -> list[str]:
-    """Those of its start_urls, and any of its allowed_domains that has none of those."""
+    """The hosts of its start_urls, and each of its allowed_domains that has no start URL."""
     starts, domains = (_hosts_in(spider, name) for name in ("start_urls", "allowed_domains"))
     return sorted(starts | {d for d in domains if not any(_is_within(s, d) for s in starts)})
 

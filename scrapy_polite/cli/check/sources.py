@@ -169,7 +169,7 @@ def _called_or_set(part: ast.AST) -> list[ast.expr]:
 
 
 def _parts(definition: ast.stmt) -> Iterator[ast.AST]:
-    """A class's bases are read by themselves, and what runs after closing holds nothing up."""
+    """Leaves out a class's bases, which `own_code` reads, and methods that run after closing."""
     for child in definition.body if isinstance(definition, ast.ClassDef) else [definition]:
         if getattr(child, "name", "") not in ("closed", "spider_closed"):
             yield from ast.walk(child)

@@ -16,8 +16,8 @@ from scrapy_polite.cli.summary import of_runs, of_site
 from scrapy_polite.config import Config, names, values
 from scrapy_polite.errors import SettingError
 from scrapy_polite.reporting.runs import KEEP_FOR
-from scrapy_polite.reporting.runs.reading import Runs, read_runs, timestamp
-from scrapy_polite.reporting.text import counted, printable
+from scrapy_polite.reporting.runs.reading import Runs, read_runs
+from scrapy_polite.reporting.text import counted, printable, timestamp
 from scrapy_polite.stores import has_records, open_records, refuse_missing_file
 
 FORMAT = 1
@@ -43,7 +43,7 @@ def summary(settings: Settings, key: str | None, options: Namespace) -> tuple[st
         return json.dumps(result | {"damaged_records": runs.damaged}), has_failed
     parts = [of_site.describe(result)] if spellings else []
     if result["runs"] or not spellings:
-        parts.append(of_runs.describe(result["runs"], since, options.spider))
+        parts.append(of_runs.describe(result["runs"], result["since"], options.spider))
     if runs.damaged:
         parts.append(f"{counted(runs.damaged, 'record')} could not be read.")
     return "\n\n".join(parts), has_failed

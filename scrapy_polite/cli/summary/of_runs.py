@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from textwrap import fill
 from typing import Any
 
 from scrapy_polite.reporting.runs import OTHERS
-from scrapy_polite.reporting.text import counted, duration, printable, table
+from scrapy_polite.reporting.text import counted, duration, printable, some, table
 
 WIDTH = 100
+WITH_ZONE = "%b %d %H:%M %Z"
 MAX_INCOMPLETE, MAX_ROWS, MAX_NAMED = 40, 10, 5
-# A run counts as slowed if it waited for this share of its time and for a second, or for a minute.
+# A run counts as slowed if it waited for this share of its time. A wait of under a second never
+# counts, and a wait of a minute always does.
 NOTABLE_SHARE = 0.05
 
 _Run = dict[str, Any]
@@ -24,16 +25,15 @@ def worst_first(run: _Run) -> tuple[object, ...]:
     return not is_incomplete, -_missed(run) * is_incomplete, -_slowed(run), run["started"]
 
 
-def describe(runs: Sequence[_Run], since: float, spider: str | None) -> str:
+def describe(runs: Sequence[_Run], since: str, spider: str | None) -> str:
     incomplete = [run for run in runs if run["complete"] is False]
     running = [run for run in runs if run["complete"] is None]
     complete = [run for run in runs if run["complete"]]
     slowed = [
         run for run in runs if run["complete"] is not False and _is_notable(_slowed(run), run)
     ]
-    start = time.strftime("%b %d %H:%M %Z", time.localtime(since))
     whose = f" of {printable(spider)}" if spider else ""
-    title = f"{counted(len(runs), 'run')}{whose} since {start}"
+    title = f"{counted(len(runs), 'run')}{whose} since {local(since, WITH_ZONE)}"
     if not runs:
         return wrapped(f"{title}. --since looks further back.")
     counts = f"{len(incomplete)} incomplete, {len(complete)} complete"
@@ -52,8 +52,7 @@ def describe(runs: Sequence[_Run], since: float, spider: str | None) -> str:
 
 
 def listed(title: str, names: Sequence[str]) -> str:
-    more = f" and {len(names) - MAX_NAMED} more" if len(names) > MAX_NAMED else ""
-    return wrapped(f"{title}: {', '.join(names[:MAX_NAMED])}{more}.")
+    return wrapped(f"{title}: {some(names, MAX_NAMED)}.")
 
 
 def wrapped(text: str) -> str:

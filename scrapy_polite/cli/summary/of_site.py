@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from scrapy_polite.cli.summary.of_runs import listed, local, wrapped
-from scrapy_polite.reporting.runs.reading import Runs, Site, timestamp
-from scrapy_polite.reporting.text import counted, printable, rate, table
+from scrapy_polite.cli.summary.of_runs import WITH_ZONE, listed, local, wrapped
+from scrapy_polite.reporting.runs.reading import Runs, Site
+from scrapy_polite.reporting.text import counted, printable, rate, table, timestamp
 
 
 def examine(runs: Runs, spellings: Sequence[str]) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def examine(runs: Runs, spellings: Sequence[str]) -> dict[str, Any]:
 
 
 def describe(result: dict[str, Any]) -> str:
-    key, since = result["key"], local(result["since"], "%b %d %H:%M %Z")
+    key, since = result["key"], local(result["since"], WITH_ZONE)
     lines = [wrapped(f"{key} got {counted(result['requests'], 'request')} since {since}.")]
     if busiest := result["busiest_minute"]:
         when = local(busiest["minute"], "%a %b %d %H:%M")
@@ -49,7 +49,7 @@ def describe(result: dict[str, Any]) -> str:
         lines.append(
             "There may have been more, since a broad crawl records only its busiest sites."
         )
-    # The keys within this site are counted already.
+    # A name with a / or a # is a key within a host, whose requests that host's count has already.
     similar = result["similar_keys"].items()
     if others := [f"{printable(name)} got {n}" for name, n in similar if not {*name} & {*"/#"}]:
         lines.append(listed("Counted apart", others))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable
-from datetime import datetime, timezone
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from scrapy_polite.config.values import Per
 from scrapy_polite.errors import Throttled, TransferAbandoned
 from scrapy_polite.reporting.failures import file
 from scrapy_polite.reporting.failures.requests import Saver
-from scrapy_polite.reporting.text import counted, printable
+from scrapy_polite.reporting.text import counted, printable, timestamp
 
 logger = logging.getLogger("scrapy_polite")
 
@@ -55,7 +54,7 @@ class Recorder:
         try:
             saved = self._saver.save(request, is_direct=is_direct)
             record = {
-                "time": datetime.fromtimestamp(int(machine().time()), timezone.utc).isoformat(),
+                "time": timestamp(machine().time()),
                 "spider": self._spider.name,
                 "key": printable(key),
                 "url": saved["url"],

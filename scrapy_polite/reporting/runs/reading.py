@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from datetime import datetime, timezone
 from typing import Any
 
 from scrapy_polite._util.processes import is_known_dead
 from scrapy_polite.errors import FormatError
 from scrapy_polite.reporting.runs import ALIVE, FORMAT, RUN, hour_name
+from scrapy_polite.reporting.text import timestamp
 from scrapy_polite.stores.records import RecordBackend
 
 _COMPLETE = ("finished", "closespider_itemcount", "closespider_pagecount")
@@ -59,10 +59,6 @@ def read_runs(backend: RecordBackend, since: float, spider: str | None, search: 
         reason = "killed" if id in runs.opened else "failed to start"
         runs.by_id[id].update(reason=reason, complete=False)
     return runs
-
-
-def timestamp(moment: float) -> str:
-    return datetime.fromtimestamp(int(moment), timezone.utc).isoformat()
 
 
 def _alive(backend: RecordBackend) -> set[str]:
